@@ -1,0 +1,1 @@
+"""Neural-network quantization in JAX."""

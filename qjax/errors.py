@@ -1,0 +1,34 @@
+"""The error and the warning that qjax raises about what a user supplied."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class QjaxError(ValueError):
+    """A mistake in a model, recipe, config or data set. The message names it and says what to do."""
+
+
+class QjaxWarning(UserWarning):
+    """Something that works, but is likely to cost accuracy or exactness."""
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> QjaxError:
+    """The error for a name that is not among `known`, suggesting the nearest one."""
+    choices = list(known)
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    listed = ", ".join(choices[:24]) + (", ..." if len(choices) > 24 else "")
+    return QjaxError(f"Unknown {what} {name!r}.{hint} Known: {listed or 'none'}.")
+
+
+def require(module: str, package: str) -> ModuleType:
+    """Imports an optional module, or says which package to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise QjaxError(
+            f"This needs the optional package {package}. Install it with: pip install {package}"
+        ) from error
