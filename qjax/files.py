@@ -1,0 +1,56 @@
+"""Checks on the files that a user names, and writing that cannot leave half a file behind."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qjax.errors import QjaxError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def checked_file(path: str | os.PathLike[str], what: str) -> Path:
+    """`path`, once it is known to be a readable file with content. `what` names it in errors: "model"."""
+    file = Path(os.path.expanduser(path))
+    try:
+        if file.is_dir():
+            raise QjaxError(f"The {what} {file} is a folder. Name a file.")
+        with file.open("rb") as stream:
+            start = stream.read(len(_LFS_POINTER))
+    except FileNotFoundError:
+        where = "" if file.is_absolute() else f" (the working directory is {Path.cwd()})"
+        raise QjaxError(f"The {what} {file} does not exist{where}. Check the path.") from None
+    except OSError as error:
+        raise QjaxError(f"Cannot read the {what} {file}: {error.strerror}.") from error
+    if not start:
+        raise QjaxError(f"The {what} {file} is empty. Copy or download it again.")
+    if start == _LFS_POINTER:
+        raise QjaxError(
+            f"The {what} {file} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull` in its repository."
+        )
+    return file
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a temporary path that replaces `path` if the block succeeds, and is removed if it fails.
+
+    Missing parent folders are made. The temporary path has the same suffix, since many writers choose a
+    format by it.
+    """
+    target = Path(os.path.expanduser(path))
+    temporary = target.parent / f".partial-{secrets.token_hex(6)}{target.suffix}"
+    try:
+        if target.is_dir():
+            raise QjaxError(f"Cannot write {target}: it is a folder. Name a file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        temporary.replace(target)
+    except OSError as error:
+        raise QjaxError(f"Cannot write {target}: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
