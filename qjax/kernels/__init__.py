@@ -1,0 +1,1 @@
+"""Tuned array kernels: integer and float products, and rescaling."""
