@@ -1,0 +1,110 @@
+"""The data set that users hold, and the reader behind it. A new kind of source is one `Reader`."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qjax.errors import QjaxError
+from qjax.files import checked_file
+
+Batch = dict[str, np.ndarray]
+Shape = Sequence[int | None]
+Inputs = Mapping[str, Shape]
+
+SINGLE_INPUT = "x"
+LABEL = "label"
+
+
+class Reader(ABC):
+    """Random access to all the examples of one source."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, rows: np.ndarray) -> Batch:
+        """The examples at `rows`, which is not empty, stacked along a new first axis."""
+
+    def content(self, rows: np.ndarray) -> Iterator[bytes]:
+        """Bytes that determine the examples at `rows`. Readers that are slow to decode give their files."""
+        for start in range(0, len(rows), 64):
+            for name, values in sorted(self.read(rows[start : start + 64]).items()):
+                yield repr((name, values.dtype.str, values.shape)).encode()
+                yield values.tobytes()
+
+
+class Dataset:
+    """Examples in a fixed order, read when they are asked for. `qjax.data.load` makes one.
+
+    A batch is a dict of arrays: inputs by name, or the single input under "x", and any labels under "label".
+    Iterating gives batches of 32, and `dataset[start:stop:step]` is a data set of those examples.
+    """
+
+    def __init__(self, reader: Reader, name: str, rows: np.ndarray | None = None) -> None:
+        self._reader = reader
+        self._name = name
+        self._rows = np.arange(len(reader)) if rows is None else rows
+        if not len(self._rows):
+            raise QjaxError(f"The data {name} holds no examples.")
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._name!r}, {len(self)} examples)"
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches()
+
+    def __getitem__(self, part: slice) -> "Dataset":
+        if not isinstance(part, slice):
+            raise TypeError("A data set takes a slice. For single examples, use dataset.take([index]).")
+        if not len(self._rows[part]):
+            raise QjaxError(
+                f"The data {self._name} has {len(self)} examples, and the offset or slice leaves none."
+            )
+        return Dataset(self._reader, self._name, self._rows[part])
+
+    def take(self, indices: ArrayLike) -> Batch:
+        """The batch of the examples at `indices`, in that order."""
+        positions = np.atleast_1d(indices)
+        if not positions.size:
+            raise QjaxError(f"A batch of {self._name} needs at least one index.")
+        return self._reader.read(self._rows[positions])
+
+    def batches(self, size: int = 32) -> Iterator[Batch]:
+        """All examples in order, `size` at a time. The last batch may be shorter."""
+        if size < 1:
+            raise QjaxError(f"The batch size must be at least 1, not {size}.")
+        return (self._reader.read(self._rows[start : start + size]) for start in range(0, len(self), size))
+
+    def fingerprint(self) -> str:
+        """A hash of the examples as they are now. Moving or touching their files does not change it."""
+        digest = hashlib.sha256()
+        for piece in self._reader.content(self._rows):
+            digest.update(piece)
+        return digest.hexdigest()
+
+
+def stack(examples: Sequence[np.ndarray], origins: Sequence[object], remedy: str) -> np.ndarray:
+    """`np.stack`, with an error that says where two examples of different shapes came from."""
+    for example, origin in zip(examples, origins, strict=True):
+        if example.shape != examples[0].shape:
+            raise QjaxError(
+                f"{origins[0]} has shape {examples[0].shape} but {origin} has {example.shape}, "
+                f"so they cannot share a batch. {remedy}"
+            )
+    return np.stack(examples)
+
+
+def read_text(path: str | Path, what: str) -> str:
+    """The text of a UTF-8 file, without a byte-order mark and with every line ending as a newline."""
+    file = checked_file(path, what)
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise QjaxError(f"The {what} {file} is not UTF-8 text. Save it as UTF-8.") from error

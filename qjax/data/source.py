@@ -1,0 +1,189 @@
+"""Where data comes from and how it is read: the record that configs hold, and `load`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from qjax.data import named
+from qjax.data.arrays import PreparedReader, read_npy, read_npz
+from qjax.data.calibration_list import CalibrationListReader
+from qjax.data.dataset import Dataset, Inputs, Reader
+from qjax.data.images import ImageReader
+from qjax.data.preprocess import Preprocess
+from qjax.errors import QjaxError, unknown
+from qjax.files import checked_file
+
+_PATH_OPTIONS = ("path", "labels", "classes", "folder")
+_OPTION_USES = {
+    "labels": ".npy and .npz files",
+    "arrays": ".npz files",
+    "classes": "folders of images",
+    "folder": named.FASHION_MNIST,
+}
+
+
+class Source(BaseModel):
+    """A data set and the options for reading it. A plain string validates as `{"path": ...}`.
+
+    Attributes:
+        path: A .npz or .npy file, a folder of images, an Arm NN calibration list, or a name: "digits:test".
+        offset: How many examples to skip.
+        step: Of the rest, take one in every `step`.
+        limit: Of those, take at most this many.
+        preprocess: The steps between the file and the model.
+        labels: For array files, a .npy file of labels, or a text file with one class index a line.
+        arrays: For .npz files, which array holds what: {"x": "x_test", "label": "y_test"}.
+        classes: For folders of images, the class folders' names in index order, or a file with one a line.
+        folder: For Fashion-MNIST, where its files are.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    path: str = Field(min_length=1)
+    offset: NonNegativeInt = 0
+    step: PositiveInt = 1
+    limit: PositiveInt | None = None
+    preprocess: Preprocess | None = None
+    labels: str | None = None
+    arrays: dict[str, str] | None = None
+    classes: str | tuple[str, ...] | None = None
+    folder: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike):
+            value = {"path": value}
+        if isinstance(value, Mapping):
+            return {
+                key: os.fspath(item) if isinstance(item, os.PathLike) else item for key, item in value.items()
+            }
+        return value
+
+    def resolve(self, base: str | os.PathLike[str]) -> Self:
+        """A copy whose relative paths start from the folder `base`, such as that of a config file."""
+        paths = {option: getattr(self, option) for option in _PATH_OPTIONS}
+        if self._is_name(Path(base)):
+            del paths["path"]
+        return self.model_copy(
+            update={
+                option: str(Path(base, os.path.expanduser(path)))
+                for option, path in paths.items()
+                if isinstance(path, str)
+            }
+        )
+
+    def open(self, inputs: Inputs | None = None) -> Dataset:
+        """The data set. `inputs` maps the model's input names, in order, to shapes; None is a free axis."""
+        steps = self.preprocess or Preprocess()
+        path = Path(os.path.expanduser(self.path))
+        reader: Reader
+        if self._is_name(Path()):
+            reader = self._named_reader()
+        elif os.path.isdir(path):
+            self._allow_only("classes")
+            reader = ImageReader(path, steps, inputs, self.classes)
+        else:
+            reader = self._file_reader(path, inputs)
+        if len(reader) and not isinstance(reader, ImageReader):
+            reader = PreparedReader(reader, steps, inputs, self.path)
+        return Dataset(reader, self.path)[self.offset :: self.step][: self.limit]
+
+    def _is_name(self, base: Path) -> bool:
+        """Whether `path` is a data set's name, or an attempt at one."""
+        if self.path in named.NAMES:
+            return True
+        has_split = ":" in self.path and not set(self.path) & set("./\\")
+        looks_like_name = has_split or self.path in (named.DIGITS, named.FASHION_MNIST)
+        return looks_like_name and not os.path.exists(base / self.path)
+
+    def _named_reader(self) -> Reader:
+        if self.path not in named.NAMES:
+            raise unknown("data set", self.path, named.NAMES)
+        name, split = self.path.split(":")
+        if name == named.DIGITS:
+            self._allow_only()
+            return named.read_digits(split)
+        self._allow_only("folder")
+        return named.read_fashion_mnist(split, self.folder)
+
+    def _file_reader(self, path: Path, inputs: Inputs | None) -> Reader:
+        match checked_file(path, "data").suffix.lower():
+            case ".npz":
+                self._allow_only("labels", "arrays")
+                return read_npz(path, inputs, self.labels, self.arrays)
+            case ".npy":
+                self._allow_only("labels")
+                return read_npy(path, inputs, self.labels)
+            case ".csv" | ".txt":
+                self._allow_only()
+                return CalibrationListReader(path, inputs)
+        raise QjaxError(
+            f"Cannot read {path} as data. Give a .npz or .npy file, a folder of images, an Arm NN "
+            "calibration list (.csv or .txt), or a name such as digits:test."
+        )
+
+    def _allow_only(self, *options: str) -> None:
+        for option, use in _OPTION_USES.items():
+            if option not in options and getattr(self, option) is not None:
+                raise QjaxError(f"The option `{option}` is for {use}, not for {self.path}. Leave it out.")
+
+
+def load(
+    source: str | os.PathLike[str] | Source | Mapping[str, Any],
+    *,
+    inputs: Inputs | None = None,
+    offset: int | None = None,
+    step: int | None = None,
+    limit: int | None = None,
+    preprocess: Preprocess | Mapping[str, Any] | None = None,
+    labels: str | os.PathLike[str] | None = None,
+    arrays: Mapping[str, str] | None = None,
+    classes: str | os.PathLike[str] | Sequence[str] | None = None,
+    folder: str | os.PathLike[str] | None = None,
+) -> Dataset:
+    """Opens a data set. `Source` describes the options; those given here replace the ones in `source`.
+
+    `inputs` maps the model's input names, in order, to their shapes, with the batch axis first and None for a
+    free axis. Calibration lists need it; images take from it the size, colour and layout not given otherwise.
+
+    >>> load("digits:test", limit=100).take([0, 1])["x"].shape
+    (2, 8, 8, 1)
+    """
+    options = {
+        "offset": offset,
+        "step": step,
+        "limit": limit,
+        "preprocess": preprocess,
+        "labels": labels,
+        "arrays": arrays,
+        "classes": classes,
+        "folder": folder,
+    }
+    given = {option: value for option, value in options.items() if value is not None}
+    try:
+        described = Source.model_validate(dict(Source.model_validate(source)) | given)
+    except ValidationError as error:
+        raise _explained(error) from None
+    return described.open(inputs)
+
+
+def _explained(error: ValidationError) -> QjaxError:
+    problem = error.errors()[0]
+    keys = [str(key) for key in problem["loc"]]
+    in_preprocess = keys[:1] == ["preprocess"]
+    if problem["type"] == "extra_forbidden":
+        return unknown("data option", keys[-1], (Preprocess if in_preprocess else Source).model_fields)
+    where = ".".join(keys[: 2 if in_preprocess else 1]) or "source"
+    return QjaxError(f"Bad data option {where}: {problem['msg'].removeprefix('Value error, ')}.")
