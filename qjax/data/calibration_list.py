@@ -69,7 +69,8 @@ def _rows(path: Path) -> Iterator[_Row]:
             where = f"{path}, line {table.line_num}"
             if len(fields) != 3:
                 raise QjaxError(
-                    f"{where}: expected 3 fields separated by commas ({_ROW}), found {len(fields)}."
+                    f"{where}: expected 3 fields separated by commas ({_ROW}), "
+                    f"found {len(fields)} in {','.join(fields)[:80]!r}."
                 )
             for what, field in zip(("pass id", "input binding id"), fields, strict=False):
                 if not field.isdecimal():
