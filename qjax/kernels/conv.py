@@ -1,66 +1,184 @@
-"""Convolutions over channels-last arrays."""
+"""Convolutions of `x` [N, *spatial, C] with `w` [*window, C // groups, O], in a form chosen by shape.
 
-import itertools
-from collections.abc import Sequence
+On CPU:
+
+- depthwise layers are shifted multiply-adds;
+- 1×1 and grouped layers are matrix products of patches;
+- int8 layers with few channels have neighbouring pixels folded into the channels;
+- the rest use XLA's convolution.
+
+On a GPU, XLA cannot convolve int8 into int32, so other platforms get patches in place of the last two forms;
+floats there always use XLA's convolution. Every form of the integer convolution gives the same bits.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-Padding = Sequence[tuple[int, int]]
+from qjax.errors import QjaxError
+from qjax.kernels.depthwise import depthwise_conv
+from qjax.kernels.dot import accumulator_dtype, full_precision, matmul
+from qjax.kernels.windows import (
+    MAX_UNROLLED_TAPS,
+    Padding,
+    pad_spatial,
+    patches,
+    window_slices,
+    window_starts,
+)
 
+__all__ = ["conv_float", "conv_int8", "patches", "window_slices"]
 
-def window_slices(
-    x: jax.Array, window: Sequence[int], *, strides: Sequence[int], dilation: Sequence[int]
-) -> list[jax.Array]:
-    """The shifted views [N, *out, C] of `x`, one for each position in the window."""
-    spans = [n - (k - 1) * d for n, k, d in zip(x.shape[1:-1], window, dilation, strict=True)]
-    views = []
-    for tap in itertools.product(*map(range, window)):
-        start = [t * d for t, d in zip(tap, dilation, strict=True)]
-        stop = [a + n for a, n in zip(start, spans, strict=True)]
-        views.append(lax.slice(x, (0, *start, 0), (x.shape[0], *stop, x.shape[-1]), (1, *strides, 1)))
-    return views
+Sizes = Sequence[int]
+# A form maps (padded x, w, strides, dilation) to the convolution. The channel counts imply the groups.
+Form = Callable[[jax.Array, jax.Array, Sizes, Sizes], jax.Array]
 
-
-def patches(
-    x: jax.Array, window: Sequence[int], *, strides: Sequence[int], dilation: Sequence[int]
-) -> jax.Array:
-    """Every window of `x` as a row: [N, *out, prod(window) * C]."""
-    return jnp.concatenate(window_slices(x, window, strides=strides, dilation=dilation), axis=-1)
+# XLA leaves its tuned CPU library for a loop up to ten times slower unless C or O exceeds this.
+_NARROW_CHANNELS = 16
+# With fewer input channels than this, the library's vector lanes are mostly idle.
+_MIN_INPUT_CHANNELS = 12
 
 
 def conv_int8(
     x: jax.Array,
     w: jax.Array,
     *,
-    strides: Sequence[int],
-    dilation: Sequence[int],
+    strides: Sizes,
+    dilation: Sizes,
     groups: int,
     padding: Padding,
     pad_value: jax.Array | int,
 ) -> jax.Array:
-    """Convolve int8 `x` [N, *spatial, C] with int8 `w` [*window, C // groups, O], giving int32."""
-    x = lax.pad(x, jnp.asarray(pad_value, x.dtype), [(0, 0, 0), *((*p, 0) for p in padding), (0, 0, 0)])
-    rows = jnp.stack(window_slices(x, w.shape[:-2], strides=strides, dilation=dilation), axis=-2)
-    rows = rows.reshape(*rows.shape[:-1], groups, -1)
-    w = w.reshape(-1, w.shape[-2], groups, w.shape[-1] // groups)
-    y = jnp.einsum("...tgc,tcgo->...go", rows, w, preferred_element_type=jnp.int32)
-    return y.reshape(*y.shape[:-2], -1)
+    """Convolve int8 `x` with int8 `w` exactly, giving int32 [N, *out, O].
+
+    `padding` holds (before, after) for each spatial axis, and is filled with the int8 scalar `pad_value`.
+    """
+    _check_channels(x, w, groups)
+    return _conv_int8(pad_spatial(x, padding, pad_value), w, tuple(strides), tuple(dilation))
 
 
 def conv_float(
-    x: jax.Array,
-    w: jax.Array,
-    *,
-    strides: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-    padding: Padding,
+    x: jax.Array, w: jax.Array, *, strides: Sizes, dilation: Sizes, groups: int, padding: Padding
 ) -> jax.Array:
-    """Convolve float32 `x` [N, *spatial, C] with `w` [*window, C // groups, O], padding with zeros."""
-    axes = "HWD"[: x.ndim - 2]
-    layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
-    return lax.conv_general_dilated(
-        x, w, strides, padding, None, dilation, layout, groups, precision="highest"
+    """Convolve float32 `x` with `w` at full precision, padding with zeros. Differentiable in both modes."""
+    _check_channels(x, w, groups)
+    return _conv_float(x, w, tuple(strides), tuple(dilation), tuple(map(tuple, padding)))
+
+
+def _check_channels(x: jax.Array, w: jax.Array, groups: int) -> None:
+    if x.shape[-1] != groups * w.shape[-2] or w.shape[-1] % groups:
+        raise QjaxError(
+            f"A kernel of shape {w.shape} does not fit {x.shape[-1]} input channels in {groups} group(s). "
+            "Give it the shape [*window, inputs / groups, outputs], with outputs a multiple of groups."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _conv_int8(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> jax.Array:
+    form = _form_without_convolution(x, w)
+    if form is not None:
+        return form(x, w, strides, dilation)
+    on_cpu = _dense_int8_form_on_cpu(x)
+    return lax.platform_dependent(
+        cpu=lambda: on_cpu(x, w, strides, dilation), default=lambda: _patch_conv(x, w, strides, dilation)
     )
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _conv_float(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding) -> jax.Array:
+    form = _form_without_convolution(x, w)
+    if form is None or x.shape[-1] == 1:  # with one input channel, XLA has the faster backward pass
+        return _xla_conv(x, w, strides, dilation, padding)
+    return lax.platform_dependent(
+        cpu=lambda: form(pad_spatial(x, padding), w, strides, dilation),
+        default=lambda: _xla_conv(x, w, strides, dilation, padding),
+    )
+
+
+def _form_without_convolution(x: jax.Array, w: jax.Array) -> Form | None:
+    """The form for depthwise, grouped and 1×1 layers, at which XLA's CPU convolution is slow."""
+    if w.shape[-2] == 1 and (x.shape[-1] > 1 or math.prod(w.shape[:-2]) <= MAX_UNROLLED_TAPS):
+        return depthwise_conv
+    if w.shape[-2] < x.shape[-1] or math.prod(w.shape[:-2]) == 1:
+        return _patch_conv
+    return None
+
+
+def _dense_int8_form_on_cpu(x: jax.Array) -> Form:
+    if x.ndim > 4:
+        return _patch_conv
+    if jax.__version_info__ >= (0, 12):
+        return _folded_conv
+    # On JAX 0.10, XLA's int8 convolution beats patches only at about 64 channels.
+    return _xla_conv if 32 < x.shape[-1] < 128 else _patch_conv
+
+
+def _xla_conv(
+    x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding | None = None
+) -> jax.Array:
+    """XLA's own convolution."""
+    axes = "HWD"[: x.ndim - 2]
+    return lax.conv_general_dilated(
+        x,
+        w,
+        strides,
+        padding or "VALID",
+        rhs_dilation=dilation,
+        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        feature_group_count=x.shape[-1] // w.shape[-2],
+        precision=full_precision(x),
+        preferred_element_type=accumulator_dtype(x),
+    )
+
+
+def _patch_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> jax.Array:
+    """One matrix product for each group, of its patches with its weights (im2col)."""
+    *window, inputs, outputs = w.shape
+    groups, depth = x.shape[-1] // inputs, math.prod(window) * inputs
+    if groups == 1:
+        return matmul(patches(x, window, strides=strides, dilation=dilation), w.reshape(depth, outputs))
+    by_group = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, inputs), -2, 0)
+    rows = jax.vmap(lambda group: patches(group, window, strides=strides, dilation=dilation))(by_group)
+    y = jax.vmap(matmul, in_axes=(0, 1), out_axes=-2)(rows, w.reshape(depth, groups, outputs // groups))
+    return y.reshape(*y.shape[:-2], outputs)
+
+
+def _folded_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> jax.Array:
+    """XLA's convolution, with neighbouring pixels folded into the channels if there are too few of those.
+
+    This is space-to-depth along the last spatial axis, where it costs only a reshape: `fold` outputs become
+    one pixel of fold * O channels, and fold * stride inputs one pixel too. The kernel holds a shifted copy
+    of `w` for each of those outputs, and zeros elsewhere.
+    """
+    *rows, length, inputs, outputs = w.shape
+    stride, fold = strides[-1], 1
+    while fold * stride * inputs < _MIN_INPUT_CHANNELS or fold * max(inputs, outputs) <= _NARROW_CHANNELS:
+        fold *= 2
+    if fold == 1:
+        return _xla_conv(x, w, strides, dilation)
+    if dilation[-1] > 1:  # the folded kernel would be nearly all zeros
+        return _patch_conv(x, w, strides, dilation)
+
+    block = fold * stride
+    width = math.ceil(window_starts(x, w.shape[:-2], dilation)[-1] / stride)
+    folded_length = math.ceil((block - stride + length) / block)
+    folded_width = math.ceil(width / fold)
+    blocks = folded_width + folded_length - 1
+    untouched = [(0, 0)] * len(rows)
+
+    x = pad_spatial(x, [*untouched, (0, blocks * block - x.shape[-2])])
+    copies = [
+        jnp.pad(w, [*untouched, (shift, folded_length * block - length - shift), (0, 0), (0, 0)])
+        for shift in range(0, block, stride)
+    ]
+    y = _xla_conv(
+        x.reshape(*x.shape[:-2], blocks, block * inputs),
+        jnp.stack(copies, axis=-2).reshape(*rows, folded_length, block * inputs, fold * outputs),
+        (*strides[:-1], 1),
+        dilation,
+    )
+    return y.reshape(*y.shape[:-2], folded_width * fold, outputs)[..., :width, :]

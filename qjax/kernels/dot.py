@@ -1,14 +1,33 @@
-"""Exact products of signed bytes, accumulated in int32."""
+"""Exact products of signed bytes, accumulated in int32.
+
+XLA's fast CPU path takes only int8 × int8: callers shift unsigned codes by 128 and split wider ones.
+"""
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+def accumulator_dtype(x: jax.Array) -> DTypeLike:
+    """The type in which products of `x` are summed: int32 for integers, and a float's own."""
+    return jnp.int32 if jnp.issubdtype(x.dtype, jnp.integer) else x.dtype
+
+
+def full_precision(x: jax.Array) -> str | None:
+    """The `precision` that keeps a GPU from cutting floats to TF32. Integers need none."""
+    return None if jnp.issubdtype(x.dtype, jnp.integer) else "highest"
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`jnp.matmul` of two int8 or two float arrays, with nothing lost to a narrow type."""
+    return jnp.matmul(a, b, precision=full_precision(a), preferred_element_type=accumulator_dtype(a))
 
 
 def dot_int8(x: jax.Array, w: jax.Array) -> jax.Array:
     """Multiply int8 `x` [..., K] by int8 `w` [K, N], giving int32 [..., N]."""
-    return jnp.matmul(x, w, preferred_element_type=jnp.int32)
+    return matmul(x, w)
 
 
 def matmul_int8(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Multiply int8 `a` [..., M, K] by int8 `b` [..., K, N], broadcasting as `jnp.matmul` does."""
-    return jnp.matmul(a, b, preferred_element_type=jnp.int32)
+    """Multiply int8 `a` [..., M, K] by int8 `b` [..., K, N] into int32, broadcasting as `jnp.matmul` does."""
+    return matmul(a, b)

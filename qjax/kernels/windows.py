@@ -1,0 +1,54 @@
+"""Sliding windows over channels-last arrays [N, *spatial, C]."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Padding = Sequence[tuple[int, int]]
+
+# Compilation time grows with the number of slices, so larger windows are taken an axis at a time.
+MAX_UNROLLED_TAPS = 27
+
+
+def pad_spatial(x: jax.Array, padding: Padding, value: jax.Array | int = 0) -> jax.Array:
+    """Put (before, after) copies of `value` around each spatial axis. A negative count crops."""
+    return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)])
+
+
+def tap_offsets(window: Sequence[int], dilation: Sequence[int]) -> list[tuple[int, ...]]:
+    """How far each position of the window (a tap) lies from the first, in row-major order."""
+    return list(itertools.product(*(range(0, k * d, d) for k, d in zip(window, dilation, strict=True))))
+
+
+def window_starts(x: jax.Array, window: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """In how many places along each spatial axis the window fits, at stride 1."""
+    return [n - (k - 1) * d for n, k, d in zip(x.shape[1:-1], window, dilation, strict=True)]
+
+
+def window_slices(
+    x: jax.Array, window: Sequence[int], *, strides: Sequence[int], dilation: Sequence[int]
+) -> list[jax.Array]:
+    """The shifted, strided views [N, *out, C] of `x`, one for each tap in row-major order. No padding."""
+    starts = window_starts(x, window, dilation)
+    views = []
+    for offset in tap_offsets(window, dilation):
+        stop = [first + count for first, count in zip(offset, starts, strict=True)]
+        views.append(lax.slice(x, (0, *offset, 0), (x.shape[0], *stop, x.shape[-1]), (1, *strides, 1)))
+    return views
+
+
+def patches(
+    x: jax.Array, window: Sequence[int], *, strides: Sequence[int], dilation: Sequence[int]
+) -> jax.Array:
+    """Every window as a row [N, *out, prod(window) * C], ordered as `w.reshape(-1, O)` is. No padding."""
+    if math.prod(window) <= MAX_UNROLLED_TAPS:
+        return jnp.concatenate(window_slices(x, window, strides=strides, dilation=dilation), axis=-1)
+    # One axis at a time takes sum(window) slices rather than prod(window).
+    for axis in reversed(range(len(window))):
+        length, step = ([n if i == axis else 1 for i, n in enumerate(sizes)] for sizes in (window, strides))
+        x = jnp.concatenate(window_slices(x, length, strides=step, dilation=dilation), axis=-1)
+    return x
