@@ -121,6 +121,9 @@ def _xla_conv(
     x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding | None = None
 ) -> jax.Array:
     """XLA's own convolution."""
+    if x.ndim == 3:  # XLA's fast int8 path needs two spatial axes
+        padding = padding and ((0, 0), *padding)
+        return _xla_conv(x[:, None], w[None], (1, *strides), (1, *dilation), padding)[:, 0]
     axes = "HWD"[: x.ndim - 2]
     return lax.conv_general_dilated(
         x,

@@ -17,6 +17,9 @@ from jax import lax
 from qjax.kernels.dot import accumulator_dtype
 from qjax.kernels.windows import MAX_UNROLLED_TAPS, pad_spatial, tap_offsets, window_slices, window_starts
 
+# Inside a loop, XLA cannot merge the recomputation with the original, so no barrier is needed against that.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
 
 def depthwise_conv(x: jax.Array, w: jax.Array, strides: Sequence[int], dilation: Sequence[int]) -> jax.Array:
     """Convolve padded `x` [N, *spatial, C] with `w` [*window, 1, C * multiplier], in int8 or in float."""
@@ -35,10 +38,12 @@ def _loop_over_longest_axis(
     axis = window.index(max(window))
     starts = window_starts(x, window, dilation)[axis]
 
-    @jax.checkpoint  # or the backward pass would keep a copy of x for each slab
+    @_recomputed  # or the backward pass would keep a copy of x for each slab
     def slab(index: jax.Array | int) -> jax.Array:
         rows = lax.dynamic_slice_in_dim(x, index * dilation[axis], starts, axis + 1)
-        return depthwise_conv(rows, lax.dynamic_slice_in_dim(w, index, 1, axis), strides, dilation)
+        # A dynamic slice fused into the multiply-adds keeps them from being vectorized.
+        weights = lax.optimization_barrier(lax.dynamic_slice_in_dim(w, index, 1, axis))
+        return depthwise_conv(rows, weights, strides, dilation)
 
     zeros = jnp.zeros_like(jax.eval_shape(slab, 0))
     return lax.fori_loop(0, window[axis], lambda index, total: total + slab(index), zeros)
@@ -89,7 +94,7 @@ def _weight_tangent(
     """Go by sample, with a weight for each pixel. The transpose accumulates in cache and reduces once."""
     taps = [jnp.broadcast_to(tap, (1, *y.shape[1:])) for tap in _taps(dw)]
 
-    @jax.checkpoint  # or the backward pass would keep a copy of x for each tap
+    @_recomputed  # or the backward pass would keep a copy of x for each tap
     def one_sample(sample: jax.Array) -> jax.Array:
         views = window_slices(sample[None], w.shape[:-2], strides=strides, dilation=dilation)
         return _multiply_add(views, taps)[0]

@@ -11,7 +11,7 @@ from jax import lax
 Padding = Sequence[tuple[int, int]]
 
 # Compilation time grows with the number of slices, so larger windows are taken an axis at a time.
-MAX_UNROLLED_TAPS = 27
+MAX_UNROLLED_TAPS = 49
 
 
 def pad_spatial(x: jax.Array, padding: Padding, value: jax.Array | int = 0) -> jax.Array:

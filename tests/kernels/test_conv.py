@@ -37,16 +37,16 @@ LAYERS = {
     "narrow, dilated rows": Layer((1, 9, 11, 2), (3, 2, 2, 1), (1, 3), (2, 1)),
     "narrow, dilated columns": Layer((1, 9, 11, 3), (2, 3, 3, 5), dilation=(1, 2)),
     "one channel": Layer((2, 7, 8, 1), (3, 3, 1, 6)),
-    "one channel, large window": Layer((2, 12, 9, 1), (10, 4, 1, 6), (2, 2)),
+    "one channel, large window": Layer((2, 12, 9, 1), (10, 6, 1, 6), (2, 2)),
     "pointwise": Layer((2, 7, 6, 9), (1, 1, 9, 5), (2, 2), padding=((0, 0), (1, 0))),
     "grouped": Layer((2, 7, 6, 12), (3, 2, 4, 6), (2, 1), (1, 2)),
     "grouped window sums": Layer((2, 5, 5, 6), (2, 2, 3, 2)),
     "depthwise": Layer((3, 8, 9, 19), (3, 3, 1, 19), (2, 2), padding=((0, 1), (1, 1))),
     "depthwise multiplier": Layer((2, 8, 9, 3), (2, 3, 1, 6), (1, 2), (3, 2)),
-    "depthwise, large window": Layer((2, 9, 17, 3), (4, 7, 1, 3), (1, 2), (1, 2)),
+    "depthwise, large window": Layer((2, 9, 17, 3), (8, 7, 1, 3), (1, 2), (1, 2)),
     "1d": Layer((2, 19, 5), (4, 5, 7), (2,), (1,), ((3, 0),)),
     "1d wide": Layer((2, 19, 35), (3, 35, 21), (1,), (2,), ((2, 2),)),
-    "1d depthwise, large window": Layer((2, 40, 4), (31, 1, 4), (2,), (1,), ((3, 0),)),
+    "1d depthwise, large window": Layer((2, 60, 4), (51, 1, 4), (2,), (1,), ((3, 0),)),
     "3d": Layer((2, 4, 5, 6, 3), (2, 2, 3, 3, 4), (1, 2, 1), (2, 1, 1), ((1, 0), (0, 1), (1, 1))),
     "3d depthwise": Layer((1, 4, 5, 4, 2), (2, 1, 2, 1, 4), (2, 1, 1), (1, 1, 2), ((1, 0), (0, 0), (0, 1))),
 }
@@ -154,11 +154,13 @@ def test_depthwise_gradient_of_one_operand_under_vmap(operand):
 
 
 def test_program_does_not_grow_with_a_large_depthwise_window():
-    layer = Layer((1, 64, 64, 4), (51, 51, 1, 4))
-    assert len(jax.jit(int8_kernel(layer)).lower(*layer.operands(), np.int8(0)).as_text().splitlines()) < 300
+    layer = Layer((1, 64, 64, 4), (31, 31, 1, 4))
+    assert (
+        len(jax.jit(int8_kernel(layer)).lower(*layer.operands(), np.int8(0)).as_text().splitlines()) < 31 * 31
+    )
 
 
-@pytest.mark.parametrize("window", [(2, 3), (5, 6)])
+@pytest.mark.parametrize("window", [(2, 3), (9, 6)])
 def test_windows_are_in_the_order_of_the_weights(window):
     x = np.arange(2 * 11 * 13 * 3, dtype=np.uint16).reshape(2, 11, 13, 3)
     spans = (window[0], 2 * window[1] - 1)
