@@ -1,0 +1,1 @@
+"""One static graph and its three readings: float, simulated and integer."""

@@ -1,0 +1,45 @@
+"""Runs one node of a plan. The simulation and the integer model both get their values from here."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qjax.graph.derive import zero_point
+from qjax.graph.graph import Node
+from qjax.graph.model import is_float
+from qjax.graph.op import AccumulatingOp
+from qjax.graph.plan import Plan
+from qjax.graph.reading import Tensors
+from qjax.targets.target import Codes, Constants
+
+
+def execute_integer(
+    plan: Plan, node: Node, constants: Constants, zero_points: Tensors, tensors: Tensors
+) -> tuple[Array, Array | None]:
+    """The node's output, and its accumulator if it has one. Call it where 64-bit types are enabled."""
+    site = plan.site(node, tensors)
+    form = site.form
+    inputs = [Codes(tensors[name], zero_point(plan, zero_points, name)) for name in node.inputs]
+    constants = {**constants, "zero_point": zero_point(plan, zero_points, node.output)}
+    accumulator = None
+    with jax.named_scope(node.name):
+        if isinstance(form, AccumulatingOp):
+            accumulator = form.accumulate(site, constants, *inputs)
+            result = form.finish(site, constants, accumulator)
+        else:
+            result = form.execute(site, constants, *inputs)
+        if site.output is None:
+            return (node.clipped(result) if is_float(result) else result), accumulator
+        if result.dtype != site.output.dtype or "limits" in constants:
+            lowest, highest = constants.get("limits", (site.output.qmin, site.output.qmax))
+            result = jnp.clip(result, lowest, highest).astype(site.output.dtype)
+    return result, accumulator
+
+
+def execute_float(node: Node, values: Mapping[str, Array]) -> Array:
+    """The float form, fenced so that XLA compiles it alike whatever program it stands in."""
+    inputs = lax.optimization_barrier({name: values[name] for name in node.inputs})
+    with jax.named_scope(node.name):
+        return lax.optimization_barrier(node.apply({name: values[name] for name in node.reads} | inputs))

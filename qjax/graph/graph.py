@@ -1,0 +1,149 @@
+"""The static description of a network: hashable, so that it can ride along in a pytree."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jax import Array
+
+from qjax.graph.op import Op, clip_values
+from qjax.graph.size import map_sizes, measured_tensors
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input tensor. `shape` has None on free axes; `example` is one shape that is known to work."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    example: tuple[int, ...]
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Node:
+    """One op applied to named tensors, then an optional fused clip such as ReLU's `(0, inf)`."""
+
+    name: str
+    op: Op
+    inputs: tuple[str, ...]
+    output: str
+    clip: tuple[float, float] | None = None
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """The inputs, and the tensors that are only read for their shape."""
+        return (*self.inputs, *measured_tensors(self.op))
+
+    def sized_op(self, tensors: Mapping[str, Any]) -> Op:
+        """The op with its sizes worked out from the tensors' shapes."""
+        return map_sizes(self.op, lambda size: size.evaluate(tensors))
+
+    def clipped(self, x: Array) -> Array:
+        return x if self.clip is None else clip_values(x, *self.clip)
+
+    def apply(self, tensors: Mapping[str, Any]) -> Array:
+        """The float form, on the tensors computed so far."""
+        return self.clipped(self.sized_op(tensors).apply(*(tensors[name] for name in self.inputs)))
+
+    def replace(self, **changes: Any) -> "Node":
+        return dataclasses.replace(self, **changes)
+
+    def renamed(self, names: Mapping[str, str]) -> "Node":
+        """This node with some of the tensors that it reads or writes called otherwise."""
+        return self.replace(
+            op=map_sizes(self.op, lambda size: size.renamed(names)),
+            inputs=tuple(names.get(name, name) for name in self.inputs),
+            output=names.get(self.output, self.output),
+        )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a weight came from in the user's pytree: a leaf, then reshapes and transposes."""
+
+    tensor: str
+    leaf: str
+    views: tuple[tuple[Op, tuple[int, ...]], ...] = ()  # each op, with the shape that it was applied to
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in the order that they run. A tensor that is no input and no node's output is a stored weight."""
+
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    origins: tuple[Origin, ...] = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.inputs, self.nodes, self.outputs))
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(spec.name for spec in self.inputs)
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {node.output: node for node in self.nodes}
+
+    @cached_property
+    def _consumers(self) -> dict[str, list[Node]]:
+        consumers = defaultdict(list)
+        for node in self.nodes:
+            for name in node.reads:
+                consumers[name].append(node)
+        return dict(consumers)
+
+    def consumers(self, tensor: str) -> list[Node]:
+        """The nodes that read a tensor, once for each use."""
+        return self._consumers.get(tensor, [])
+
+    def uses(self, tensor: str) -> int:
+        """How often a tensor is read, as a model output too."""
+        return len(self.consumers(tensor)) + self.outputs.count(tensor)
+
+    @cached_property
+    def activations(self) -> dict[str, None]:
+        """The tensors that depend on an input, in order. All others are constant."""
+        names = dict.fromkeys(self.input_names)
+        for node in self.nodes:
+            if any(name in names for name in node.reads):
+                names[node.output] = None
+        return names
+
+    def is_constant(self, tensor: str) -> bool:
+        return tensor not in self.activations
+
+    @cached_property
+    def constant_nodes(self) -> tuple[Node, ...]:
+        """Nodes that derive one constant from others, such as the transpose of a tied weight."""
+        return tuple(node for node in self.nodes if self.is_constant(node.output))
+
+    @cached_property
+    def live_nodes(self) -> tuple[Node, ...]:
+        """Nodes that run on data."""
+        return tuple(node for node in self.nodes if not self.is_constant(node.output))
+
+    @cached_property
+    def tensors(self) -> frozenset[str]:
+        return frozenset((*self.input_names, *self.producers, *self._consumers, *self.outputs))
+
+    def replace(self, nodes: Iterable[Node] | None = None, **changes: Any) -> "Graph":
+        return dataclasses.replace(self, nodes=self.nodes if nodes is None else tuple(nodes), **changes)
+
+
+def unique_name(wanted: str, taken: Container[str]) -> str:
+    """`wanted`, with the first free numeric suffix if it is taken."""
+    name, count = wanted, 0
+    while name in taken:
+        count += 1
+        name = f"{wanted}_{count}"
+    return name

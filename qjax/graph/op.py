@@ -1,0 +1,140 @@
+"""What every op defines: its float form, static range rule, role in quantization and integer form."""
+
+import math
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from qjax.schemes import QuantParams
+from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
+
+Range = tuple[float, float]
+
+# Arm NN's guess for a tensor that nothing is known about.
+DEFAULT_RANGE: Range = (-15.0, 15.0)
+
+OPS: dict[str, type["Op"]] = {}
+
+
+class Role(Enum):
+    """How a float input of an op is quantized."""
+
+    ACTIVATION = "activation"  # by the activation scheme; if it is constant, by the scheme for constants
+    WEIGHT = "weight"  # by the weight scheme
+    BIAS = "bias"  # to the unit of the accumulator
+    PARAMETER = "parameter"  # not at all: it ends up in the node's multipliers
+
+
+class Op(IntegerForm):
+    """Subclasses are frozen dataclasses whose fields hold numbers, strings, sizes and tuples of those.
+
+    Giving one a `kind` registers it, which is all that saving, loading and selecting by kind need.
+    """
+
+    kind: ClassVar[str]
+    roles: ClassVar[tuple[Role, ...]] = ()  # by position; later inputs are activations
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            OPS[cls.kind] = cls
+
+    def role(self, index: int) -> Role:
+        return self.roles[index] if index < len(self.roles) else Role.ACTIVATION
+
+    def apply(self, *inputs: Any, **named: Any) -> Array:
+        """The float form. Each op narrows this signature to its own inputs."""
+        raise NotImplementedError
+
+    def static_range(self, *inputs: Range) -> Range | None:
+        """The output's range without data, given the inputs'. None means that there is no rule."""
+        return None
+
+
+class FloatOp(Op):
+    """An op with no integer form."""
+
+    def supports(self, site: Site) -> bool:
+        return False
+
+
+class ForwardingOp(Op):
+    """An op that only moves or selects values of its first input, and so runs on codes as they are."""
+
+    def keeps_params(self, op: Any) -> bool:
+        return True
+
+    def static_range(self, *inputs: Range) -> Range | None:
+        return inputs[0]
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return self.apply(*(codes.values for codes in inputs))
+
+
+class AccumulatingOp(Op):
+    """An op whose integer form is an exact integer sum followed by the target's rescaling."""
+
+    def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        """The result in units of `prod(self.scales(...))`: int32 where that cannot overflow, else int64."""
+        raise NotImplementedError
+
+    def scales(self, site: Site, operands: Sequence[Operand]) -> list[Array]:
+        return [operand.params.scale for operand in operands if operand.params is not None]
+
+    def unit(self, site: Site, operands: Sequence[Operand]) -> Array:
+        """What one step of the accumulator is worth, in float32."""
+        return jnp.asarray(math.prod(self.scales(site, operands)), jnp.float32)
+
+    def supports(self, site: Site) -> bool:
+        return True
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        if site.output is None:
+            return {"unit": self.unit(site, operands)}
+        return site.rescaler.prepare(self.scales(site, operands), output.scale)
+
+    def finish(self, site: Site, constants: Constants, accumulator: Array) -> Array:
+        if site.output is None:
+            return accumulator.astype(jnp.float32) * constants["unit"]
+        return site.rescaler.apply(accumulator, constants, site.rounding) + constants["zero_point"]
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return self.finish(site, constants, self.accumulate(site, constants, *inputs))
+
+
+class WeightedOp(AccumulatingOp):
+    """A linear map of `(x, weight, optional bias)`. Output channels are the last axis of all three."""
+
+    roles = (Role.ACTIVATION, Role.WEIGHT, Role.BIAS)
+
+    def supports(self, site: Site) -> bool:
+        return all(site.constant[1:])
+
+    def min_weight_scale(
+        self, site: Site, operands: Sequence[Operand], weight_shape: tuple[int, ...]
+    ) -> Array:
+        """The smallest weight scale, per channel, at which the float bias in `operands` fits the accumulator."""
+        raise NotImplementedError
+
+    def encode_bias(self, site: Site, operands: Sequence[Operand]) -> Array:
+        """The float bias in accumulator units: int32 `[channels]`, or `[channels, 2]` words of an int64."""
+        raise NotImplementedError
+
+    def accumulator_bound(self, site: Site, operands: Sequence[Operand]) -> int:
+        """The largest magnitude that the accumulator can reach with these concrete weights and bias."""
+        raise NotImplementedError
+
+
+def clip_values(x: Array, lo: float, hi: float) -> Array:
+    """`min(max(x, lo), hi)` with ReLU's gradient, 0 at a bound, where `jnp.clip` has 0.5."""
+    if lo > -math.inf:
+        x = jnp.where(x <= lo, lo, x)
+    return jnp.where(x >= hi, hi, x) if hi < math.inf else x
+
+
+def clip_range(lo: float, hi: float) -> Range:
+    """The static range after a clip: its bounds, with the default in place of an open one."""
+    low, high = (lo if lo > -math.inf else DEFAULT_RANGE[0]), (hi if hi < math.inf else DEFAULT_RANGE[1])
+    return min(low, hi), max(high, lo)

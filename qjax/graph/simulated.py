@@ -1,0 +1,151 @@
+"""`SimulatedModel`: the integer model's values with a float model's gradients."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qjax.errors import QjaxError
+from qjax.graph import derive
+from qjax.graph.derive import Ranges
+from qjax.graph.execute import execute_float, execute_integer
+from qjax.graph.graph import Graph, Node
+from qjax.graph.model import is_float, run_float
+from qjax.graph.op import AccumulatingOp, ForwardingOp
+from qjax.graph.plan import Plan
+from qjax.graph.reading import Reading, Tensors, bind, over_batch, unwrap
+from qjax.schemes.estimators import Estimator, lsq, straight_through
+from qjax.schemes.params import decode_with_gradients, encode
+
+
+@jax.tree_util.register_pytree_node_class
+class SimulatedModel(Reading):
+    """A quantized network that can be trained.
+
+    `params` is `{"weights": {tensor: float array}, "ranges": {tensor: QuantParams}}`.
+    """
+
+    def __init__(self, plan: Plan, params: Mapping[str, Any]) -> None:
+        self.plan = plan
+        self.params = dict(params)
+
+    @property
+    def graph(self) -> Graph:
+        return self.plan.graph
+
+    @property
+    def qparams(self) -> Ranges:
+        """The scale and zero point in force for each quantized tensor."""
+        return _qparams(self)
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        return simulate(self, inputs)
+
+    def apply(self, params: Mapping[str, Any], /, *args: Any, key: Array | None = None, **kwargs: Any) -> Any:
+        """The outputs with other `params`; differentiable in weights and ranges.
+
+        With a `key`, stochastic schemes round at random. Without, they round as the integer model does.
+        """
+        return unwrap(_apply(self.replace(params=params), bind(self.graph, args, kwargs), key))
+
+    def replace(self, *, params: Mapping[str, Any]) -> "SimulatedModel":
+        """The same plan with other weights and ranges."""
+        if jax.tree.structure(dict(params)) != jax.tree.structure(self.params):
+            raise QjaxError("params must have the structure of sim.params: {'weights': ..., 'ranges': ...}.")
+        return SimulatedModel(self.plan, params)
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.graph.live_nodes)} nodes, {len(self.plan.schemes)} quantizers"
+        return (
+            f"SimulatedModel({list(self.inputs)} -> {list(self.outputs)}, {counts}, {self.plan.target.name})"
+        )
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Plan]:
+        return (self.params,), self.plan
+
+    @classmethod
+    def tree_unflatten(cls, plan: Plan, children: tuple[Any, ...]) -> "SimulatedModel":
+        return cls(plan, *children)
+
+
+def resolve(sim: SimulatedModel) -> tuple[Tensors, Ranges]:
+    """Every float constant, and the parameters in force; differentiable."""
+    # A model that is closed over must not be constant-folded: that arithmetic differs in the last bit.
+    params = lax.optimization_barrier(sim.params)
+    floats = run_float(sim.graph.constant_nodes, params["weights"])
+    return floats, derive.derive_qparams(sim.plan, params["ranges"], floats)
+
+
+@jax.jit
+def _qparams(sim: SimulatedModel) -> Ranges:
+    return resolve(sim)[1]
+
+
+@jax.jit
+def _apply(sim: SimulatedModel, inputs: Tensors, key: Array | None) -> tuple[Array, ...]:
+    return over_batch(sim.graph, partial(simulate, sim, key=key), inputs, sim.outputs)
+
+
+def simulate(
+    sim: SimulatedModel, inputs: Tensors, key: Array | None = None, estimator: Estimator = lsq
+) -> Tensors:
+    """Every tensor's real value: exactly the integer model's, with `estimator`'s gradients."""
+    run = _Simulation(sim, key, estimator)
+    for name, x in inputs.items():
+        run.emit(name, x)
+    for node in sim.graph.live_nodes:
+        run.step(node)
+    return run.values
+
+
+class _Simulation:
+    """Carries each tensor twice: `stored` as the integer model has it, and `values` with gradients."""
+
+    def __init__(self, sim: SimulatedModel, key: Array | None, estimator: Estimator) -> None:
+        self.plan, self.estimator = sim.plan, estimator
+        floats, self.qparams = resolve(sim)
+        random = sorted(name for name, scheme in self.plan.schemes.items() if scheme.rounding == "stochastic")
+        self.keys = {} if key is None else {name: jax.random.fold_in(key, i) for i, name in enumerate(random)}
+        self.stored = derive.encode_constants(self.plan, self.qparams, floats, self.keys)
+        self.constants = derive.derive_constants(self.plan, self.qparams, self.stored)
+        self.zero_points = derive.integer_zero_points(self.qparams)
+        self.values = dict(floats)
+        for name in [name for name in self.stored if name in self.qparams]:
+            self.emit(name, floats[name], self.stored[name])
+
+    def emit(self, name: str, real: Array, codes: Array | None = None) -> None:
+        """Records a tensor. If it is quantized, `codes` are its value and `real` is the path for gradients."""
+        if name not in self.qparams:
+            self.values[name], self.stored[name] = real, lax.stop_gradient(real)
+            return
+        if codes is None:
+            codes = encode(self.qparams[name], real, self.keys.get(name))
+        self.stored[name] = codes
+        self.values[name] = decode_with_gradients(self.qparams[name], codes, real, self.estimator)
+
+    def step(self, node: Node) -> None:
+        if not self.plan.exact or node.name not in self.plan.integer_nodes:
+            self.emit(node.output, execute_float(node, self.values))
+            return
+        op = node.sized_op(self.values)
+        real = op.apply(*(self.values[name] for name in node.inputs))
+        with jax.enable_x64(True):
+            result, accumulator = execute_integer(
+                self.plan, node, self.constants[node.name], self.zero_points, self.stored
+            )
+            if accumulator is not None:
+                accumulator = accumulator.astype(jnp.float32)
+        if accumulator is not None and isinstance(op, AccumulatingOp):
+            # The clip mask and the scale's gradient come from here, so the float product is never run.
+            known = lax.stop_gradient(derive.operands(node, self.qparams, self.stored))
+            real = straight_through(accumulator * op.unit(self.plan.site(node), known), real)
+        real = node.clipped(real)
+        if node.output not in self.qparams:
+            self.emit(node.output, straight_through(result, real) if is_float(result) else result)
+        elif isinstance(op, ForwardingOp) and node.output in self.plan.shared:
+            self.values[node.output], self.stored[node.output] = real, result
+        else:
+            self.emit(node.output, real, None if node.output in self.keys else result)

@@ -1,0 +1,140 @@
+"""Arithmetic on two tensors, which broadcast as in NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from qjax.graph.op import AccumulatingOp, FloatOp, Op, Range
+from qjax.kernels import fixed_point
+from qjax.ops.requantize import prepare_each, rescale_one, union
+from qjax.ops.weighted import code_span
+from qjax.schemes import QuantParams
+from qjax.targets.generic import scale_ratio
+from qjax.targets.target import Codes, Constants, Operand, Site
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    """`a + b`. In integers: `round((Ma * (a - za) + Mb * (b - zb)) / 2^shift)`, with one rounding."""
+
+    kind = "add"
+    sign: ClassVar[int] = 1
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def static_range(self, *inputs: Range) -> Range | None:
+        return -20.0, 20.0
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        a, b = (operand.params.scale for operand in operands)
+        ratios = scale_ratio([jnp.stack([a, self.sign * b])], output.scale)
+        multiplier, shift = fixed_point.to_fixed_point(ratios, largest=jnp.abs(ratios).max())
+        return {"multiplier": multiplier, "shift": shift}
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        a, b = (codes.steps * constants["multiplier"][i].astype(jnp.int64) for i, codes in enumerate(inputs))
+        return fixed_point.shift_right(a + b, constants["shift"], site.rounding) + constants["zero_point"]
+
+
+@dataclass(frozen=True)
+class Subtract(Add):
+    """`a - b`."""
+
+    kind = "subtract"
+    sign: ClassVar[int] = -1
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return a - b
+
+    def static_range(self, *inputs: Range) -> Range | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Multiply(AccumulatingOp):
+    """`a * b`."""
+
+    kind = "multiply"
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return a * b
+
+    def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return _product(site, *inputs)
+
+
+def _product(site: Site, a: Codes, b: Codes) -> Array:
+    fits = code_span(site.scheme(0)) * code_span(site.scheme(1)) < 2**31
+    return a.steps * b.steps.astype(jnp.int32 if fits else jnp.int64)
+
+
+@dataclass(frozen=True)
+class Maximum(Op):
+    """`max(a, b)`. Rescaling keeps order, so it is the maximum of the rescaled codes."""
+
+    kind = "maximum"
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return jnp.maximum(a, b)
+
+    def static_range(self, *inputs: Range) -> Range:
+        return union(inputs)
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        return prepare_each(site, operands, output)
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return self.apply(*(rescale_one(site, constants, i, codes.steps) for i, codes in enumerate(inputs)))
+
+
+@dataclass(frozen=True)
+class Minimum(Maximum):
+    """`min(a, b)`."""
+
+    kind = "minimum"
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return jnp.minimum(a, b)
+
+
+@dataclass(frozen=True)
+class PRelu(Op):
+    """`x` where it is positive, else `x * slope`."""
+
+    kind = "prelu"
+
+    def apply(self, x: Array, slope: Array) -> Array:
+        return jnp.where(x >= 0, x, x * slope)
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        x, slope = (operand.params.scale for operand in operands)
+        return site.rescaler.prepare([x, jnp.stack([jnp.ones_like(slope), slope])], output.scale)
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        steps = inputs[0].steps
+        sloped = rescale_one(site, constants, 1, _product(site, *inputs))
+        return jnp.where(steps >= 0, rescale_one(site, constants, 0, steps), sloped)
+
+
+@dataclass(frozen=True)
+class Divide(FloatOp):
+    """`a / b`."""
+
+    kind = "divide"
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return a / b
+
+
+@dataclass(frozen=True)
+class Power(FloatOp):
+    """`a ** b`."""
+
+    kind = "power"
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return a**b

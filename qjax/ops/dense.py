@@ -1,0 +1,61 @@
+"""Matrix products: with a weight, and of two activations."""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import jax.numpy as jnp
+from jax import Array
+
+from qjax.errors import QjaxError
+from qjax.graph.op import AccumulatingOp
+from qjax.kernels import wide
+from qjax.kernels.dot import dot_int8, matmul_int8
+from qjax.ops.weighted import Product, code_span
+from qjax.targets.target import Codes, Constants, Site
+
+
+@dataclass(frozen=True)
+class Dense(Product):
+    """`x [..., in] @ w [in, out] + bias [out]`."""
+
+    kind = "dense"
+
+    def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        y = jnp.matmul(x, w, precision="highest")
+        return y if bias is None else y + bias
+
+    def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
+        if len(w) <= wide.MAX_TERMS:
+            return dot_int8(x, w)
+        parts = (slice(start, start + wide.MAX_TERMS) for start in range(0, len(w), wide.MAX_TERMS))
+        return reduce(add, (dot_int8(x[..., part], w[part]).astype(jnp.int64) for part in parts))
+
+    def input_sums(self, x: Array, weight_shape: tuple[int, ...], fill: Array) -> Array:
+        return x.sum(axis=-1, keepdims=True, dtype=jnp.int32)
+
+
+@dataclass(frozen=True)
+class MatMul(AccumulatingOp):
+    """`a [..., m, k] @ b [..., k, n]`, with the leading axes broadcast."""
+
+    kind = "matmul"
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision="highest")
+
+    def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        a, b = inputs
+        terms = a.values.shape[-1]
+        if terms > wide.MAX_TERMS:
+            raise QjaxError(f"Node {site.name!r} sums {terms} products; the limit is {wide.MAX_TERMS}.")
+        dtype = (
+            jnp.int32 if terms * code_span(site.scheme(0)) * code_span(site.scheme(1)) < 2**31 else jnp.int64
+        )
+        total = wide.sum_of_byte_products(
+            lambda _, x, y: matmul_int8(x, y), wide.signed_bytes(a.values), wide.signed_bytes(b.values), dtype
+        )
+        a_offset, b_offset = (wide.byte_offset(codes.values.dtype) for codes in inputs)
+        row_sums = (a.values.astype(dtype) - a_offset).sum(axis=-1, keepdims=True, dtype=dtype)
+        column_sums = b.steps.sum(axis=-2, keepdims=True, dtype=dtype)
+        return total + (b_offset - b.zero_point) * row_sums + (a_offset - a.zero_point) * column_sums

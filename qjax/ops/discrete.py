@@ -1,0 +1,54 @@
+"""Ops whose result is a boolean or an index, and casts."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from qjax.graph.op import FloatOp, Op
+from qjax.ops.elementwise import FUNCTIONS
+from qjax.targets.target import Codes, Constants, Site
+
+
+@dataclass(frozen=True)
+class Compare(FloatOp):
+    """A boolean function of two tensors: "gt", "ge", "lt", "le", "eq", "ne", "and" or "or"."""
+
+    kind = "compare"
+
+    function: str
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return FUNCTIONS[self.function](a, b)
+
+
+@dataclass(frozen=True)
+class ArgMax(Op):
+    """The int32 index of the first maximum, or minimum. Codes are ordered as their values are."""
+
+    kind = "argmax"
+
+    axis: int = -1
+    keepdims: bool = False
+    minimum: bool = False
+
+    def apply(self, x: Array) -> Array:
+        return (jnp.argmin if self.minimum else jnp.argmax)(x, self.axis, keepdims=self.keepdims).astype(
+            jnp.int32
+        )
+
+    def supports(self, site: Site) -> bool:
+        return True
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return self.apply(inputs[0].values)
+
+
+@dataclass(frozen=True)
+class Cast(FloatOp):
+    kind = "cast"
+
+    dtype: str
+
+    def apply(self, x: Array) -> Array:
+        return x.astype(self.dtype)

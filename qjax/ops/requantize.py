@@ -1,0 +1,89 @@
+"""Ops that bring values to another scale and do nothing else to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from qjax.graph.op import AccumulatingOp, Op, Range
+from qjax.schemes import QuantParams
+from qjax.targets.target import Codes, Constants, Operand, Site
+
+
+def union(ranges: Sequence[Range]) -> Range:
+    return min(lo for lo, _ in ranges), max(hi for _, hi in ranges)
+
+
+def prepare_each(site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+    """The target's rescaling of every quantized operand to the output's scale, stacked."""
+    scales = jnp.stack([operand.params.scale for operand in operands if operand.params is not None])
+    return site.rescaler.prepare([scales], output.scale)
+
+
+def rescale_one(site: Site, constants: Constants, index: int, steps: Array) -> Array:
+    """Output codes, not yet clamped, by one of the stacked rescalings."""
+    own = {name: value[index] for name, value in constants.items() if name not in ("zero_point", "limits")}
+    return site.rescaler.apply(steps, own, site.rounding) + constants["zero_point"]
+
+
+@dataclass(frozen=True)
+class Requantize(AccumulatingOp):
+    """The identity, where a tensor enters a quantizer of its own: from float, or from another scheme."""
+
+    kind = "requantize"
+
+    def apply(self, x: Array) -> Array:
+        return x
+
+    def static_range(self, *inputs: Range) -> Range:
+        return inputs[0]
+
+    def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return inputs[0].steps
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """Joins tensors along an axis. Each keeps its own scale and is rescaled on the way in."""
+
+    kind = "concat"
+
+    axis: int = -1
+
+    def apply(self, *inputs: Array) -> Array:
+        return jnp.concatenate(inputs, axis=self.axis)
+
+    def static_range(self, *inputs: Range) -> Range:
+        return union(inputs)
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        return prepare_each(site, operands, output)
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        assert site.output is not None
+        # Narrowing each part first keeps the copy at one or two bytes a value.
+        parts = (rescale_one(site, constants, i, codes.steps) for i, codes in enumerate(inputs))
+        return self.apply(
+            *(jnp.clip(p, site.output.qmin, site.output.qmax).astype(site.output.dtype) for p in parts)
+        )
+
+
+@dataclass(frozen=True)
+class Where(Op):
+    """`a` where a boolean tensor holds, else `b`."""
+
+    kind = "where"
+
+    def apply(self, condition: Array, a: Array, b: Array) -> Array:
+        return jnp.where(condition, a, b)
+
+    def static_range(self, *inputs: Range) -> Range:
+        return union(inputs[1:])
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        return prepare_each(site, operands, output)
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        branches = (rescale_one(site, constants, i, codes.steps) for i, codes in enumerate(inputs[1:]))
+        return self.apply(inputs[0].values, *branches)

@@ -1,0 +1,71 @@
+"""Softmax, with an optional boolean mask."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qjax.graph.op import AccumulatingOp, FloatOp, Range
+from qjax.kernels import fixed_point
+from qjax.schemes import QuantParams
+from qjax.schemes.rounding import round_values
+from qjax.targets.target import Codes, Constants, Operand, Site
+
+_FRACTION_BITS = 30
+
+
+@dataclass(frozen=True)
+class Softmax(AccumulatingOp):
+    """`exp(x) / sum(exp(x))` over the entries that the mask keeps. A row with none kept is uniform.
+
+    In integers, a table gives `exp(-scale * (max - x))` with 30 fractional bits, and each entry is divided
+    by the row's sum. The mask is never quantized, so masked entries are exactly zero.
+    """
+
+    kind = "softmax"
+
+    axis: int = -1
+
+    def apply(self, x: Array, mask: Array | None = None) -> Array:
+        return jax.nn.softmax(x if mask is None else jnp.where(mask, x, jnp.finfo(x.dtype).min), self.axis)
+
+    def static_range(self, *inputs: Range) -> Range:
+        return 0.0, 1.0
+
+    def scales(self, site: Site, operands: Sequence[Operand]) -> list[Array]:
+        return [jnp.float32(2.0**-_FRACTION_BITS)]
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        scheme = site.scheme(0)
+        distances = lax.iota(jnp.float64, scheme.qmax - scheme.qmin + 1)
+        # Rounding to float32 hides the last bits of exp, which differ between backends.
+        powers = lax.exp(-distances * operands[0].params.scale).astype(jnp.float32)
+        table = round_values(powers * 2.0**_FRACTION_BITS, "half_even").astype(jnp.int32)
+        return super().prepare(site, operands, output) | {"table": table}
+
+    def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        x, mask = inputs[0].values.astype(jnp.int32), inputs[1].values if len(inputs) == 2 else None
+        if mask is not None:
+            x = jnp.where(mask, x, site.scheme(0).qmin)
+        powers = jnp.take(constants["table"], x.max(self.axis, keepdims=True) - x, mode="clip").astype(
+            jnp.int64
+        )
+        if mask is not None:
+            mask = jnp.broadcast_to(mask, x.shape)
+            powers = jnp.where(mask | ~mask.any(self.axis, keepdims=True), powers, 0)
+        # One division a row: the sum is at least 2^30, so its reciprocal times a power stays below 2^62.
+        total = powers.sum(self.axis, keepdims=True)
+        reciprocal = lax.div(jnp.full_like(total, 1 << 62), total)
+        return fixed_point.shift_right(powers * reciprocal, 62 - _FRACTION_BITS, "half_up").astype(jnp.int32)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(FloatOp):
+    kind = "log_softmax"
+
+    axis: int = -1
+
+    def apply(self, x: Array) -> Array:
+        return jax.nn.log_softmax(x, self.axis)

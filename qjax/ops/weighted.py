@@ -1,0 +1,162 @@
+"""The integer form that dense layers and convolutions share."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
+from qjax.kernels import fixed_point, wide
+from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes.rounding import divide, divide_wide, round_values
+from qjax.targets.target import Codes, Constants, Operand, Site
+
+# The scale of each group is a multiple of 1 / 32767 of the largest in its channel. Scaled by that, the
+# weights are plain integers with one scale per channel.
+GROUP_STEPS = 2**15 - 1
+
+
+def code_span(scheme: Scheme) -> int:
+    """The furthest that a code can lie from its zero point."""
+    if not scheme.symmetric:
+        return scheme.qmax - scheme.qmin
+    return max(scheme.qmax - scaling.centre(scheme), scaling.centre(scheme) - scheme.qmin)
+
+
+class Product(WeightedOp):
+    """`accumulator = sum((x - zx) * (w - zw)) + bias`, exactly (Jacob et al. 2018, arXiv 1712.05877).
+
+    With x = X + ox and w = W + ow, where X and W are made of signed bytes, that is
+    `sum(X * W) + (ow - zw) * sum(X) + offset`, and `offset = (ox - zx) * sum(w - zw) + bias` is constant.
+    """
+
+    def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
+        """The op on int8 operands, with `fill` wherever the float form pads with zero."""
+        raise NotImplementedError
+
+    def input_sums(self, x: Array, weight_shape: tuple[int, ...], fill: Array) -> Array:
+        """The sum of the int8 inputs that each output sees, broadcastable against the output."""
+        raise NotImplementedError
+
+    def static_range(self, *inputs: Range) -> Range:
+        return DEFAULT_RANGE
+
+    def scales(self, site: Site, operands: Sequence[Operand]) -> list[Array]:
+        weight_scale = operands[1].params.scale
+        if site.scheme(1).group_size:
+            weight_scale = divide(weight_scale.max(axis=0), jnp.float32(GROUP_STEPS))
+        return [operands[0].params.scale, weight_scale]
+
+    def min_weight_scale(
+        self, site: Site, operands: Sequence[Operand], weight_shape: tuple[int, ...]
+    ) -> Array:
+        x, _, bias = operands
+        # The margin covers the rounding of this quotient.
+        room = (
+            _bias_limit(site, weight_shape)
+            * (1 - 2.0**-20)
+            / (GROUP_STEPS if site.scheme(1).group_size else 1)
+        )
+        return divide(jnp.abs(bias.data) * jnp.float32(1 / room), x.params.scale)
+
+    def encode_bias(self, site: Site, operands: Sequence[Operand]) -> Array:
+        input_scale, weight_scale = (scale.astype(jnp.float64) for scale in self.scales(site, operands))
+        limit = _bias_limit(site, operands[1].data.shape)
+        steps = round_values(divide_wide(operands[2].data, input_scale * weight_scale), "half_even")
+        return _stored(jnp.clip(steps, -limit, limit).astype(jnp.int64), as_words=limit >= 2**31)
+
+    def accumulator_bound(self, site: Site, operands: Sequence[Operand]) -> int:
+        x, w = site.scheme(0), operands[1]
+        steps = np.asarray(_weight_steps(site, _codes(w), _group_multipliers(site, w.params)), np.int64)
+        steps = steps.reshape(-1, steps.shape[-1])
+        # Python's integers, since this is the one sum that must not be trusted to fit.
+        positive, negative = (part(steps, 0).sum(axis=0).astype(object) for part in (np.maximum, np.minimum))
+        bias = np.asarray(bias_integers(operands[2].data)).astype(object) if len(operands) == 3 else 0
+        below, above = (code - int(operands[0].params.zero_point) for code in (x.qmin, x.qmax))
+        highest, lowest = (
+            positive * above + negative * below + bias,
+            positive * below + negative * above + bias,
+        )
+        return int(max(highest.max(), -1 - lowest.min(), 0))
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        x, w, *bias = operands
+        constants = super().prepare(site, operands, output) | _group_multipliers(site, w.params)
+        steps = _weight_steps(site, _codes(w), constants)
+        shift = wide.byte_offset(site.scheme(0).dtype) - x.params.zero_point.astype(jnp.int64)
+        is_wide = _is_wide(site, w.data.shape)
+        sums = steps.reshape(-1, steps.shape[-1]).sum(axis=0, dtype=jnp.int64 if is_wide else jnp.int32)
+        offset = shift * sums + (bias_integers(bias[0].data) if bias else 0)
+        return constants | {"offset": _stored(offset, as_words=is_wide)}
+
+    def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        x, w = inputs[:2]
+        dtype = jnp.int64 if _is_wide(site, w.values.shape) else jnp.int32
+        weights, weight_zero = w
+        if site.scheme(1).group_size:
+            weights, weight_zero = _weight_steps(site, w, constants), jnp.int32(0)
+        x_bytes, fills = wide.signed_bytes(x.values), wide.signed_bytes(x.zero_point.astype(x.values.dtype))
+        total = wide.sum_of_byte_products(
+            lambda place, a, b: self.byte_product(a, b, fills[place]),
+            x_bytes,
+            wide.signed_bytes(weights),
+            dtype,
+        )
+        scheme = site.scheme(1)
+        if (
+            scheme.group_size
+            or not scheme.symmetric
+            or scaling.centre(scheme) != wide.byte_offset(weights.dtype)
+        ):
+            sums = wide.sum_of_byte_products(
+                lambda place, a, b: self.input_sums(a, b.shape, fills[place]), x_bytes, [weights], dtype
+            )
+            total += sums * (wide.byte_offset(weights.dtype) - weight_zero).astype(dtype)
+        return total + bias_integers(constants["offset"]).astype(dtype)
+
+
+def bias_integers(stored: Array) -> Array:
+    """A stored bias or offset as int32 or int64 `[channels]`. Call it where 64-bit types are enabled."""
+    return fixed_point.join_words(stored) if stored.ndim == 2 else stored
+
+
+def _stored(integers: Array, as_words: bool) -> Array:
+    return fixed_point.split_words(integers.astype(jnp.int64)) if as_words else integers.astype(jnp.int32)
+
+
+def _codes(constant: Operand) -> Codes:
+    return Codes(constant.data, constant.params.zero_point.astype(jnp.int32))
+
+
+def _may_be_wide(site: Site, weight_shape: tuple[int, ...]) -> bool:
+    """By schemes and shapes alone. An int32 gives half its range to the products and half to the bias."""
+    x, w = site.scheme(0), site.scheme(1)
+    if x.bits + w.bits > 16 or w.group_size:
+        return True
+    return math.prod(weight_shape[:-1]) * code_span(x) * code_span(w) >= 2**30
+
+
+def _is_wide(site: Site, weight_shape: tuple[int, ...]) -> bool:
+    return _may_be_wide(site, weight_shape) if site.accumulator_bits is None else site.accumulator_bits > 32
+
+
+def _bias_limit(site: Site, weight_shape: tuple[int, ...]) -> int:
+    return 2**46 if _may_be_wide(site, weight_shape) and site.target.accumulator_bits(site) > 32 else 2**30
+
+
+def _group_multipliers(site: Site, weight: QuantParams) -> Constants:
+    if not site.scheme(1).group_size:
+        return {}
+    ratio = divide(weight.scale, weight.scale.max(axis=0)).astype(jnp.float64)
+    return {"group_multiplier": round_values(ratio * GROUP_STEPS, "half_even").astype(jnp.int16)}
+
+
+def _weight_steps(site: Site, weight: Codes, constants: Constants) -> Array:
+    """The weights as int32 multiples of their channel's unit."""
+    scheme, shape = site.scheme(1), weight.values.shape
+    steps = Codes(weight.values, scaling.spread(scheme, weight.zero_point, shape)).steps
+    return (
+        steps * scaling.spread(scheme, constants["group_multiplier"], shape) if scheme.group_size else steps
+    )

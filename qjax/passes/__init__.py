@@ -1,0 +1,1 @@
+"""Pure functions from one model to another: tidy, fold, fuse, place quantizers."""

@@ -1,0 +1,52 @@
+"""Straight-through estimators: the gradients that stand in for those of rounding."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Rounded(NamedTuple):
+    """One application of a quantizer. Only the first three fields carry gradients."""
+
+    value: Array  # x
+    scale: Array  # s, broadcastable against x
+    zero_point: Array  # z, likewise
+    scaled: Array  # x / s
+    steps: Array  # code - z, so that the result is steps * s
+    inside: Array  # whether x / s + z lies within the grid, ends included
+
+
+# Returns a surrogate whose derivatives are used for the quantized value. Its own value is discarded.
+Estimator = Callable[[Rounded], Array]
+
+
+def lsq(rounded: Rounded) -> Array:
+    """LSQ+ (Esser et al. 2020, arXiv 1902.08153; Bhalgat et al. 2020, arXiv 2004.09576).
+
+    Inside the grid:  d/dx = 1,  d/ds = round(x/s) - x/s,  d/dz = 0.
+    Outside:          d/dx = 0,  d/ds = qmin - z or qmax - z,  d/dz = -s.
+
+    The papers' offset is β = -z·s. Their 1/sqrt(n·qmax) factor is left to the optimizer.
+    """
+    value, scale, zero_point, scaled, steps, inside = rounded
+    by_scale = steps - jnp.where(inside, scaled, 0)
+    by_zero_point = jnp.where(inside, 0, -jax.lax.stop_gradient(scale))
+    return jnp.where(inside, value, 0) + by_scale * scale + by_zero_point * zero_point
+
+
+@jax.custom_jvp
+def straight_through(exact: Array, surrogate: Array) -> Array:
+    """The value of `exact` with the derivatives of `surrogate`.
+
+    Unlike `surrogate + stop_gradient(exact - surrogate)` it changes no bit, and under `jit` the value of
+    the surrogate is never computed.
+    """
+    return exact
+
+
+@straight_through.defjvp
+def _straight_through_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return straight_through(*primals), jnp.broadcast_to(tangents[1], primals[0].shape)

@@ -1,0 +1,75 @@
+"""Number formats: the finite sets of values that a scaled number is rounded to."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import jax.numpy as jnp
+from jax import Array
+
+from qjax.schemes.rounding import Rounding, round_values
+
+
+class NumberFormat(Protocol):
+    """Rounds a value, already divided by its scale, to a code, and back."""
+
+    @property
+    def code_range(self) -> tuple[int, int]:
+        """The lowest and the highest code."""
+
+    @property
+    def value_range(self) -> tuple[float, float]:
+        """What the lowest and the highest code decode to."""
+
+    def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
+        """The code of each value, as a whole number of any dtype."""
+
+    def decode(self, codes: Array) -> Array:
+        """The float32 value of each code, before the zero point and the scale."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The integers from `qmin` to `qmax`: the only format with integer kernels."""
+
+    qmin: int
+    qmax: int
+
+    @property
+    def code_range(self) -> tuple[int, int]:
+        return self.qmin, self.qmax
+
+    @property
+    def value_range(self) -> tuple[float, float]:
+        return self.qmin, self.qmax
+
+    def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
+        return jnp.clip(round_values(scaled, rounding, noise) + zero_point, self.qmin, self.qmax)
+
+    def decode(self, codes: Array) -> Array:
+        return codes.astype(jnp.float32)
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """Any ascending list of values. A code is an index into it."""
+
+    levels: tuple[float, ...]
+
+    @property
+    def code_range(self) -> tuple[int, int]:
+        return 0, len(self.levels) - 1
+
+    @property
+    def value_range(self) -> tuple[float, float]:
+        return self.levels[0], self.levels[-1]
+
+    def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
+        levels = jnp.asarray(self.levels, jnp.float32)
+        below = jnp.clip(jnp.searchsorted(levels, scaled, side="right") - 1, 0, len(self.levels) - 2)
+        fraction = jnp.clip((scaled - levels[below]) / (levels[below + 1] - levels[below]), 0, 1)
+        # Counting from the level nearest zero gives "away from zero" and "even" their usual meaning.
+        centre = min(range(len(self.levels)), key=lambda index: abs(self.levels[index]))
+        return round_values((below - centre) + fraction, rounding, noise) + centre
+
+    def decode(self, codes: Array) -> Array:
+        return jnp.asarray(self.levels, jnp.float32)[codes.astype(jnp.int32)]

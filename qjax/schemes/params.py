@@ -1,0 +1,146 @@
+"""`QuantParams`: a scheme with its scale and zero point."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from qjax.errors import QjaxError
+from qjax.schemes import scaling
+from qjax.schemes.estimators import Estimator, Rounded, lsq, straight_through
+from qjax.schemes.rounding import divide, divide_wide, round_values
+from qjax.schemes.scheme import Scheme
+
+# The largest weight divided by its own abs-max scale may land a few float32 steps beyond the last code.
+_BOUND_TOLERANCE = 2.0**-22
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class QuantParams:
+    """The map `x ≈ (code - zero_point) * scale`, as a pytree of two float32 arrays of one shape.
+
+    They broadcast against the tensor (a vector lies along its last axis), or have the shape
+    `[groups, channels]`. The zero point is a whole number held as a float, so that it can take gradients.
+    """
+
+    scheme: Scheme
+    scale: Array
+    zero_point: Array
+
+    def __init__(self, scheme: Scheme | str, scale: ArrayLike, zero_point: ArrayLike = 0) -> None:
+        self.scheme = Scheme.parse(scheme)
+        if not isinstance(scale, jax.core.Tracer):
+            scales = np.asarray(scale, np.float32)
+            if not (np.isfinite(scales) & (scales >= scaling.MIN_SCALE)).all():
+                raise QjaxError(f"A scale must be positive and finite, but got {scale}.")
+        pair = jnp.asarray(scale, jnp.float32), jnp.asarray(zero_point, jnp.float32)
+        self.scale, self.zero_point = pair if pair[0].shape == pair[1].shape else jnp.broadcast_arrays(*pair)
+
+    def quantize(self, x: ArrayLike, key: Array | None = None) -> Array:
+        """The codes of `x`, of dtype `scheme.dtype`. NaN becomes the code of zero."""
+        return encode(self, jnp.asarray(x, jnp.float32), self._checked(key))
+
+    def dequantize(self, codes: ArrayLike) -> Array:
+        """The float32 values that `codes` stand for."""
+        return decode(self, jnp.asarray(codes))
+
+    def fake_quantize(self, x: ArrayLike, key: Array | None = None) -> Array:
+        """Exactly `dequantize(quantize(x))`, with LSQ+ gradients to `x`, the scale and the zero point."""
+        return fake_quantize(self, jnp.asarray(x, jnp.float32), self._checked(key))
+
+    @property
+    def range(self) -> tuple[Array, Array]:
+        """The lowest and the highest value that can be represented."""
+        lowest, highest = self.scheme.format.value_range
+        return (lowest - self.zero_point) * self.scale, (highest - self.zero_point) * self.scale
+
+    def _checked(self, key: Array | None) -> Array | None:
+        if key is None and self.scheme.rounding == "stochastic":
+            raise QjaxError("Stochastic rounding needs randomness: pass key=jax.random.key(seed).")
+        return key
+
+    def __repr__(self) -> str:
+        return f"QuantParams({self.scheme.name}, scale={self.scale}, zero_point={self.zero_point})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], Scheme]:
+        fields = ("scale", "zero_point")
+        return [(jax.tree_util.GetAttrKey(field), getattr(self, field)) for field in fields], self.scheme
+
+    @classmethod
+    def tree_unflatten(cls, scheme: Scheme, leaves: Any) -> "QuantParams":
+        # Gradients and optimizer states share this structure, so nothing may be checked here.
+        params = object.__new__(cls)
+        params.scheme, (params.scale, params.zero_point) = scheme, leaves
+        return params
+
+
+def _spread(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    zero_point = straight_through(jnp.round(params.zero_point), params.zero_point)
+    return scaling.spread(params.scheme, params.scale, shape), scaling.spread(
+        params.scheme, zero_point, shape
+    )
+
+
+@jax.jit
+def encode(params: QuantParams, x: Array, key: Array | None = None) -> Array:
+    """`QuantParams.quantize`, except that a stochastic scheme without a key rounds to the nearest code."""
+    scheme = params.scheme
+    scale, zero_point = _spread(lax.stop_gradient(params), x.shape)
+    x = lax.stop_gradient(jnp.where(jnp.isnan(x), 0, x))
+    noise = None
+    if scheme.rounding == "stochastic" and key is not None:
+        noise = jax.random.uniform(key, x.shape, jnp.float32)
+    if scheme.zero_point_first and scheme.uniform:
+        with jax.enable_x64(True):
+            shifted = round_values(divide_wide(x, scale) + zero_point, scheme.rounding, noise)
+            return jnp.clip(shifted, scheme.qmin, scheme.qmax).astype(scheme.dtype)
+    return scheme.format.encode(divide(x, scale), zero_point, scheme.rounding, noise).astype(scheme.dtype)
+
+
+@jax.jit
+def decode(params: QuantParams, codes: Array) -> Array:
+    scale, zero_point = _spread(params, codes.shape)
+    return (params.scheme.format.decode(codes) - zero_point) * scale
+
+
+def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator: Estimator = lsq) -> Array:
+    """The value of `codes`, differentiable as if they had come from quantizing `x`."""
+    scale, zero_point = _spread(params, x.shape)
+    fixed_scale, fixed_zero_point, fixed_x = lax.stop_gradient((scale, zero_point, x))
+    scaled = fixed_x / fixed_scale
+    lowest, highest = (bound - fixed_zero_point for bound in params.scheme.format.value_range)
+    inside = (scaled >= lowest * (1 + _BOUND_TOLERANCE)) & (scaled <= highest * (1 + _BOUND_TOLERANCE))
+    steps = params.scheme.format.decode(codes) - fixed_zero_point
+    surrogate = estimator(Rounded(x, scale, zero_point, scaled, steps, inside))
+    return straight_through(decode(lax.stop_gradient(params), codes), surrogate)
+
+
+@partial(jax.jit, static_argnames="estimator")
+def fake_quantize(
+    params: QuantParams, x: Array, key: Array | None = None, estimator: Estimator = lsq
+) -> Array:
+    return decode_with_gradients(params, encode(params, x, key), x, estimator)
+
+
+def make_valid(params: QuantParams, min_scale: Array | None = None) -> QuantParams:
+    """What an optimizer left, moved to parameters that the scheme allows, with gradients passed through.
+
+    Valid parameters keep every bit. A scale that stepped past zero is reflected, so that it can recover.
+    """
+    scheme = params.scheme
+    magnitude = jnp.abs(params.scale)
+    scale = jnp.maximum(lax.stop_gradient(magnitude), scaling.MIN_SCALE)
+    if scheme.power_of_two:
+        scale = scaling.power_of_two(scale, nearest=True)
+    if min_scale is not None:
+        scale = jnp.maximum(scale, scaling.power_of_two(min_scale) if scheme.power_of_two else min_scale)
+    if scheme.symmetric:
+        zero_point = jnp.full_like(params.zero_point, scaling.centre(scheme))
+    else:
+        whole = jnp.clip(jnp.round(params.zero_point), scheme.qmin, scheme.qmax)
+        zero_point = straight_through(whole, params.zero_point)
+    return QuantParams.tree_unflatten(scheme, (straight_through(scale, magnitude), zero_point))

@@ -1,0 +1,60 @@
+"""Rounding rules, and a division that gives the same bits on every backend."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Rounding = Literal["half_even", "half_away", "half_up", "floor", "toward_zero", "stochastic"]
+
+
+def _half_up(x: Array) -> Array:
+    # floor(x + 0.5) would send 0.49999997 to 1, because the sum itself is rounded.
+    below = lax.floor(x)
+    return below + (x - below >= 0.5).astype(x.dtype)
+
+
+_RULES: dict[str, Callable[[Array], Array]] = {
+    "half_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
+    "half_away": lambda x: lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO),
+    "half_up": _half_up,
+    "floor": lax.floor,
+    "toward_zero": lambda x: lax.sign(x) * lax.floor(lax.abs(x)),
+}
+
+
+def deterministic(rounding: Rounding) -> Rounding:
+    """The rule used where there is no randomness, as in an integer model."""
+    return "half_even" if rounding == "stochastic" else rounding
+
+
+def round_values(x: Array, rounding: Rounding, noise: Array | None = None) -> Array:
+    """Rounds to whole numbers, keeping the float dtype.
+
+    With `noise`, uniform on [0, 1), x goes up with probability x - floor(x) (Gupta et al. 2015,
+    "Deep Learning with Limited Numerical Precision").
+    """
+    if noise is None:
+        return _RULES[deterministic(rounding)](x)
+    below = lax.floor(x)
+    return below + (noise < x - below).astype(x.dtype)
+
+
+def divide(x: Array, divisor: Array) -> Array:
+    """The correctly rounded float32 quotient of float32 values.
+
+    XLA turns a division by a scalar into a multiplication, and approximates it on GPU. A quotient of two
+    float32 values is at least 2^-49 (relative) away from a rounding boundary, so a float64 product with
+    the reciprocal, whose error is 2^-52, always rounds to the right one.
+    """
+    x, divisor = lax.stop_gradient((x, divisor))
+    with jax.enable_x64(True):
+        return (x.astype(jnp.float64) * (1 / divisor.astype(jnp.float64))).astype(jnp.float32)
+
+
+def divide_wide(x: Array, divisor: Array) -> Array:
+    """The true float64 quotient. Call it where 64-bit types are enabled."""
+    x, divisor = jnp.broadcast_arrays(x.astype(jnp.float64), divisor.astype(jnp.float64))
+    return lax.div(x, lax.optimization_barrier(divisor))

@@ -1,0 +1,123 @@
+"""From a range to a scale and a zero point, and from a tensor to ranges at a granularity."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from qjax.errors import QjaxError
+
+if TYPE_CHECKING:
+    from qjax.schemes.scheme import Scheme
+
+# XLA flushes anything smaller to zero.
+MIN_SCALE = float(np.finfo(np.float32).tiny)
+
+_MANTISSA = 0x7FFFFF
+_SQRT2_MANTISSA = 0x3504F3
+
+
+def power_of_two(scale: Any, *, nearest: bool = False) -> Any:
+    """Rounds positive float32 values up to a power of two, or to the nearest one in log space."""
+    carry = _MANTISSA - _SQRT2_MANTISSA if nearest else _MANTISSA
+    return ((scale.view(np.int32) + np.int32(carry)) & np.int32(~_MANTISSA)).view(np.float32)
+
+
+def centre(scheme: "Scheme") -> int:
+    """The zero point of a symmetric scheme."""
+    if not scheme.uniform or scheme.qmin < 0 < scheme.qmax:
+        return 0
+    return (scheme.qmin + scheme.qmax + 1) // 2
+
+
+def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
+    """Float32 `(scale, zero_point)` for a range, which is first widened to hold zero.
+
+    Asymmetric: scale = (hi - lo) / (qmax - qmin), zero_point = qmin + round(-lo / scale).
+    Symmetric: scale = max(|lo|, |hi|) / (the codes on the shorter side of the zero point).
+
+    Bounds are float32 and the arithmetic float64, as in Arm NN: a range ±r puts the zero point on a tie
+    that the last bit decides. Concrete bounds go through NumPy, which divides as written.
+    """
+    if isinstance(lo, jax.core.Tracer) or isinstance(hi, jax.core.Tracer):
+        bounds = [lax.stop_gradient(jnp.asarray(bound, jnp.float32)) for bound in (lo, hi)]
+        with jax.enable_x64(True):
+            return _fit(jnp, scheme, *(bound.astype(jnp.float64) for bound in bounds))
+    # MindSpore Lite, whose order of rounding `zero_point_first` selects, keeps its bounds in float64.
+    with np.errstate(over="ignore"):
+        low, high = (
+            np.asarray(bound, np.float64 if scheme.zero_point_first else np.float32) for bound in (lo, hi)
+        )
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        raise QjaxError(f"A range must be finite in float32, but got ({lo}, {hi}).")
+    if (low > high).any():
+        raise QjaxError(f"A range's minimum must not exceed its maximum, but got ({lo}, {hi}).")
+    scale, zero_point = _fit(np, scheme, low.astype(np.float64), high.astype(np.float64))
+    return jax.device_put((scale, zero_point))
+
+
+def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
+    lo, hi = xp.minimum(lo, 0), xp.maximum(hi, 0)
+    hi = xp.where(hi == lo, 1, hi)
+    lowest, highest = scheme.format.value_range
+    if scheme.symmetric:
+        sides = (highest - centre(scheme), centre(scheme) - lowest)
+        scale = xp.maximum(-lo, hi) / (min(sides) if scheme.uniform else max(sides))
+    else:
+        scale = (hi - lo) / (highest - lowest)
+    scale = xp.asarray(xp.maximum(scale, MIN_SCALE))
+    if scheme.power_of_two:
+        scale = xp.asarray(power_of_two(scale.astype(np.float32))).astype(np.float64)
+
+    def half_away(x: Any) -> Any:
+        return xp.trunc(x) + xp.trunc(2 * (x - xp.trunc(x)))
+
+    if scheme.symmetric:
+        zero_point = xp.zeros_like(scale) + centre(scheme)
+    elif scheme.zero_point_first:
+        zero_point = xp.clip(half_away(lowest - lo / scale), lowest, highest)
+    else:
+        zero_point = xp.clip(lowest + half_away(-lo / scale), lowest, highest)
+    return scale.astype(np.float32), xp.asarray(zero_point + 0.0).astype(np.float32)
+
+
+def blocks(scheme: "Scheme", x: Array, pad_mode: str = "edge") -> Array:
+    """Rearranges `x` to `[values that share a scale, *the scale's shape]`. A short last group is padded."""
+    if scheme.granularity == "channel" and x.ndim >= 1:
+        return x.reshape(-1, x.shape[-1])
+    if scheme.group_size is None:
+        return x.reshape(-1)
+    if x.ndim < 2:
+        raise QjaxError(f"{scheme.name} needs a tensor of at least two axes, not one of shape {x.shape}.")
+    rows, channels = x.shape[-2:]
+    size = min(scheme.group_size, rows)
+    padded = jnp.pad(x.reshape(-1, rows, channels), ((0, 0), (0, -rows % size), (0, 0)), mode=pad_mode)
+    grouped = padded.reshape(len(padded), -1, size, channels)
+    return grouped.swapaxes(1, 2).reshape(-1, grouped.shape[1], channels)
+
+
+def extremes(scheme: "Scheme", x: ArrayLike) -> tuple[Array, Array]:
+    """The minimum and maximum over each set of values that share a scale."""
+    return _extremes(scheme, jnp.asarray(x, jnp.float32))
+
+
+@jax.jit(static_argnums=0)
+def _extremes(scheme: "Scheme", x: Array) -> tuple[Array, Array]:
+    values = blocks(scheme, x)
+    return values.min(axis=0), values.max(axis=0)
+
+
+def spread(scheme: "Scheme", parameter: Array, shape: tuple[int, ...]) -> Array:
+    """Makes a scale or zero point broadcast against a tensor of `shape`, by repeating each group's."""
+    if scheme.group_size is not None and parameter.ndim >= 2 and len(shape) >= 2:
+        if parameter.shape[-2] != -(-shape[-2] // scheme.group_size):
+            raise QjaxError(
+                f"{parameter.shape[-2]} groups of {scheme.group_size} do not fit the shape {shape}."
+            )
+        parameter = parameter[..., np.arange(shape[-2]) // scheme.group_size, :]
+    if any(own not in (1, size) for own, size in zip(parameter.shape[::-1], shape[::-1], strict=False)):
+        raise QjaxError(f"Scales of shape {parameter.shape} do not fit a tensor of shape {shape}.")
+    return parameter

@@ -1,0 +1,192 @@
+"""`Scheme`: a number format plus the way it is scaled to a tensor."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from qjax.errors import QjaxError, unknown
+from qjax.schemes import scaling
+from qjax.schemes.number_formats import Codebook, Grid, NumberFormat
+from qjax.schemes.rounding import Rounding
+
+if TYPE_CHECKING:
+    from qjax.schemes.params import QuantParams
+
+Granularity = Literal["auto", "tensor", "channel", "group"]
+
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "uint{}": {"signed": False, "symmetric": False, "narrow": False},
+    "int{}": {"signed": True, "symmetric": True, "narrow": True},
+    "int{}-asym": {"signed": True, "symmetric": False, "narrow": False},
+    "int{}-full": {"signed": True, "symmetric": True, "narrow": False},
+}
+_NAMED: dict[str, dict[str, Any]] = {
+    family.format(bits): {"bits": bits, **fields}
+    for bits in (8, 16, 4, 2, 3, 5, 6, 7, *range(9, 16))
+    for family, fields in _FAMILIES.items()
+}
+_ARM_NN = {"QAsymmU8": "uint8", "QAsymmS8": "int8-asym", "QSymmS8": "int8-full", "QSymmS16": "int16-full"}
+_NAMED |= {name: {**_NAMED[ours], "rounding": "half_away"} for name, ours in _ARM_NN.items()}
+_MODIFIERS: dict[str, dict[str, Any]] = {
+    "tensor": {"granularity": "tensor"},
+    "channel": {"granularity": "channel"},
+    "pow2": {"power_of_two": True},
+    **{rounding: {"rounding": rounding} for rounding in get_args(Rounding)},
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Scheme:
+    """How a tensor is quantized: `code = clip(round(x / scale) + zero_point, qmin, qmax)`.
+
+    Attributes:
+        bits: the width of a code, 2 to 16.
+        signed: whether codes are two's complement.
+        symmetric: whether the zero point is fixed in the middle of the grid, or fitted to the range.
+        narrow: gives up the lowest code, so that a signed grid is its own negative.
+        granularity: one scale per "tensor", per "channel" (the last axis), or per "group" of `group_size`
+            rows (the second-last axis) in each channel. "auto" is per channel for weights, else per tensor.
+        power_of_two: rounds scales up to a power of two.
+        rounding: the rule for values between two codes.
+        zero_point_first: adds the zero point before rounding, in float64, as MindSpore Lite does.
+        limits: explicit `(qmin, qmax)`, in place of what `bits`, `signed` and `narrow` give.
+        levels: a codebook of ascending values, in place of the integer grid. It has no integer kernels.
+
+    Subclass it and override `params` to derive scales in another way.
+    """
+
+    bits: int = 8
+    signed: bool = True
+    symmetric: bool = True
+    narrow: bool = False
+    granularity: Granularity = "auto"
+    group_size: int | None = None
+    power_of_two: bool = False
+    rounding: Rounding = "half_even"
+    zero_point_first: bool = False
+    limits: tuple[int, int] | None = None
+    levels: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.bits, int) or not 2 <= self.bits <= 16:
+            raise QjaxError(f"A scheme has 2 to 16 bits, not {self.bits!r}.")
+        for field, choices in (("rounding", Rounding), ("granularity", Granularity)):
+            if getattr(self, field) not in get_args(choices):
+                raise unknown(field, getattr(self, field), get_args(choices))
+        if self.group_size is not None and self.granularity == "auto":
+            object.__setattr__(self, "granularity", "group")
+        if (self.granularity == "group") != (self.group_size is not None) or self.group_size == 0:
+            raise QjaxError(
+                "Granularity 'group' and a positive group_size go together, as in 'int4/group128'."
+            )
+        if self.limits is not None:
+            self._check_limits(self.limits)
+        if self.levels is not None:
+            self._check_levels(tuple(float(level) for level in self.levels))
+
+    def _check_limits(self, limits: tuple[int, int]) -> None:
+        object.__setattr__(self, "limits", tuple(int(limit) for limit in limits))
+        lowest, highest = self._storable
+        if not lowest <= self.qmin < self.qmax <= highest:
+            raise QjaxError(
+                f"limits {limits} must ascend and lie in {lowest}..{highest}: see bits and signed."
+            )
+        if self.symmetric and self.qmax - self.qmin < 2:
+            raise QjaxError(f"A symmetric scheme needs at least three codes, not {limits}.")
+
+    def _check_levels(self, levels: tuple[float, ...]) -> None:
+        ascending = all(a < b for a, b in pairwise(levels)) and all(map(math.isfinite, levels))
+        if not ascending or not 2 <= len(levels) <= 2**self.bits:
+            raise QjaxError(f"levels must be 2 to {2**self.bits} finite values in ascending order.")
+        for field, value in {"levels": levels, "signed": False, "symmetric": True}.items():
+            object.__setattr__(self, field, value)
+
+    @staticmethod
+    def parse(name: "str | Scheme") -> "Scheme":
+        """The scheme with a short name, such as "uint8", "int4/group128" or "int8/tensor/pow2/floor"."""
+        if isinstance(name, Scheme):
+            return name
+        base, *modifiers = (part.strip() for part in str(name).split("/"))
+        if base not in _NAMED:
+            if re.fullmatch(r"u?int\d+(-asym|-full)?", base):
+                raise QjaxError(
+                    f"Unknown scheme {base!r}: a scheme has 2 to 16 bits, as in 'int8' or 'int16'."
+                )
+            raise unknown("scheme", base, [*_ARM_NN, *(name for name in _NAMED if name not in _ARM_NN)])
+        fields = dict(_NAMED[base])
+        for modifier in modifiers:
+            if group := re.fullmatch(r"group(\d+)", modifier):
+                fields |= {"granularity": "group", "group_size": int(group[1])}
+            elif modifier in _MODIFIERS:
+                fields |= _MODIFIERS[modifier]
+            else:
+                raise unknown(f"part of the scheme {name!r}:", modifier, [*_MODIFIERS, "group128"])
+        return Scheme(**fields)
+
+    def replace(self, **changes: Any) -> "Scheme":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def _storable(self) -> tuple[int, int]:
+        lowest = -(2 ** (self.bits - 1)) if self.signed else 0
+        return lowest, lowest + 2**self.bits - 1
+
+    @property
+    def format(self) -> NumberFormat:
+        if self.levels is not None:
+            return Codebook(self.levels)
+        lowest, highest = self._storable
+        return Grid(*(self.limits or (lowest + self.narrow, highest)))
+
+    @property
+    def uniform(self) -> bool:
+        """Whether codes are evenly spaced, which integer kernels need."""
+        return isinstance(self.format, Grid)
+
+    @property
+    def qmin(self) -> int:
+        return self.format.code_range[0]
+
+    @property
+    def qmax(self) -> int:
+        return self.format.code_range[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The smallest integer type that holds a code."""
+        return np.dtype(f"{'int' if self.signed else 'uint'}{8 if self.bits <= 8 else 16}")
+
+    def params(self, lo: ArrayLike, hi: ArrayLike) -> "QuantParams":
+        """The scale and zero point that cover `[lo, hi]` and represent 0 exactly. Bounds may be arrays."""
+        from qjax.schemes.params import QuantParams
+
+        return QuantParams(self, *scaling.fit(self, lo, hi))
+
+    def observe(self, x: ArrayLike) -> tuple[Array, Array]:
+        """The minimum and maximum of `x` at this granularity: shape `()`, `[channels]` or `[groups, channels]`."""
+        return scaling.extremes(self, x)
+
+    @property
+    def name(self) -> str:
+        """The short name that `parse` reads, or a description where there is none."""
+        parts = [] if self.granularity == "auto" else [f"{self.granularity}{self.group_size or ''}"]
+        parts += ["pow2"] * self.power_of_two + [self.rounding] * (self.rounding != "half_even")
+        for base, fields in _NAMED.items():
+            if fields["bits"] == self.bits and Scheme.parse(name := "/".join([base, *parts])) == self:
+                return name
+        grid = f"[{self.qmin}..{self.qmax}]{'' if self.symmetric else '-asym'}"
+        base = (
+            f"{'int' if self.signed else 'uint'}{self.bits}{grid}" if self.uniform else f"codebook{self.bits}"
+        )
+        return "/".join([base, *parts, *["zero_point_first"] * self.zero_point_first])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name})"

@@ -1,0 +1,16 @@
+"""Targets: whose integer arithmetic to reproduce."""
+
+from qjax.errors import unknown
+from qjax.targets.generic import GENERIC
+from qjax.targets.target import Target
+
+TARGETS = {target.name: target for target in (GENERIC,)}
+
+
+def get_target(target: str | Target) -> Target:
+    """The target with this name."""
+    if isinstance(target, Target):
+        return target
+    if target not in TARGETS:
+        raise unknown("target", target, TARGETS)
+    return TARGETS[target]

@@ -1,0 +1,129 @@
+"""The record that describes a runtime's arithmetic, and the contract of an integer form."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+from qjax.schemes import QuantParams, Scheme
+from qjax.schemes.rounding import Rounding
+
+# What a form derives from scales, once, and `lower` stores. No array in it may be 64 bits wide.
+Constants = dict[str, Array]
+
+
+class Operand(NamedTuple):
+    """An input of a node, as known before any data arrives."""
+
+    params: QuantParams  # None for a bias, a float parameter or an index
+    data: Array  # a constant's codes, a bias's words or a parameter's floats; None for an activation
+
+
+class Codes(NamedTuple):
+    """An input of a node when it runs."""
+
+    values: Array
+    zero_point: Array  # int32; 0 for what is not quantized
+
+    @property
+    def steps(self) -> Array:
+        """The int32 distance from the zero point, which times the scale is the real value."""
+        return self.values.astype("int32") - self.zero_point
+
+
+@dataclass(frozen=True)
+class Site:
+    """All that is static about one node of a quantized graph."""
+
+    name: str
+    op: Any
+    inputs: tuple[Scheme | None, ...]  # None for a bias, a float parameter or an index
+    constant: tuple[bool, ...]  # which inputs are known before any data arrives
+    output: Scheme | None  # None if the result is a float or an index
+    clip: tuple[float, float] | None  # a fused activation
+    target: "Target"
+    accumulator_bits: int | None = None  # proved by `lower`; else forms go by schemes and shapes
+
+    @property
+    def form(self) -> "IntegerForm":
+        return self.target.forms.get(self.op.kind, self.op)
+
+    @property
+    def rescaler(self) -> "Rescaler":
+        return self.target.rescalers.get(self.op.kind, self.target.rescaler)
+
+    @property
+    def rounding(self) -> Rounding:
+        return self.output.rounding if self.output else "half_even"
+
+    def scheme(self, index: int) -> Scheme:
+        """The scheme of an input that is known to be quantized."""
+        scheme = self.inputs[index]
+        assert scheme is not None
+        return scheme
+
+
+class IntegerForm:
+    """How a node computes on codes. Each op is its own form, unless the target has another.
+
+    `prepare` and `execute` are called where 64-bit types are enabled, by both the simulation and the
+    integer model, and are never differentiated.
+    """
+
+    def supports(self, site: Site) -> bool:
+        """Whether this form can run the node, given that its operands are on uniform grids."""
+        return site.output is not None
+
+    def keeps_params(self, op: Any) -> bool:
+        """Whether the output takes the first input's scale and zero point."""
+        return False
+
+    def fixed_output(self, scheme: Scheme) -> tuple[float, int] | None:
+        """The scale and zero point that the runtime prescribes for the output, if any."""
+        return None
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        """Multipliers, tables and offsets."""
+        return {}
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        """The output's codes, in any integer type, before they are clamped.
+
+        `constants["zero_point"]` is the output's zero point.
+        """
+        raise NotImplementedError
+
+
+class Rescaler(Protocol):
+    """Takes an accumulator whose unit is a product of scales to the output's scale."""
+
+    def prepare(self, scales: Sequence[Array], output_scale: Array) -> Constants: ...
+
+    def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
+        """The result in output steps, without the zero point. It must not wrap."""
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One runtime's arithmetic and constraints.
+
+    Attributes:
+        weights, activations: the schemes that "auto" stands for.
+        rescaler, rescalers: the default rule, and those of particular op kinds.
+        forms: integer forms that replace an op's own, by op kind.
+        accumulator_bits: the widest accumulator at a site.
+        objection: why the runtime cannot run a site, and what would work; or None.
+    """
+
+    name: str
+    weights: Scheme
+    activations: Scheme
+    rescaler: Rescaler
+    rescalers: Mapping[str, Rescaler] = field(default_factory=dict)
+    forms: Mapping[str, IntegerForm] = field(default_factory=dict)
+    accumulator_bits: Callable[[Site], int] = lambda site: 64
+    objection: Callable[[Site], str | None] = lambda site: None
+
+    def __repr__(self) -> str:
+        return f"Target({self.name})"
