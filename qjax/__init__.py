@@ -1,1 +1,46 @@
-"""Neural-network quantization in JAX."""
+"""Neural-network quantization in JAX: simulation, integer model and exported file agree bit for bit."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qjax.errors import QjaxError as QjaxError
+    from qjax.errors import QjaxWarning as QjaxWarning
+    from qjax.formats.files import load as load
+    from qjax.formats.files import save as save
+    from qjax.graph.integer import IntegerModel as IntegerModel
+    from qjax.graph.model import Model as Model
+    from qjax.graph.simulated import SimulatedModel as SimulatedModel
+    from qjax.schemes import QuantParams as QuantParams
+    from qjax.schemes import Scheme as Scheme
+
+# Names load on first use, so that `qjax --help` does not wait for JAX.
+_MODULE_OF = {
+    "IntegerModel": "graph.integer",
+    "Model": "graph.model",
+    "QjaxError": "errors",
+    "QjaxWarning": "errors",
+    "QuantParams": "schemes",
+    "Recipe": "recipe",
+    "Scheme": "schemes",
+    "SimulatedModel": "graph.simulated",
+    "load": "formats.files",
+    "lower": "lowering",
+    "quantize": "pipeline",
+    "save": "formats.files",
+}
+_SUBMODULES = ("data", "methods", "nn", "ranges", "zoo")
+
+__all__ = sorted([*_MODULE_OF, *_SUBMODULES])
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"qjax.{name}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'qjax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"qjax.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

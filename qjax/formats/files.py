@@ -1,0 +1,38 @@
+"""`load` and `save`: the format follows from the file's name."""
+
+import importlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from qjax.errors import unknown
+from qjax.files import checked_file
+from qjax.graph.reading import Reading
+
+# "module:function" under qjax.formats, imported on use because most formats need an optional package.
+_READERS = {
+    ".safetensors": "native:read",
+}
+_WRITERS = {
+    ".safetensors": "native:write",
+}
+
+
+def load(source: str | os.PathLike[str]) -> Any:
+    """The `Model`, `SimulatedModel` or `IntegerModel` in a file. Loading never runs code from it."""
+    path = Path(source).expanduser()
+    return _handler(_READERS, path)(checked_file(path, "model"))
+
+
+def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
+    """Writes a model, replacing any file of that name only once the new one is complete."""
+    path = Path(path).expanduser()
+    _handler(_WRITERS, path)(model, path, **options)
+
+
+def _handler(handlers: Mapping[str, str], path: Path) -> Callable[..., Any]:
+    if path.suffix.lower() not in handlers:
+        raise unknown(f"model format of {str(path)!r}:", path.suffix, handlers)
+    module, function = handlers[path.suffix.lower()].split(":")
+    return getattr(importlib.import_module(f"qjax.formats.{module}"), function)
