@@ -13,6 +13,7 @@ from qjax.graph.reading import Reading
 # "module:function" under qjax.formats, imported on use because most formats need an optional package.
 _READERS = {
     ".safetensors": "native:read",
+    ".tflite": "tflite.reader:read",
 }
 _WRITERS = {
     ".safetensors": "native:write",

@@ -1,0 +1,152 @@
+"""A `.tflite` file as plain records: tensors, and operators that refer to them."""
+
+import dataclasses
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.errors import QjaxError, require
+
+_IDENTIFIER = b"TFL3"
+
+
+@dataclass(eq=False)
+class Tensor:
+    """`shape` is the one stored; `free` lists the axes that may take another size."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"  # the schema's name in lower case, which is NumPy's where NumPy has the type
+    data: Any = None  # a constant's array
+    scale: Any = None  # float32 `[1]`, or one per entry of `axis`; None if not quantized
+    zero_point: Any = None
+    axis: int = 0
+    free: tuple[int, ...] = ()
+
+    @staticmethod
+    def constant(name: str, data: Any, dtype: Any = None) -> "Tensor":
+        data = np.asarray(data, dtype)
+        return Tensor(name, data.shape, data.dtype.name, data)
+
+    def replace(self, **changes: Any) -> "Tensor":
+        return dataclasses.replace(self, **changes)
+
+    def rearranged(self, data: np.ndarray, axis: int) -> "Tensor":
+        """This constant in another layout, in which the scales lie along `axis`."""
+        return self.replace(data=data, shape=data.shape, axis=axis % data.ndim)
+
+    def real_values(self) -> np.ndarray:
+        if self.scale is None:
+            return self.data
+        along = [-1 if axis == self.axis else 1 for axis in range(self.data.ndim)]
+        scale, zero_point = (x.reshape(along if x.size > 1 else ()) for x in (self.scale, self.zero_point))
+        return (self.data.astype(np.int64) - zero_point).astype(np.float32) * scale
+
+
+@dataclass
+class Operator:
+    code: str  # a builtin's name such as "CONV_2D", or a custom operator's own
+    inputs: list[Any]  # tensors; None for an optional one that is left out
+    outputs: list[Tensor]
+    options: dict[str, Any] = field(default_factory=dict)  # by the schema's field names; absent means zero
+
+
+@dataclass
+class Subgraph:
+    inputs: list[Tensor]
+    operators: list[Operator]
+    outputs: list[Tensor]
+
+
+def schema() -> ModuleType:
+    return require("ai_edge_litert.schema_py_generated", "ai-edge-litert")
+
+
+def enum_names(enum: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
+
+
+def parse(path: Path) -> Subgraph:
+    """The main subgraph of a file."""
+    content, fb = path.read_bytes(), schema()
+    if content[4:8] != _IDENTIFIER:
+        raise QjaxError(f"{path} is not a TFLite model: it lacks the identifier TFL3. Export it again.")
+    try:
+        _check_counts(fb.Model.GetRootAs(content, 0), len(content))
+        return _subgraph(fb.ModelT.InitFromPackedBuf(content, 0), content)
+    except QjaxError as error:
+        raise QjaxError(f"Cannot import {path}: {error}") from None
+    except (struct.error, ValueError, IndexError, TypeError, KeyError, OverflowError) as error:
+        raise QjaxError(f"The model {path} is truncated or corrupt. Copy or download it again.") from error
+
+
+def _check_counts(model: Any, size: int) -> None:
+    """A damaged length would have the schema's reader build billions of objects."""
+    main = model.Subgraphs(0)
+    counts = (model.BuffersLength(), model.SubgraphsLength(), model.OperatorCodesLength())
+    if main is None or 4 * max(*counts, main.TensorsLength(), main.OperatorsLength()) > size:
+        raise ValueError("a list is longer than the file")
+
+
+def _subgraph(model: Any, content: bytes) -> Subgraph:
+    main, builtins = model.subgraphs[0], enum_names(schema().BuiltinOperator)
+    tensors = [_tensor(index, tensor, model, content) for index, tensor in enumerate(main.tensors)]
+
+    def listed(indices: Any) -> list[Any]:
+        return [] if indices is None else [None if index == -1 else tensors[index] for index in indices]
+
+    operators = []
+    for operator in main.operators or ():
+        entry = model.operatorCodes[operator.opcodeIndex]
+        number = max(entry.builtinCode, entry.deprecatedBuiltinCode)
+        code = builtins.get(number, f"builtin {number}")
+        code = entry.customCode.decode(errors="replace") if code == "CUSTOM" and entry.customCode else code
+        options = vars(operator.builtinOptions) if operator.builtinOptions else {}
+        operators.append(Operator(code, listed(operator.inputs), listed(operator.outputs), options))
+    inputs, outputs = listed(main.inputs), listed(main.outputs)
+    if not outputs or None in (*inputs, *outputs, *(out for op in operators for out in op.outputs)):
+        raise ValueError("an input or output is missing")
+    return Subgraph(inputs, operators, outputs)
+
+
+def _tensor(index: int, stored: Any, model: Any, content: bytes) -> Tensor:
+    tensor = Tensor(
+        name=(stored.name or b"").decode(errors="replace") or f"tensor_{index}",
+        shape=() if stored.shape is None else tuple(map(int, stored.shape)),
+        dtype=enum_names(schema().TensorType)[stored.type].lower(),
+    )
+    if stored.shapeSignature is not None:
+        tensor.free = tuple(axis for axis, size in enumerate(stored.shapeSignature) if size < 0)
+    quantization = stored.quantization
+    if stored.sparsity or stored.externalBuffer or (quantization and quantization.detailsType):
+        raise QjaxError(
+            f"tensor {tensor.name!r} is sparse, quantized in blocks or kept in another file. "
+            "Convert the model again with plain weights."
+        )
+    if quantization and quantization.scale is not None and len(quantization.scale) and "int" in tensor.dtype:
+        tensor.scale, tensor.axis = np.asarray(quantization.scale), quantization.quantizedDimension
+        given = quantization.zeroPoint is not None and len(quantization.zeroPoint)
+        tensor.zero_point = np.broadcast_to(quantization.zeroPoint if given else 0, tensor.scale.shape)
+        # Old converters give a depthwise bias the axis of its weight.
+        tensor.axis = 0 if len(tensor.shape) == 1 else tensor.axis
+    buffer = model.buffers[stored.buffer]
+    # Files above 2 GB keep their buffers after the flatbuffer.
+    raw = content[buffer.offset : buffer.offset + buffer.size] if buffer.offset > 1 else buffer.data
+    if buffer.offset > 1 or (raw is not None and len(raw)) or 0 in tensor.shape:
+        tensor.data = _array(b"" if raw is None else bytes(raw), tensor)
+    return tensor
+
+
+def _array(raw: bytes, tensor: Tensor) -> np.ndarray:
+    if tensor.dtype == "int4":
+        packed = np.frombuffer(raw, np.int8)
+        nibbles = np.stack([(packed << 4) >> 4, packed >> 4], axis=-1).ravel()
+        return nibbles[: int(np.prod(tensor.shape))].reshape(tensor.shape)
+    if not hasattr(jnp, tensor.dtype) or tensor.dtype in ("int2", "uint4"):
+        raise QjaxError(f"the constant {tensor.name!r} has the type {tensor.dtype}, which qjax cannot read.")
+    return np.frombuffer(raw, jnp.dtype(tensor.dtype)).reshape(tensor.shape)

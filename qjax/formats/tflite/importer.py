@@ -1,0 +1,139 @@
+"""The state of one import: which graph tensor or known value each tensor of the file has become."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qjax.errors import QjaxError
+from qjax.formats.tflite.flatbuffer import Operator, Tensor
+from qjax.graph.builder import Builder
+from qjax.graph.graph import unique_name
+from qjax.graph.op import Op
+from qjax.graph.size import Size
+
+# The schema's fused activations that are clips, by their number.
+CLIPS = {0: None, 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
+# The size to try on a free axis that the file stores as 1, which is too small for most windows.
+_EXAMPLE_SIZE = 256
+
+# Arrays that hold sizes are NumPy object arrays. The other ops of shape arithmetic take those as they are.
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "concat": lambda op, *parts: np.concatenate(parts, op.axis),
+    "gather": lambda op, x, indices: np.take(x, indices, op.axis),
+    "cast": lambda op, x: x,
+    **dict.fromkeys(("reshape", "slice", "add", "subtract", "multiply"), lambda op, *xs: op.apply(*xs)),
+}
+
+
+class Importer:
+    """`sources` has the file's record of each graph tensor: its quantization, and a constant's codes."""
+
+    def __init__(self, free_axes: bool, tie_constants: bool) -> None:
+        self.builder = Builder()
+        self.sources: dict[str, Tensor] = {}
+        self._free_axes, self._tie_constants = free_axes, tie_constants
+        self._names: dict[Tensor, str] = {}
+        self._known: dict[Tensor, Tensor] = {}
+
+    def add_input(self, tensor: Tensor) -> None:
+        free = tensor.free if self._free_axes else ()
+        shape = [None if axis in free else size for axis, size in enumerate(tensor.shape)]
+        example = [
+            (_EXAMPLE_SIZE if axis else 2) if axis in free and size <= 1 else size
+            for axis, size in enumerate(tensor.shape)
+        ]
+        name = unique_name(tensor.name, self.builder.specs)
+        self._record(tensor, self.builder.input(name, shape, working_dtype(tensor), example))
+
+    def resolved(self, tensor: Tensor) -> Tensor:
+        """The tensor, with its value if that has been worked out."""
+        return self._known.get(tensor, tensor)
+
+    def example(self, size: int | Size) -> int:
+        """A size on the example inputs."""
+        return size.evaluate(self.builder.specs) if isinstance(size, Size) else size
+
+    def define(self, tensor: Tensor, value: Any) -> Tensor:
+        """Records that a tensor is known without data. `value` may hold sizes."""
+        data = np.asarray(value)
+        if data.dtype == object and not any(isinstance(item, Size) for item in data.flat):
+            data = data.astype(np.int64)
+        self._known[tensor] = Tensor.constant(tensor.name, data)
+        return self._known[tensor]
+
+    def name(self, tensor: Tensor) -> str:
+        """The graph tensor. A constant enters the graph, as real values, when it is first asked for."""
+        if tensor.data is None:
+            if tensor not in self._names:
+                raise QjaxError(f"it reads {tensor.name!r}, which nothing has written.")
+            return self._names[tensor]
+        if tensor.data.dtype == object:
+            raise QjaxError(f"it computes with {tensor.name!r}, which depends on an input's size.")
+        if tensor not in self._names or not self._tie_constants:
+            self._record(tensor, self.builder.constant(tensor.name, tensor.real_values()))
+        return self._names[tensor]
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """The shape on the example inputs."""
+        return tensor.data.shape if tensor.data is not None else self.builder.specs[self.name(tensor)].shape
+
+    def sizes(self, tensor: Tensor) -> list[Any]:
+        """The shape, with a `Size` on each free axis."""
+        free = tensor.free if self._free_axes and tensor.data is None else ()
+        return [
+            Size.of(self.name(tensor), axis) if axis in free else size
+            for axis, size in enumerate(self.shape(tensor))
+        ]
+
+    def emit(
+        self,
+        op: Op,
+        *inputs: Tensor | None,
+        output: Tensor | None = None,
+        clip: tuple[float, float] | None = None,
+        name: str | None = None,
+    ) -> Tensor:
+        """Adds a node, or works it out if it is shape arithmetic. Without `output`, it makes a new tensor."""
+        given = [tensor for tensor in inputs if tensor is not None]
+        result = output or Tensor(op.kind)
+        integers = all(t.data is not None and t.scale is None and t.data.dtype.kind in "iO" for t in given)
+        if integers and op.kind in _ON_SIZES and (output is None or "int" in output.dtype):
+            return self.define(result, _ON_SIZES[op.kind](op, *(tensor.data for tensor in given)))
+        names = [self.name(tensor) for tensor in given]
+        self._record(
+            result, self.builder.add(op, *names, name=name, output=output and output.name, clip=clip)
+        )
+        return result
+
+    def _record(self, tensor: Tensor, name: str) -> None:
+        self._names[tensor], self.sources[name] = name, tensor
+
+
+Converter = Callable[[Importer, Operator], Any]
+
+
+def working_dtype(tensor: Tensor) -> str:
+    """The type of a tensor's real values."""
+    if tensor.dtype in ("string", "resource", "variant") or tensor.dtype.startswith("complex"):
+        raise QjaxError(
+            f"tensor {tensor.name!r} has the type {tensor.dtype}, which qjax does not compute with."
+        )
+    return tensor.dtype if tensor.scale is None else "float32"
+
+
+def known(tensor: Tensor) -> Any:
+    """The value of an operand such as an axis or a shape, as Python numbers and sizes in nested lists."""
+    if tensor.data is None:
+        raise QjaxError(
+            f"its operand {tensor.name!r} depends on the data, but must be a constant or a shape."
+        )
+    return tensor.real_values().tolist()
+
+
+def fused_clip(operator: Operator) -> tuple[float, float] | None:
+    activation = operator.options.get("fusedActivationFunction", 0)
+    if activation not in CLIPS:
+        raise QjaxError("its fused activation is TANH or SIGN_BIT, which LiteRT's own kernels ignore.")
+    return CLIPS[activation]

@@ -1,0 +1,68 @@
+"""Reads a `.tflite` file as a float `Model`."""
+
+import dataclasses
+from collections import defaultdict
+from pathlib import Path
+
+from qjax.errors import QjaxError
+from qjax.formats.tflite import read_layers, read_movement
+from qjax.formats.tflite.flatbuffer import Subgraph, parse
+from qjax.formats.tflite.importer import Importer
+from qjax.graph.model import Model
+from qjax.passes.tidy import tidy
+
+CONVERTERS = read_layers.CONVERTERS | read_movement.CONVERTERS
+_NAMES_SHOWN = 5
+
+
+def read(path: Path) -> Model:
+    """The model in a file. Weights that are stored narrower than the float kernels use are dequantized."""
+    subgraph = parse(path)
+    try:
+        _check_operators(subgraph)
+        return tidy(_convert_freely(subgraph, quantized=False)[0])
+    except QjaxError as error:
+        raise QjaxError(f"Cannot import {path}: {error}") from error
+
+
+def _check_operators(subgraph: Subgraph) -> None:
+    missing = defaultdict(list)
+    for operator in subgraph.operators:
+        if operator.code not in CONVERTERS:
+            missing[operator.code].append(repr(operator.outputs[0].name) if operator.outputs else "no output")
+    if missing:
+        lines = (
+            f"\n  {code}: {', '.join(names[:_NAMES_SHOWN])}"
+            + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
+            for code, names in missing.items()
+        )
+        raise QjaxError(
+            "it has operators that qjax does not support. Convert the model without them, and run that part "
+            f"outside it. Each is listed with its nodes, named by their outputs:{''.join(lines)}"
+        )
+
+
+def _convert_freely(subgraph: Subgraph, quantized: bool) -> tuple[Model, Importer]:
+    """Some files declare a free axis and then reshape to a constant. Those keep their stored shapes."""
+    if any(tensor.free for tensor in subgraph.inputs):
+        try:
+            return _convert(subgraph, Importer(free_axes=True, tie_constants=not quantized))
+        except QjaxError:
+            pass
+    return _convert(subgraph, Importer(free_axes=False, tie_constants=not quantized))
+
+
+def _convert(subgraph: Subgraph, graph: Importer) -> tuple[Model, Importer]:
+    for tensor in subgraph.inputs:
+        graph.add_input(tensor)
+    for index, operator in enumerate(subgraph.operators):
+        where = f"operator {index} ({operator.code}, writing {[tensor.name for tensor in operator.outputs]})"
+        try:
+            inputs = [graph.resolved(tensor) for tensor in operator.inputs]
+            CONVERTERS[operator.code](graph, dataclasses.replace(operator, inputs=inputs))
+        except QjaxError as error:
+            raise QjaxError(f"{where}: {error}") from error
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise QjaxError(f"{where} is malformed ({error!r}). Convert the model again.") from error
+    outputs = [graph.name(graph.resolved(tensor)) for tensor in subgraph.outputs]
+    return graph.builder.build(*outputs), graph
