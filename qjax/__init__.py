@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from qjax.graph.integer import IntegerModel as IntegerModel
     from qjax.graph.model import Model as Model
     from qjax.graph.simulated import SimulatedModel as SimulatedModel
+    from qjax.lowering import lower as lower
+    from qjax.pipeline import quantize as quantize
+    from qjax.recipe import Recipe as Recipe
     from qjax.schemes import QuantParams as QuantParams
     from qjax.schemes import Scheme as Scheme
 

@@ -101,10 +101,10 @@ def bind(
     }
 
 
-def check_shape(spec: Input, shape: tuple[int, ...], where: str = "") -> None:
+def check_shape(spec: Input, shape: tuple[int, ...], where: str = "", any_batch: bool = False) -> None:
     """Raises unless the graph can run on an input of this shape."""
     fits = len(shape) == len(spec.shape) and all(
-        wanted is None or size == wanted or (axis == 0 and size % wanted == 0)
+        wanted is None or size == wanted or (axis == 0 and (any_batch or size % wanted == 0))
         for axis, (wanted, size) in enumerate(zip(spec.shape, shape, strict=True))
     )
     if not fits:

@@ -28,6 +28,11 @@ def _gelu_tanh(x: Array) -> Array:
     return 0.5 * x * (1 + lax.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
+def _erfc(x: Array) -> Array:
+    # JAX 0.12 lowers erfc through Python code that drops to float32 unless 64-bit types are on globally.
+    return 1 - lax.erf(x) if x.dtype == jnp.float64 else lax.erfc(x)
+
+
 def _softplus(x: Array) -> Array:
     positive = x > 0
     return jnp.where(positive, x, 0) + lax.log1p(lax.exp(jnp.where(positive, -x, x)))
@@ -60,7 +65,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "tanh": lax.tanh,
     "sigmoid": lax.logistic,
     "erf": lax.erf,
-    "erfc": lax.erfc,
+    "erfc": _erfc,
     "gt": jnp.greater,
     "ge": jnp.greater_equal,
     "lt": jnp.less,
@@ -78,7 +83,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "hard_sigmoid": _hard_sigmoid,
     "hard_swish": lambda x: x * _hard_sigmoid(x),
     "silu": lambda x: x * lax.logistic(x),
-    "gelu": lambda x: 0.5 * x * lax.erfc(-x * math.sqrt(0.5)),
+    "gelu": lambda x: 0.5 * x * _erfc(-x * math.sqrt(0.5)),
     "gelu_tanh": _gelu_tanh,
 }
 

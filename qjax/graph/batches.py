@@ -1,0 +1,222 @@
+"""Any data source as checked batches of one size, so that a short last batch does not recompile."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qjax.errors import QjaxError, unknown
+from qjax.graph.graph import Graph
+from qjax.graph.reading import check_shape
+
+LABEL = "label"
+
+Arrays = dict[str, np.ndarray]
+
+
+class Batch(NamedTuple):
+    """Rows past `size` are padding: copies of the first row."""
+
+    inputs: Arrays
+    labels: np.ndarray | None
+    size: int
+
+
+class Batches:
+    """A data source, seen through a graph's inputs.
+
+    A source is an array, a dict of arrays by input name (labels under "label"), a tuple `(*inputs, labels)`,
+    a data set with `len` and `take(indices)`, or an iterable of batches in any of the first three forms.
+    """
+
+    def __init__(self, graph: Graph, source: Any, what: str = "data", batch_size: int | None = None) -> None:
+        self.graph, self.what = graph, what
+        self.cache: dict[Any, Any] = {}  # what passes measured on this data, for recipes to share
+        self._rows: Any = None
+        self._stream: Any = None
+        self._consumed = False
+        if self._is_one_batch(source):
+            self._rows = _InMemory(self._arrays(source, ""))
+        elif hasattr(source, "take") and hasattr(source, "__len__"):
+            self._rows = source
+        elif hasattr(source, "__iter__") and not isinstance(source, str | bytes):
+            self._stream = source
+        else:
+            hint = " Open a file or folder with qjax.data.load." if isinstance(source, str) else ""
+            raise QjaxError(
+                f"The {what} must be an array, a dict of arrays or batches, not {source!r:.60}.{hint}"
+            )
+        self._first = self._peek()
+        self.batch_size = batch_size or _default_batch_size(self._first)
+        if isinstance(self._rows, _InMemory):
+            self._check_finite(self._rows.arrays, None)
+
+    @staticmethod
+    def of(graph: Graph, source: Any, what: str) -> "Batches":
+        return source if isinstance(source, Batches) else Batches(graph, source, what)
+
+    @property
+    def labelled(self) -> bool:
+        return LABEL in self._first
+
+    @property
+    def example(self) -> Batch:
+        """Some rows, to learn shapes and dtypes from."""
+        return self._padded(self._first, _length(self._first))
+
+    @property
+    def count(self) -> int | None:
+        """The number of batches, if it is known in advance."""
+        return None if self._rows is None else math.ceil(len(self._rows) / self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        sizes: dict[Any, int] = {}
+        for arrays in self._read():
+            shapes = tuple(array.shape[1:] for array in arrays.values())
+            sizes[shapes] = max(sizes.get(shapes, 0), _length(arrays))
+            yield self._padded(arrays, sizes[shapes])
+
+    def keep(self) -> None:
+        """Holds a one-shot iterator's batches in memory, for work that goes over them more than once."""
+        if isinstance(self._stream, Iterator):
+            self._stream = list(self._read())
+
+    def shuffled(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Batch]:
+        """Endless full batches. Batch n depends on the seed alone, so that training can resume at `start`."""
+        self.keep()
+        if self._rows is None and isinstance(self._stream, list | tuple):
+            held = list(self._read())
+            if len({tuple(array.shape[1:] for array in arrays.values()) for arrays in held}) == 1:
+                self._rows = _InMemory({name: np.concatenate([a[name] for a in held]) for name in held[0]})
+        if self._rows is None:  # a lazy loader shuffles itself
+            yield from itertools.islice(itertools.chain.from_iterable(itertools.repeat(self)), start, None)
+            return
+        count = len(self._rows)
+        size = self._multiple(min(batch_size, count))
+        steps_per_epoch = max(count // size, 1)
+        for step in itertools.count(start):
+            epoch, index = divmod(step, steps_per_epoch)
+            if index == 0 or step == start:
+                order = np.resize(
+                    np.random.default_rng([seed, epoch]).permutation(count), steps_per_epoch * size
+                )
+            yield self._padded(
+                self._checked(self._rows.take(order[index * size : (index + 1) * size]), step), size
+            )
+
+    def _read(self) -> Iterator[Arrays]:
+        if self._rows is not None:
+            count = len(self._rows)
+            starts = range(0, count, self.batch_size)
+            raw = (self._rows.take(np.arange(start, min(start + self.batch_size, count))) for start in starts)
+        elif isinstance(self._stream, Iterator) and self._consumed:
+            raise QjaxError(
+                f"The {self.what} is an iterator that has been used up. Pass a list of its batches."
+            )
+        else:
+            self._consumed, raw = True, self._stream
+        checked = (self._checked(batch, index) for index, batch in enumerate(raw))
+        return (arrays for arrays in checked if _length(arrays))
+
+    def _peek(self) -> Arrays:
+        if self._rows is not None:
+            first = self._rows.take(np.arange(1)) if len(self._rows) else None
+        else:
+            batches = iter(self._stream)
+            first = next((batch for batch in batches if _length(self._arrays(batch, " in batch 0"))), None)
+            if batches is self._stream:
+                self._stream = itertools.chain([first], batches)
+        if first is None:
+            raise QjaxError(f"The {self.what} is empty.")
+        return self._arrays(first, "")
+
+    def _checked(self, batch: Any, index: int) -> Arrays:
+        arrays = self._arrays(batch, f" in batch {index}")
+        self._check_finite(arrays, index)
+        return arrays
+
+    def _check_finite(self, arrays: Arrays, index: int | None) -> None:
+        for name, array in arrays.items():
+            if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+                row = int(np.argwhere(~finite)[0][0])
+                where = f"batch {row // self.batch_size if index is None else index}, row {row}"
+                raise QjaxError(
+                    f"The {self.what} holds NaN or infinity in {name!r} ({where}). Remove or repair it."
+                )
+
+    def _is_one_batch(self, source: Any) -> bool:
+        if not isinstance(source, tuple):
+            return isinstance(source, Mapping) or hasattr(source, "__array__")
+        if not source or not all(hasattr(item, "__array__") for item in source):
+            return False
+        inputs = len(self.graph.inputs)
+        two_batches = inputs == 1 and np.shape(source[0])[1:] == np.shape(source[-1])[1:]
+        return len(source) == inputs or (len(source) == inputs + 1 and not two_batches)
+
+    def _arrays(self, batch: Any, where: str) -> Arrays:
+        """The batch by input name, with its shapes checked."""
+        names = self.graph.input_names
+        if isinstance(batch, tuple | list) and all(hasattr(item, "__array__") for item in batch):
+            batch = dict(zip((*names, LABEL), batch, strict=False))
+        elif not isinstance(batch, Mapping):
+            batch = {names[0]: batch}
+        aliases = {"x": names[0]} if len(names) == 1 and names[0] not in batch else {}
+        aliases |= {} if "y" in names else {"y": LABEL}
+        arrays = {aliases.get(key, key): np.asarray(value) for key, value in batch.items()}
+        for key, array in arrays.items():
+            if key not in names and key != LABEL:
+                raise unknown(f"input in the {self.what}:", key, (*names, LABEL))
+            if array.ndim == 0 or array.dtype.kind in "OSU":
+                raise QjaxError(
+                    f"{key!r} in the {self.what}{where} must be an array of numbers, one row an example."
+                )
+        for spec in self.graph.inputs:
+            if spec.name not in arrays:
+                raise QjaxError(
+                    f"The {self.what} lacks the input {spec.name!r}{where}. The model takes {list(names)}."
+                )
+            check_shape(spec, arrays[spec.name].shape, f" in the {self.what}{where}", any_batch=True)
+        if (
+            len(lengths := {key: len(array) for key, array in arrays.items()})
+            and len(set(lengths.values())) > 1
+        ):
+            raise QjaxError(f"The arrays of the {self.what}{where} differ in length: {lengths}.")
+        return arrays
+
+    def _multiple(self, size: int) -> int:
+        """The next batch size that the graph can take."""
+        unit = self.graph.inputs[0].shape[0] or 1
+        return -(-size // unit) * unit
+
+    def _padded(self, arrays: Arrays, size: int) -> Batch:
+        count, size = _length(arrays), self._multiple(size)
+        if count < size:
+            rows = np.concatenate([np.arange(count), np.zeros(size - count, int)])
+            arrays = {name: array[rows] for name, array in arrays.items()}
+        inputs = {spec.name: arrays[spec.name].astype(spec.dtype, copy=False) for spec in self.graph.inputs}
+        return Batch(inputs, arrays.get(LABEL), count)
+
+
+class _InMemory:
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return _length(self.arrays)
+
+    def take(self, indices: np.ndarray) -> Arrays:
+        return {name: array[indices] for name, array in self.arrays.items()}
+
+
+def _length(arrays: Arrays) -> int:
+    return len(next(iter(arrays.values())))
+
+
+def _default_batch_size(example: Arrays) -> int:
+    """About a quarter of a million input values. A token id grows into hundreds, so it counts as many."""
+    values = sum(
+        a[0].size * (64 if a.dtype.kind == "i" else 1) for name, a in example.items() if name != LABEL
+    )
+    return int(np.clip(2 ** math.floor(math.log2(2**18 / max(values, 1))), 8, 128))

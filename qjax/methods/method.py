@@ -1,0 +1,34 @@
+"""The contract of a method."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, InstanceOf
+
+from qjax.graph.model import Model
+from qjax.graph.simulated import SimulatedModel
+from qjax.options import Options, choose
+from qjax.ranges.task import Task
+
+METHODS: dict[str, type["Method"]] = {}
+
+
+class Method(Options):
+    """Overrides one or both stages. Giving it a `name` makes it available to recipes and configs."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" in vars(cls):
+            METHODS[cls.name] = cls
+
+    def rewrite(self, task: Task) -> Model:
+        """Before ranges are chosen: a float model that computes the same, with `task.model`'s graph."""
+        return task.model
+
+    def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
+        """After ranges are chosen: rounds or corrects the weights."""
+        return sim
+
+
+AnyMethod = Annotated[InstanceOf[Method], BeforeValidator(lambda choice: choose("method", choice, METHODS))]

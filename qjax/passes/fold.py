@@ -1,0 +1,91 @@
+"""Folds batch norm, and any other per-channel scale and shift, into the product before it."""
+
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from qjax.graph.graph import Node, unique_name
+from qjax.graph.model import Model, constant_values, infer_specs
+from qjax.graph.op import WeightedOp
+from qjax.ops.batch_norm import BatchNorm
+from qjax.ops.elementwise import Elementwise
+from qjax.passes.tidy import is_channel_vector, rebuild
+
+Affine = tuple[np.ndarray, np.ndarray]
+
+
+def fold_batch_norm(model: Model) -> Model:
+    """`a * (x·W + b) + c` becomes `x·(a * W) + (a * b + c)` (Jacob et al. 2018, arXiv 1712.05877).
+
+    Changed weights get new names, since they are no longer the user's. A tied weight is never scaled.
+    """
+    graph, specs = model.graph, infer_specs(model)
+    constants = {name: np.asarray(value) for name, value in constant_values(model).items()}
+    folded: dict[str, np.ndarray] = {}
+    nodes: dict[str, Node] = {}
+    for node in graph.nodes:
+        live = [name for name in node.reads if not graph.is_constant(name)]
+        product = nodes.get(live[0]) if len(live) == 1 and graph.uses(live[0]) == 1 else None
+        foldable = product and isinstance(product.op, WeightedOp) and product.clip is None
+        affine = _as_affine(node, constants, specs[live[0]].shape) if foldable else None
+        if product and affine and all(name in constants for name in product.inputs[1:]):
+            weight, *bias = product.inputs[1:]
+            factor, shift = (
+                np.broadcast_to(part.reshape(-1), constants[weight].shape[-1:]) for part in affine
+            )
+            tied = weight not in folded and (weight not in model.params or graph.uses(weight) > 1)
+            if not tied or (factor == 1).all():
+                changed = {"bias": shift + (factor * constants[bias[0]] if bias else 0)}
+                changed |= {} if (factor == 1).all() else {"weight": constants[weight] * factor}
+                names = {"weight": weight}
+                for role, value in changed.items():
+                    wanted = f"{product.name}:folded_{role}"
+                    name = names[role] = (
+                        wanted if wanted in product.inputs else unique_name(wanted, graph.tensors)
+                    )
+                    folded[name] = constants[name] = value.astype(np.float32)
+                inputs = (product.inputs[0], names["weight"], names["bias"])
+                node = product.replace(inputs=inputs, output=node.output, clip=node.clip)
+        nodes[node.output] = node
+    return rebuild(model, nodes.values(), jax.device_put(folded))
+
+
+def _as_affine(node: Node, constants: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> Affine | None:
+    """The node as `factor * x + shift` along the last axis of its one live input, if it is that."""
+    known = [constants[name].astype(np.float64) for name in node.inputs if name in constants]
+    if not all(is_channel_vector(value.shape, shape) for value in known):
+        return None
+    if isinstance(node.op, Elementwise):
+        return _linear_chain(node.op)
+    if len(known) != len(node.inputs) - 1:
+        return None
+    first_is_live, one = node.inputs[0] not in constants, np.ones(1)
+    if isinstance(node.op, BatchNorm) and first_is_live:
+        gamma, beta, mean, variance = known
+        with jax.enable_x64(True):
+            factor = np.asarray(node.op.factor(gamma, variance))  # type: ignore[arg-type]
+        return factor, beta - mean * factor
+    match node.op.kind:
+        case "add":
+            return one, known[0]
+        case "subtract":
+            return (one, -known[0]) if first_is_live else (-one, known[0])
+        case "multiply":
+            return known[0], 0 * one
+        case "divide" if first_is_live and known[0].all():
+            return 1 / known[0], 0 * one
+    return None
+
+
+def _linear_chain(op: Elementwise) -> Affine | None:
+    for function, *operands in op.steps:
+        tensors = [isinstance(operand, str) for operand in operands]
+        scaling = (function == "mul" and sum(tensors) == 1) or (
+            function == "div" and tensors == [True, False]
+        )
+        if not scaling and function not in ("add", "sub", "neg"):
+            return None
+    with jax.enable_x64(True):
+        at_zero, at_one = np.asarray(op.apply(jax.numpy.arange(2.0)))
+    return np.array([at_one - at_zero]), np.array([at_zero])

@@ -1,0 +1,15 @@
+"""Rewrites a float model into the ops that a target's runtime has."""
+
+from collections.abc import Callable
+
+from qjax.graph.model import Model
+from qjax.targets.target import Target
+
+# By target name. These run after folding and fusion, and before quantizers are placed.
+LEGALIZE: dict[str, tuple[Callable[[Model], Model], ...]] = {}
+
+
+def legalize(model: Model, target: Target) -> Model:
+    for rewrite in LEGALIZE.get(target.name, ()):
+        model = rewrite(model)
+    return model

@@ -1,0 +1,127 @@
+"""`quantize`: float rewrites, ranges, weight rounding and correction, training."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from qjax.errors import QjaxError, QjaxWarning
+from qjax.graph.batches import Batches
+from qjax.graph.model import Model
+from qjax.graph.simulated import SimulatedModel
+from qjax.lowering import check_finite
+from qjax.passes.fold import fold_batch_norm
+from qjax.passes.fuse import fuse_activations
+from qjax.passes.legalize import legalize
+from qjax.passes.place import place
+from qjax.passes.tidy import prune
+from qjax.ranges.task import Ranges, Task
+from qjax.recipe import Recipe
+from qjax.recipe.resolve import matching, resolve
+from qjax.targets import get_target
+from qjax.training.losses import objective
+from qjax.training.trainer import train as run_training
+
+
+def quantize(
+    model: Model, recipe: Recipe | None = None, calibration: Any = None, train: Any = None, seed: int = 0
+) -> SimulatedModel:
+    """Quantizes a float model.
+
+    Args:
+        calibration: data for ranges and methods: an array, a dict of arrays by input name (labels under
+            "label"), or an iterable of such batches. Static ranges need none.
+        train: data for `recipe.train`. Each of the two stands in for the other if that is missing.
+        seed: fixes every random choice.
+    """
+    recipe = Recipe() if recipe is None else recipe
+    task = prepare(model, recipe, seed)
+    training = None if train is None else Batches.of(model.graph, train, "training data")
+    data = training if calibration is None else Batches.of(model.graph, calibration, "calibration data")
+    task, training = task.replace(calibration=data), training or data
+    if recipe.train is not None:
+        if training is None:
+            raise QjaxError("Quantization-aware training needs data. Pass train= or calibration=.")
+        objective(task.model, training, recipe.train)  # refuses unfit labels before the long work
+    if data is not None and _rereads_calibration(recipe, training is data):
+        data.keep()
+
+    for method in recipe.methods:
+        task = task.replace(model=method.rewrite(task))
+    sim = task.simulate(_choose_ranges(recipe, task))
+    for method in recipe.methods:
+        sim = method.refine(sim, task)
+    if recipe.train is not None and training is not None:
+        sim = run_training(sim, task.model, training, recipe.train, seed)
+    return _finish(sim, seed)
+
+
+def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
+    """Folds, fuses and places quantizers. It needs no data, and raises what can be known without any."""
+    if not isinstance(model, Model):
+        raise QjaxError(
+            f"quantize takes a float Model from qjax.trace or qjax.load, not {type(model).__name__}."
+        )
+    if not isinstance(recipe, Recipe):
+        raise QjaxError(f"quantize takes a qjax.Recipe as its second argument, not {type(recipe).__name__}.")
+    check_finite(model.params, "Weight")
+    target, prepared = get_target(recipe.target), prune(model)
+    prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared
+    prepared = fuse_activations(prepared) if recipe.fuse_activations else prepared
+    prepared = legalize(prepared, target)
+    check_finite(prepared.params, "After folding (is a variance negative?), weight")
+    prepared, plan = place(prepared, *resolve(recipe, prepared), target)
+    exact, pinned = recipe.simulation == "exact", frozenset(recipe.input_ranges)
+    plan = plan.replace(exact=exact, pinned=pinned, preserve_type=recipe.preserve_type)
+    return Task(prepared, plan, model, seed=seed, input_ranges=recipe.input_ranges)
+
+
+def _rereads_calibration(recipe: Recipe, trains_on_it: bool) -> bool:
+    """Calibration alone streams. Anything more has to hold a one-shot iterator's batches."""
+    overridden = any(override.ranges for override in recipe.overrides.values())
+    trains = recipe.train is not None and trains_on_it
+    return trains or overridden or bool(recipe.methods) or getattr(recipe.ranges, "rereads_data", False)
+
+
+def _choose_ranges(recipe: Recipe, task: Task) -> Ranges:
+    graph, ranges = task.model.graph, dict(recipe.ranges(task))
+    for pattern, override in recipe.overrides.items():
+        if override.ranges is not None:
+            names, found = matching(pattern, graph), override.ranges(task)
+            nodes = [node for node in graph.live_nodes if node.name in names]
+            tensors = {*names.intersection(graph.input_names), *(node.output for node in nodes)}
+            tensors |= {name for node in nodes for name in node.inputs if graph.is_constant(name)}
+            ranges = {name: r for name, r in ranges.items() if name not in tensors}
+            ranges |= {name: r for name, r in found.items() if name in tensors}
+    return ranges
+
+
+def _finish(sim: SimulatedModel, seed: int) -> SimulatedModel:
+    """Stores the ranges that are in force, draws stochastic weights once, and warns of lost channels."""
+    qparams, weights = sim.qparams, dict(sim.params["weights"])
+    for index, (name, weight) in enumerate(sorted(weights.items())):
+        if name not in qparams:
+            continue
+        if qparams[name].scheme.rounding == "stochastic":
+            weights[name] = qparams[name].fake_quantize(
+                weight, jax.random.fold_in(jax.random.key(seed), index)
+            )
+        if qparams[name].scale.ndim == 0 and weight.ndim >= 2:
+            _warn_of_flattened_channels(sim, name, np.asarray(weight), float(qparams[name].scale))
+    return sim.replace(
+        params={"weights": weights, "ranges": {name: qparams[name] for name in sim.plan.schemes}}
+    )
+
+
+def _warn_of_flattened_channels(sim: SimulatedModel, name: str, weight: np.ndarray, scale: float) -> None:
+    reach = np.abs(weight).reshape(-1, weight.shape[-1]).max(axis=0)
+    lost = np.flatnonzero((reach < scale / 2) & (reach > 1e-5 * reach.max()))
+    layer = sim.graph.consumers(name)[0]
+    if lost.size and layer.op.kind in ("dense", "conv"):
+        warnings.warn(
+            f"The per-tensor scale of {layer.name!r} flattens the weights of channel {lost[:8].tolist()} to zero "
+            f"({lost.size} of {reach.size}). Use per-channel weights, or the method 'equalize'.",
+            QjaxWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,9 @@
+"""Range passes: each is a function from a `Task` to `{tensor: (lo, hi) or QuantParams}`."""
+
+from qjax.ranges.calibrated import MSE, MinMax, Percentile
+from qjax.ranges.kl import KL
+from qjax.ranges.learned import Learned
+from qjax.ranges.static import Static
+from qjax.ranges.task import Task
+
+__all__ = ["KL", "MSE", "Learned", "MinMax", "Percentile", "Static", "Task"]

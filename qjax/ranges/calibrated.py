@@ -1,0 +1,146 @@
+"""Ranges from statistics of the float model on calibration data."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from pydantic import Field
+
+from qjax.ranges.statistics import Statistics, collect
+from qjax.ranges.task import RangePass, Ranges, Task
+from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes.params import decode, encode
+from qjax.training.losses import logits_of
+
+
+class MinMax(RangePass):
+    """The smallest and the largest value in all the data. Nothing is averaged."""
+
+    name = "minmax"
+
+    def __call__(self, task: Task) -> Ranges:
+        return {name: (seen.lo, seen.hi) for name, seen in collect(task, histograms=False).items()}
+
+
+class Clipping(RangePass):
+    """A pass that gives up outliers for finer steps.
+
+    Inputs and outputs of 8 bits or more keep their full range unless `clip_edges` is set: an image is
+    bounded already, and the largest logit is the answer.
+    """
+
+    clip_edges: bool = False
+
+    def bounds(self, scheme: Scheme, seen: Statistics) -> tuple[float, float]:
+        raise NotImplementedError
+
+    def __call__(self, task: Task) -> Ranges:
+        graph = task.model.graph
+        ends = (*graph.input_names, *graph.outputs, *(logits_of(graph, name) for name in graph.outputs))
+        edges = set() if self.clip_edges else set(map(task.plan.owner, ends))
+        ranges = {}
+        for name, seen in collect(task, histograms=True).items():
+            scheme = task.schemes[name]
+            whole = (
+                (name in edges and scheme.bits >= 8)
+                or seen.lo.min() == seen.hi.max()
+                or not seen.bins()[2].size
+            )
+            lo, hi = (-np.inf, np.inf) if whole else self.bounds(scheme, seen)
+            ranges[name] = np.clip(seen.lo, lo, hi), np.clip(seen.hi, lo, hi)
+        return ranges
+
+
+class Percentile(Clipping):
+    """Keeps `percentile` per cent of the values on each side."""
+
+    name = "percentile"
+
+    percentile: float = Field(99.999, gt=50, le=100)
+
+    def bounds(self, scheme: Scheme, seen: Statistics) -> tuple[float, float]:
+        left, right, counts = seen.bins()
+        outliers = (counts.sum() + seen.zeros) * (1 - self.percentile / 100)
+        # A tensor that is nearly all zeros would lose everything else.
+        outliers = min(outliers, counts.sum() / 4)
+        below, above = (
+            int(np.searchsorted(np.cumsum(side), outliers, "right")) for side in (counts, counts[::-1])
+        )
+        return min(left[below], 0.0), max(right[-1 - above], 0.0)
+
+
+_FRACTIONS = np.geomspace(1, 1 / 64, 96)
+_WEIGHT_FRACTIONS = np.linspace(1, 0.25, 31)
+_POINTS = 4096
+
+
+class MSE(Clipping):
+    """The range with the least squared quantization error, by search (Nagel et al. 2021, arXiv 2106.08295).
+
+    With `weights`, their ranges are searched too. That lowers their error, but often the accuracy as well.
+    """
+
+    name = "mse"
+
+    weights: bool = False
+
+    def __call__(self, task: Task) -> Ranges:
+        searched = {name: search_weight_range(task, name) for name in task.weights if self.weights}
+        return {**super().__call__(task), **searched}
+
+    def bounds(self, scheme: Scheme, seen: Statistics) -> tuple[float, float]:
+        left, right, counts = seen.bins()
+        # A bin stands at a fixed, evenly scattered place within itself, so that no grid lines up with them.
+        points = left + (right - left) * (np.arange(len(left)) * 0.6180339887 % 1)
+        points[[0, -1]] = left[0], right[-1]
+        kept = np.argsort(-np.abs(points))[:_POINTS]
+        points, counts = (
+            np.pad(x[kept], (0, _POINTS - len(kept))).astype(np.float32) for x in (points, counts)
+        )
+        scheme = scheme.replace(granularity="tensor")
+
+        def best(lows: Any, highs: Any) -> tuple[float, float]:
+            lows, highs = np.broadcast_arrays(lows, highs)
+            index = int(np.argmin(_histogram_errors(scheme.params(lows, highs), points, counts)))
+            return lows[index], highs[index]
+
+        lowest, highest = min(left[0], 0.0), max(right[-1], 0.0)
+        lo, hi = best(lowest * _FRACTIONS, highest * _FRACTIONS)
+        if not scheme.symmetric and lowest < 0 < highest:
+            lo, hi = best(lowest * _FRACTIONS, hi)
+            lo, hi = best(lo, highest * _FRACTIONS)
+        return lo, hi
+
+
+def _squared_error(params: QuantParams, x: Array, unit: Array) -> Array:
+    return jnp.square((decode(params, encode(params, x)) - x) / unit)
+
+
+@jax.jit
+def _histogram_errors(candidates: QuantParams, points: Array, counts: Array) -> Array:
+    return jax.vmap(lambda params: _squared_error(params, points, jnp.abs(points).max()) @ counts)(candidates)
+
+
+@jax.jit
+def _weight_errors(candidates: QuantParams, weight: Array) -> Array:
+    unit = jnp.maximum(jnp.abs(weight).max(), scaling.MIN_SCALE)
+    return lax.map(
+        lambda params: scaling.blocks(params.scheme, _squared_error(params, weight, unit), "constant").sum(
+            axis=0
+        ),
+        candidates,
+    )
+
+
+def search_weight_range(task: Task, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The fraction of each channel's or group's extremes that gives it the least squared error."""
+    lo, hi = task.extremes(name)
+    candidates = task.schemes[name].params(
+        *(np.multiply.outer(_WEIGHT_FRACTIONS, bound) for bound in (lo, hi))
+    )
+    fraction = _WEIGHT_FRACTIONS[
+        np.argmin(np.asarray(_weight_errors(candidates, task.weights[name])), axis=0)
+    ]
+    return lo * fraction, hi * fraction

@@ -1,0 +1,140 @@
+"""One streaming pass over the calibration data, whose statistics every calibrated pass shares.
+
+The state has a fixed size. A histogram's bins are the top 16 bits of a float32, so they need no range in
+advance, are under 1% wide at every magnitude, and give the same counts in any order of batches.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from qjax.errors import QjaxError
+from qjax.graph.batches import Batch
+from qjax.graph.model import Model
+from qjax.graph.reading import Tensors, compute
+from qjax.progress import track
+from qjax.ranges.task import Task
+
+BINS = 2**16
+# Counts move to the host before an int32 could overflow.
+_FLUSH_AT = 2**30
+
+# Each tensor to observe, and whether per channel.
+Observed = tuple[tuple[str, bool], ...]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A tensor's extremes (per channel, if its scheme is) and its histogram, if one was asked for."""
+
+    lo: np.ndarray
+    hi: np.ndarray
+    counts: np.ndarray | None
+
+    @property
+    def zeros(self) -> float:
+        assert self.counts is not None
+        return float(self.counts[0] + self.counts[BINS // 2])
+
+    def bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The left edge, right edge and count of each occupied bin, ascending. Zeros are left out."""
+        assert self.counts is not None
+        index = np.flatnonzero(self.counts).astype(np.uint32)
+        index = index[index % (BINS // 2) != 0]
+        near, far = (((index + step) << 16).view(np.float32).astype(np.float64) for step in (0, 1))
+        left, right = (
+            np.clip(edge(near, far), self.lo.min(), self.hi.max()) for edge in (np.minimum, np.maximum)
+        )
+        order = np.argsort(near)
+        return left[order], right[order], self.counts[index][order]
+
+
+class _State(NamedTuple):
+    lo: Tensors
+    hi: Tensors
+    counts: Tensors
+
+
+def collect(task: Task, *, histograms: bool) -> dict[str, Statistics]:
+    """The statistics of `task.activations`. Recipes with the same float model reuse them."""
+    observed = tuple((name, task.schemes[name].granularity == "channel") for name in task.activations)
+    if not observed:
+        return {}
+    digest = hashlib.sha1(usedforsecurity=False)
+    for weight in jax.tree.leaves(task.model):
+        digest.update(np.ascontiguousarray(weight).data)
+    key, cache = (task.model.graph, digest.digest(), observed), task.data.cache
+    if (key, True) not in cache and (key, histograms) not in cache:
+        cache[key, histograms] = _stream(task, observed, histograms)
+    return cache.get((key, True)) or cache[key, False]
+
+
+def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Statistics]:
+    model = task.model
+    start = _start(model, task.data.example, observed, histograms)
+    state, pending, largest = start, 0, {}
+    totals = {name: np.zeros(BINS) for name in start.counts}
+    for index, batch in enumerate(track(task.data, "Calibrating", task.data.count)):
+        state, finite = _update(model, state, batch.inputs, observed)
+        if not (finite := np.asarray(finite)).all():
+            name = observed[int(np.argmin(finite))][0]
+            raise QjaxError(f"Tensor {name!r} became NaN or infinite on calibration batch {index}.")
+        if not histograms:
+            continue
+        shapes = tuple(array.shape for array in batch.inputs.values())
+        if shapes not in largest:
+            largest[shapes] = max(spec.size for spec in _specs(model, batch, observed))
+        pending += largest[shapes]
+        if (rows := shapes[0][0]) > batch.size:
+            # Padding repeats the first row. Its share is measured, whatever axis a tensor has its batch on.
+            copies = {name: np.repeat(array[:1], rows, axis=0) for name, array in batch.inputs.items()}
+            for name, counts in _update(model, start, copies, observed)[0].counts.items():
+                totals[name] -= np.asarray(counts, np.float64) * (rows - batch.size) / rows
+        if pending > _FLUSH_AT:
+            totals = {name: total + np.asarray(state.counts[name]) for name, total in totals.items()}
+            state, pending = state._replace(counts=start.counts), 0
+    lo, hi, counts = jax.device_get(state)
+    totals = {name: np.maximum(total + counts[name], 0) for name, total in totals.items()}
+    return {name: Statistics(lo[name], hi[name], totals.get(name)) for name, _ in observed}
+
+
+def _specs(model: Model, batch: Batch, observed: Observed) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return compute.eval_shape(model, batch.inputs, tuple(name for name, _ in observed))
+
+
+def _start(model: Model, example: Batch, observed: Observed, histograms: bool) -> _State:
+    shapes = {name: () for name, _ in observed}
+    if any(per_channel for _, per_channel in observed):
+        specs = zip(observed, _specs(model, example, observed), strict=True)
+        shapes |= {name: spec.shape[-1:] for (name, per_channel), spec in specs if per_channel}
+    lo, hi = (
+        {name: np.full(shape, bound, np.float32) for name, shape in shapes.items()}
+        for bound in (np.inf, -np.inf)
+    )
+    return jax.device_put(_State(lo, hi, {name: np.zeros(BINS, np.int32) for name in shapes if histograms}))
+
+
+@partial(jax.jit, static_argnames="observed")
+def _update(model: Model, state: _State, inputs: Tensors, observed: Observed) -> tuple[_State, Array]:
+    tensors = compute(model, inputs, tuple(name for name, _ in observed))
+    new, finite = _State({}, {}, {}), []
+    for (name, per_channel), x in zip(observed, tensors, strict=True):
+        axes = tuple(range(x.ndim - per_channel))
+        new.lo[name] = jnp.minimum(state.lo[name], x.min(axes))
+        new.hi[name] = jnp.maximum(state.hi[name], x.max(axes))
+        # XLA's vectorized minimum may drop a NaN; a sum never does.
+        finite.append(
+            jnp.isfinite(new.lo[name]).all() & jnp.isfinite(new.hi[name]).all() & ~jnp.isnan(jnp.abs(x).sum())
+        )
+        if name in state.counts:
+            bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32).reshape(-1)
+            new.counts[name] = (
+                state.counts[name].at[bins].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+            )
+    return new, jnp.stack(finite)

@@ -1,0 +1,133 @@
+"""The contract of a range pass."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+
+import jax
+import numpy as np
+from pydantic import BeforeValidator
+
+from qjax.errors import QjaxError, unknown
+from qjax.graph.batches import Batches
+from qjax.graph.model import Model, constant_values
+from qjax.graph.plan import Plan
+from qjax.graph.simulated import SimulatedModel
+from qjax.options import Options, choose
+from qjax.schemes import QuantParams, Scheme
+
+# By tensor: bounds (scalars, or arrays at the scheme's granularity), or finished parameters.
+Ranges = Mapping[str, tuple[Any, Any] | QuantParams]
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What a range pass or a method is given.
+
+    Attributes:
+        model: the float model after folding, whose tensors are the ones to quantize.
+        source: the model as the user gave it, batch norms included.
+        calibration: the calibration data, or None.
+        input_ranges: what the user fixed. These replace whatever a pass returns for those inputs.
+    """
+
+    model: Model
+    plan: Plan
+    source: Model
+    calibration: Batches | None = None
+    seed: int = 0
+    input_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    @property
+    def schemes(self) -> Mapping[str, Scheme]:
+        """The scheme of every tensor that has a range of its own, weights included."""
+        return self.plan.schemes
+
+    @cached_property
+    def activations(self) -> tuple[str, ...]:
+        """The tensors that a pass must give ranges for. Weights default to their minimum and maximum."""
+        return tuple(name for name in self.schemes if not self.model.graph.is_constant(name))
+
+    @cached_property
+    def weights(self) -> dict[str, jax.Array]:
+        """The quantized constants."""
+        return {name: value for name, value in constant_values(self.model).items() if name in self.schemes}
+
+    @property
+    def data(self) -> Batches:
+        """The calibration data. Each batch has `inputs` by name, `labels`, and `size`, the rows that count."""
+        if self.calibration is None:
+            raise QjaxError(
+                "This recipe needs calibration data. Pass some, or use ranges='static' or 'propagate'."
+            )
+        return self.calibration
+
+    def simulate(self, ranges: Ranges) -> SimulatedModel:
+        """The simulated model with these ranges."""
+        for name in ranges:
+            if name not in self.model.graph.tensors:
+                raise unknown("tensor in a range pass's result:", name, self.schemes)
+        ranges = {**ranges, **self.input_ranges}
+        if missing := [name for name in self.activations if name not in ranges]:
+            raise QjaxError(f"The range pass gave no range for {missing}. It must cover task.activations.")
+        params = {
+            name: self._params(name, ranges[name] if name in ranges else self.extremes(name))
+            for name in self.schemes
+        }
+        return SimulatedModel(self.plan, {"weights": self.model.params, "ranges": params})
+
+    def extremes(self, weight: str) -> tuple[np.ndarray, np.ndarray]:
+        """A weight's minimum and maximum at its scheme's granularity."""
+        lo, hi = (np.asarray(bound) for bound in self.schemes[weight].observe(self.weights[weight]))
+        reach = np.maximum(np.abs(lo), np.abs(hi))
+        # An all-zero channel could take any scale. A fine one keeps its bias, which is all that it has.
+        return lo, np.where(reach == 0, reach[reach > 0].min(initial=1), hi) if reach.any() else hi
+
+    def replace(self, **changes: Any) -> "Task":
+        return dataclasses.replace(self, **changes)
+
+    def _params(self, name: str, found: tuple[Any, Any] | QuantParams) -> QuantParams:
+        scheme = self.schemes[name]
+        try:
+            params = found if isinstance(found, QuantParams) else scheme.params(*found)
+        except QjaxError as error:
+            raise QjaxError(f"Tensor {name!r}: {error}") from None
+        shape = params.scale.shape
+        if name in self.weights or scheme.granularity == "tensor":
+            shape = jax.eval_shape(scheme.observe, self.weights.get(name, np.float32(0)))[0].shape
+        if params.scale.shape not in (shape, ()):
+            raise QjaxError(
+                f"Tensor {name!r} needs ranges of shape {shape} for {scheme.name}, not {params.scale.shape}."
+            )
+        return QuantParams(
+            scheme, *(np.broadcast_to(part, shape) for part in (params.scale, params.zero_point))
+        )
+
+
+PASSES: dict[str, type["RangePass"]] = {}
+
+
+class RangePass(Options):
+    """A pass with options. Giving it a `name` makes it available to recipes and configs by that name."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" in vars(cls):
+            PASSES[cls.name] = cls
+
+    @property
+    def rereads_data(self) -> bool:
+        """Whether it goes over the calibration data more than once."""
+        return False
+
+    def __call__(self, task: Task) -> Ranges:
+        raise NotImplementedError
+
+
+AnyRangePass = Annotated[
+    Callable[[Task], Ranges], BeforeValidator(lambda choice: choose("range pass", choice, PASSES))
+]

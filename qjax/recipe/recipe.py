@@ -1,0 +1,112 @@
+"""The fields of a recipe, and how they are read from and written to a config."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+
+from qjax.errors import QjaxError, unknown
+from qjax.methods.method import AnyMethod, Method
+from qjax.options import Options
+from qjax.ranges import Percentile
+from qjax.ranges.task import AnyRangePass, RangePass
+from qjax.recipe.presets import preset_fields
+from qjax.schemes import Scheme
+from qjax.targets import get_target
+from qjax.training.settings import Train
+
+
+def _scheme(choice: Any) -> Any:
+    if choice is None or choice == "auto":
+        return choice
+    if isinstance(choice, Mapping):
+        fields = [field.name for field in dataclasses.fields(Scheme)]
+        for key in choice:
+            if key not in fields:
+                raise unknown("Scheme key", key, fields)
+        return pydantic.TypeAdapter(Scheme).validate_python(choice)
+    return Scheme.parse(choice)
+
+
+def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
+    if not (math.isfinite(bounds[0]) and math.isfinite(bounds[1]) and bounds[0] <= bounds[1]):
+        raise QjaxError(f"A range must be finite, with its minimum first, but got {bounds}.")
+    return bounds
+
+
+SchemeChoice = Annotated[Scheme | Literal["auto"] | None, PlainValidator(_scheme)]
+
+
+class Override(Options):
+    """What differs for some nodes. Only the fields that are given count."""
+
+    weights: SchemeChoice = "auto"
+    activations: SchemeChoice = "auto"
+    constants: SchemeChoice = "auto"
+    ranges: AnyRangePass | None = None
+
+
+class Recipe(Options):
+    """How to quantize a model. Schemes are a `Scheme`, a short name, None for float, or "auto".
+
+    Attributes:
+        weights, activations: "auto" is the target's 8-bit choice.
+        constants: constant operands that are not weights. "auto" is the activations' scheme with at least
+            8 bits, and leaves batch norm's vectors as they are; any other scheme quantizes those too.
+        ranges: a range pass, its name, or `{name: options}`.
+        input_ranges: `{input: (lo, hi)}`. These win over any pass.
+        overrides: `{glob on node or input names: {field: value}}`. Later ones win.
+        edge_bits: the least width of the first and last weighted layers, their inputs, and the outputs.
+        methods: passes that change weights, in order.
+        train: quantization-aware training: its options, or True for the defaults.
+        target: whose arithmetic to reproduce: a name, or a `Target` of the user's own.
+        simulation: "exact" runs the integer arithmetic; "float" is the textbook fake quantization.
+        preserve_type: whether calling the integer model takes and returns floats, or codes.
+    """
+
+    weights: SchemeChoice = "auto"
+    activations: SchemeChoice = "auto"
+    constants: SchemeChoice = "auto"
+    ranges: AnyRangePass = Percentile()
+    input_ranges: dict[str, Annotated[tuple[float, float], AfterValidator(_ascending)]] = {}  # noqa: RUF012
+    overrides: dict[str, Override] = {}  # noqa: RUF012
+    edge_bits: int | None = Field(None, ge=2, le=16)
+    methods: tuple[AnyMethod, ...] = ()
+    train: Annotated[
+        Train | None, BeforeValidator(lambda on: {True: {}, False: None}[on] if isinstance(on, bool) else on)
+    ] = None
+    target: Annotated[Any, AfterValidator(lambda target: get_target(target) and target)] = "generic"
+    fold_batch_norm: bool = True
+    fuse_activations: bool = True
+    simulation: Literal["exact", "float"] = "exact"
+    preserve_type: bool = True
+
+    @classmethod
+    def preset(cls, name: str, /, **changes: Any) -> "Recipe":
+        """A named recipe, with any fields changed."""
+        return cls(**preset_fields(name, changes))
+
+    def to_config(self) -> dict[str, Any]:
+        """The fields that were given, as a config would hold them. The user's own functions stay objects."""
+        return _plain(self)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Scheme) and type(value) is Scheme:
+        named = (
+            value.uniform and value.limits is None and "[" not in value.name and not value.zero_point_first
+        )
+        return value.name if named else _plain(dataclasses.asdict(value))
+    if isinstance(value, Options):
+        fields = _plain(value.changed_fields())
+        if isinstance(value, RangePass | Method):
+            return (
+                value if "name" not in vars(type(value)) else {value.name: fields} if fields else value.name
+            )
+        return fields
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, tuple | list) else value

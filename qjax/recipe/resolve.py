@@ -1,0 +1,64 @@
+"""Applies a recipe to a graph: the schemes of each node, from the defaults, the edges and the overrides."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from qjax.errors import unknown
+from qjax.graph.graph import Graph
+from qjax.graph.model import Model
+from qjax.passes.edges import edge_nodes
+from qjax.passes.place import Settings
+from qjax.recipe.recipe import Recipe
+from qjax.schemes import Scheme
+from qjax.targets import get_target
+
+
+def matching(pattern: str, graph: Graph) -> set[str]:
+    """The node and input names that a glob matches. Matching none is an error."""
+    names = [*(node.name for node in graph.live_nodes), *graph.input_names]
+    if found := {name for name in names if name == pattern or fnmatchcase(name, pattern)}:
+        return found
+    raise unknown("node (after folding and fusion) in overrides:", pattern, names)
+
+
+def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str, Settings]]:
+    """The settings of each node, and of each input."""
+    graph, target = model.graph, get_target(recipe.target)
+    for name in recipe.input_ranges:
+        if name not in graph.input_names:
+            raise unknown("input in input_ranges:", name, graph.input_names)
+    edge_weights, edge_outputs = edge_nodes(graph, target)
+    overridden: dict[str, dict[str, Any]] = {}
+    for pattern, override in recipe.overrides.items():
+        for name in matching(pattern, graph):
+            overridden[name] = overridden.get(name, {}) | override.changed_fields()
+
+    def settings(name: str, output_at_edge: bool) -> Settings:
+        own = overridden.get(name, {})
+
+        def scheme(field: str, auto: Scheme | None, at_edge: bool) -> Scheme | None:
+            choice = own.get(field, getattr(recipe, field))
+            chosen = auto if choice == "auto" else choice
+            return widened(chosen, recipe.edge_bits) if at_edge and field not in own else chosen
+
+        activations = scheme("activations", target.activations, output_at_edge)
+        constants = scheme("constants", widened(activations, 8), False)
+        return Settings(
+            weights=scheme("weights", target.weights, name in edge_weights),
+            activations=activations,
+            constants=constants,
+            parameters=None if own.get("constants", recipe.constants) == "auto" else constants,
+            requantize="activations" in own,
+        )
+
+    nodes = {node.name: settings(node.name, node.name in edge_outputs) for node in graph.live_nodes}
+    return nodes, {name: settings(name, True) for name in graph.input_names}
+
+
+def widened(scheme: Scheme | None, bits: int | None) -> Scheme | None:
+    """The scheme with at least this many bits. A codebook or explicit limits give way to a plain grid."""
+    if scheme is None or bits is None or scheme.bits >= bits:
+        return scheme
+    if not scheme.uniform:
+        return Scheme(bits, narrow=True, granularity=scheme.granularity, group_size=scheme.group_size)
+    return scheme.replace(bits=bits, limits=None)

@@ -1,0 +1,1 @@
+"""One trainer, for learned ranges and for quantization-aware training."""

@@ -1,0 +1,101 @@
+"""What training minimizes."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from qjax.errors import QjaxError
+from qjax.graph.batches import Batches
+from qjax.graph.graph import Graph
+from qjax.graph.model import Model, infer_specs, is_float
+from qjax.graph.reading import unwrap
+from qjax.ops.softmax import LogSoftmax, Softmax
+from qjax.training.settings import Learning
+
+
+class Objective(NamedTuple):
+    """A loss on some tensors: `loss(simulated, float, labels)`. Under `jit`, what it ignores is not computed."""
+
+    tensors: tuple[str, ...]
+    loss: Callable[[Sequence[Array], Sequence[Array], Array | None], Array]
+
+
+def logits_of(graph: Graph, output: str) -> str:
+    """The input of a final softmax, where gradients are still informative; else the output itself."""
+    node = graph.producers.get(output)
+    is_softmax = node and isinstance(node.op, Softmax | LogSoftmax) and node.op.axis in (-1, 1)
+    return node.inputs[0] if node and is_softmax and len(node.inputs) == 1 else output
+
+
+def objective(model: Model, data: Batches, settings: Learning) -> Objective:
+    """The loss that `settings` asks for, checked against the data."""
+    if callable(own := settings.loss):
+        return Objective(
+            model.outputs,
+            lambda ours, theirs, labels: own(unwrap(tuple(ours)), unwrap(tuple(theirs)), labels),
+        )
+    specs, labels = infer_specs(model), data.example.labels
+    has_classes = labels is not None and labels.dtype.kind in "iub"
+    outputs = [name for name in model.outputs if is_float(specs[name])]
+    if not outputs:
+        raise QjaxError("The model has no float output to learn from. Trace it without its final argmax.")
+    if settings.loss == "labels":
+        if labels is None:
+            raise QjaxError(
+                f"loss='labels' needs labels, but the {data.what} has none. Add them, or distill."
+            )
+        tensor = logits_of(model.graph, outputs[0]) if has_classes else outputs[0]
+        wanted = len(specs[tensor].shape) - has_classes
+        if (
+            labels.ndim != wanted
+            and labels.shape[wanted:] != (1,)
+            and specs[tensor].shape[labels.ndim :] != (1,)
+        ):
+            raise QjaxError(
+                f"Labels of shape {labels.shape[1:]} do not fit the output {specs[tensor].shape[1:]}."
+            )
+        return Objective((tensor,), lambda ours, _, labels: _supervised(ours[0], labels))
+
+    tensors = tuple(logits_of(model.graph, name) for name in outputs)
+    classifies = [
+        len(specs[tensor].shape) == 2 and specs[tensor].shape[1] > 1 and (tensor != output or has_classes)
+        for tensor, output in zip(tensors, outputs, strict=True)
+    ]
+
+    def distill(ours: Sequence[Array], theirs: Sequence[Array], _: Array | None) -> Array:
+        terms = zip(ours, theirs, classifies, strict=True)
+        return sum(
+            divergence(a, b, settings.temperature) if soft else relative_error(a, b) for a, b, soft in terms
+        )  # type: ignore[return-value]
+
+    return Objective(tensors, distill)
+
+
+def divergence(logits: Array, teacher: Array, temperature: float) -> Array:
+    """T² · KL(softmax(teacher / T) ‖ softmax(logits / T)) (Hinton et al. 2015, arXiv 1503.02531)."""
+    ours, theirs = (jax.nn.log_softmax(x / temperature) for x in (logits, teacher))
+    return temperature**2 * (jnp.exp(theirs) * (theirs - ours)).sum(axis=-1).mean()
+
+
+def relative_error(values: Array, reference: Array) -> Array:
+    """The squared error as a share of the reference's power."""
+    return jnp.square(values - reference).mean() / jnp.maximum(
+        jnp.square(reference).mean(), np.finfo(np.float32).tiny
+    )
+
+
+def _supervised(outputs: Array, labels: Array | None) -> Array:
+    assert labels is not None
+    if is_float(labels):
+        return jnp.square(outputs - labels.reshape(outputs.shape)).mean()
+    if outputs.shape[-1] == 1:
+        return optax.sigmoid_binary_cross_entropy(
+            outputs, labels.reshape(outputs.shape).astype(jnp.float32)
+        ).mean()
+    classes = labels.reshape(outputs.shape[:-1]).astype(jnp.int32)
+    return optax.softmax_cross_entropy_with_integer_labels(outputs, classes).mean()

@@ -1,0 +1,61 @@
+"""The options of learning."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import optax
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from qjax.errors import unknown
+from qjax.options import Options
+from qjax.schemes.estimators import Estimator, lsq
+
+ESTIMATORS: dict[str, Estimator] = {"lsq": lsq}
+OPTIMIZERS: dict[str, Callable[..., Any]] = {"adam": optax.adam, "adamw": optax.adamw, "sgd": optax.sgd}
+LOSSES = ("distill", "labels")
+
+
+def _named(what: str, known: Any) -> BeforeValidator:
+    def check(choice: Any) -> Any:
+        if isinstance(choice, str) and choice not in known:
+            raise unknown(what, choice, known)
+        return choice
+
+    return BeforeValidator(check)
+
+
+class Learning(Options):
+    """How ranges are learned. Rates fall to zero along a cosine.
+
+    Attributes:
+        loss: "distill" matches the float model and needs no labels; "labels" is cross-entropy for integer
+            labels and squared error for float ones; or a function `(outputs, float_outputs, labels) -> scalar`.
+        temperature: softens a classifier's outputs when distilling.
+        mixup: when distilling, the share of each batch that is blended with another example.
+        optimizer: a name, or a function from a learning-rate schedule to an optax optimizer.
+        estimator: the gradient of rounding.
+        scale_rate: the learning rate of log scales.
+        zero_point_rate: that of zero points, as a fraction of the grid.
+    """
+
+    steps: PositiveInt = 1000
+    batch_size: PositiveInt = 32
+    loss: Annotated[str | Callable[..., Any], _named("loss", LOSSES)] = "distill"
+    temperature: PositiveFloat = 2.0
+    mixup: float = Field(0.5, ge=0, le=1)
+    optimizer: Annotated[str | Callable[..., Any], _named("optimizer", OPTIMIZERS)] = "adam"
+    estimator: Annotated[str | Callable[..., Any], _named("estimator", ESTIMATORS)] = "lsq"
+    scale_rate: NonNegativeFloat = 1e-2
+    zero_point_rate: NonNegativeFloat = 3e-3
+
+
+class Train(Learning):
+    """Quantization-aware training: the weights learn too.
+
+    Attributes:
+        learning_rate: that of weights, as a fraction of each tensor's root mean square. The default is 0.01
+            at 4 bits or fewer, and less for wider schemes, which have less to repair.
+    """
+
+    steps: PositiveInt = 2000
+    learning_rate: NonNegativeFloat | None = None

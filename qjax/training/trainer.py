@@ -1,0 +1,108 @@
+"""The training loop."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from qjax.errors import QjaxError
+from qjax.graph.batches import Batches
+from qjax.graph.model import Model, is_float
+from qjax.graph.reading import Tensors, compute, over_batch
+from qjax.graph.simulated import SimulatedModel, simulate
+from qjax.progress import track
+from qjax.training.losses import objective
+from qjax.training.settings import ESTIMATORS, OPTIMIZERS, Learning, Train
+from qjax.training.variables import Offsets, initial_offsets, moved
+
+# Looking at the loss waits for the device, so it is not done at every step.
+_CHECK_EVERY = 25
+
+
+def train(
+    start: SimulatedModel, teacher: Model, data: Batches, settings: Learning, seed: int
+) -> SimulatedModel:
+    """Learns the ranges, and with `Train` settings the weights too, through the exact simulation."""
+    tensors, loss_of = objective(teacher, data, settings)
+    estimator = ESTIMATORS[settings.estimator] if isinstance(settings.estimator, str) else settings.estimator
+    optimizer = _optimizer(start, settings)
+    mixup = settings.mixup if settings.loss == "distill" else 0.0
+
+    # The models are arguments, since as constants they would be compiled into the program.
+    @partial(jax.jit, donate_argnames=("offsets", "state"))
+    def step(
+        offsets: Offsets,
+        state: Any,
+        start: SimulatedModel,
+        teacher: Model,
+        inputs: Tensors,
+        labels: Any,
+        index: int,
+    ) -> tuple[Offsets, Any, Array]:
+        mixing_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
+        inputs = _mixed(inputs, mixup, mixing_key)
+        wanted = compute(teacher, inputs, tensors)
+
+        def loss(offsets: Offsets) -> Array:
+            forward = partial(simulate, moved(start, offsets), key=rounding_key, estimator=estimator)
+            return loss_of(over_batch(start.graph, forward, inputs, tensors), wanted, labels)
+
+        value, gradients = jax.value_and_grad(loss)(offsets)
+        updates, state = optimizer.update(gradients, state, offsets)
+        return optax.apply_updates(offsets, updates), state, value
+
+    offsets = initial_offsets(start, weights=isinstance(settings, Train))
+    state = optimizer.init(offsets)
+    batches = itertools.islice(data.shuffled(settings.batch_size, seed), settings.steps)
+    description = "Training" if isinstance(settings, Train) else "Learning ranges"
+    for index, batch in enumerate(track(batches, description, settings.steps)):
+        offsets, state, value = step(offsets, state, start, teacher, batch.inputs, batch.labels, index)
+        if index % _CHECK_EVERY == 0 and not np.isfinite(value):
+            _check_finite(jax.jit(moved)(start, offsets), index)
+            raise QjaxError(f"The loss became {value} at step {index}. Check the labels, or lower the rates.")
+    trained = jax.jit(moved)(start, offsets)
+    _check_finite(trained, settings.steps)
+    return trained
+
+
+def _optimizer(sim: SimulatedModel, settings: Learning) -> optax.GradientTransformation:
+    weight_rate = settings.learning_rate if isinstance(settings, Train) else 0.0
+    if weight_rate is None:
+        bits = min((scheme.bits for scheme in sim.plan.schemes.values()), default=8)
+        weight_rate = 1e-2 * 2 ** (-0.75 * np.clip(bits - 4, 0, 4))
+    rates = {"weights": weight_rate, "scales": settings.scale_rate, "zero_points": settings.zero_point_rate}
+    make = OPTIMIZERS[settings.optimizer] if isinstance(settings.optimizer, str) else settings.optimizer
+    parts = {
+        kind: make(optax.cosine_decay_schedule(float(rate), settings.steps)) for kind, rate in rates.items()
+    }
+    return optax.partition(parts, {kind: kind for kind in rates})
+
+
+def _mixed(inputs: Tensors, share: float, key: Array) -> Tensors:
+    """Blends a share of the examples with their neighbours (Beyer et al. 2022, arXiv 2106.05237).
+
+    The teacher answers for the blend, so this needs no labels, and it stretches a small calibration set.
+    """
+    if share == 0 or not all(map(is_float, inputs.values())):
+        return inputs
+    rows = len(next(iter(inputs.values())))
+    amounts = jax.random.uniform(key, (rows,), jnp.float32, maxval=0.5) * (np.arange(rows) < share * rows)
+    return {
+        name: x + amounts.reshape(-1, *[1] * (x.ndim - 1)) * (jnp.roll(x, 1, axis=0) - x)
+        for name, x in inputs.items()
+    }
+
+
+def _check_finite(sim: SimulatedModel, step: int) -> None:
+    for kind, tensors in sim.params.items():
+        for name, values in tensors.items():
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(values)):
+                raise QjaxError(
+                    f"Training diverged by step {step}: the {kind} of {name!r} are not finite. "
+                    "Check the labels, or lower the learning rates."
+                )
