@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from qjax.errors import QjaxWarning as QjaxWarning
     from qjax.formats.files import load as load
     from qjax.formats.files import save as save
+    from qjax.formats.jaxpr import read_back as read_back
+    from qjax.formats.jaxpr import trace as trace
     from qjax.graph.integer import IntegerModel as IntegerModel
     from qjax.graph.model import Model as Model
     from qjax.graph.simulated import SimulatedModel as SimulatedModel
@@ -30,7 +32,9 @@ _MODULE_OF = {
     "load": "formats.files",
     "lower": "lowering",
     "quantize": "pipeline",
+    "read_back": "formats.jaxpr",
     "save": "formats.files",
+    "trace": "formats.jaxpr",
 }
 _SUBMODULES = ("data", "methods", "nn", "ranges", "zoo")
 

@@ -1,0 +1,95 @@
+"""The way from the user's pytree to named weights, and back."""
+
+import math
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey, keystr
+
+from qjax.errors import QjaxError, QjaxWarning
+from qjax.graph.graph import Origin, unique_name
+from qjax.graph.model import Model
+from qjax.graph.simulated import SimulatedModel
+from qjax.ops.movement import Identity, Slice
+from qjax.passes.tidy import rebuild
+
+
+def weight_positions(params: Any) -> dict[str, int]:
+    """The float arrays of a pytree: each one's path, such as "block/conv/kernel", and its place among the leaves."""
+    positions: dict[str, int] = {}
+    for position, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
+        if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating):
+            if len(path) > 1 and path[-1] == GetAttrKey("value"):  # Flax wraps each array in a variable
+                path = path[:-1]
+            positions[unique_name(keystr(path, simple=True, separator="/") or "params", positions)] = position
+    return positions
+
+
+def split_stacked_weights(model: Model) -> Model:
+    """Makes a weight of each part of an array that is only read in slices, as the layers of a scan are."""
+    graph, params, origins, parts = model.graph, {}, [], {}
+    for origin in graph.origins:
+        readers, whole = graph.consumers(origin.tensor), model.params[origin.tensor]
+        if not readers or not all(isinstance(n.op, Slice) and graph.is_constant(n.output) for n in readers):
+            continue
+        array, reads = np.asarray(whole), np.zeros(whole.shape, np.int32)
+        for node in readers:
+            node.op.apply(reads)[...] += 1  # type: ignore[index]
+        if reads.max() > 1:  # overlapping parts would no longer be tied
+            continue
+        for index, node in enumerate(readers):
+            name = f"{origin.tensor}:{index}"
+            params[name], parts[node.output] = jnp.asarray(node.op.apply(array)), name
+            origins.append(Origin(name, origin.leaf, ((node.op, whole.shape),)))
+    nodes = (
+        n.replace(op=Identity(), inputs=(parts[n.output],)) if n.output in parts else n for n in graph.nodes
+    )
+    return rebuild(Model(graph.replace(origins=(*graph.origins, *origins)), model.params), nodes, params)
+
+
+def read_back(model: Model | SimulatedModel, params: Any) -> Any:
+    """`params`, the pytree that was traced, with the model's float weights in their original layout and dtype.
+
+    A leaf that the model no longer holds as it was, such as a kernel with a batch norm folded into it, comes
+    back as given. One warning lists those leaves.
+    """
+    if not isinstance(model, Model | SimulatedModel):
+        raise QjaxError(f"read_back takes a Model or a SimulatedModel, but got a {type(model).__name__}.")
+    weights = model.params["weights"] if isinstance(model, SimulatedModel) else model.params
+    leaves, tree = jax.tree.flatten(params)
+    positions = weight_positions(params)
+    by_leaf = defaultdict(list)
+    for origin in model.graph.origins:
+        if origin.leaf not in positions:
+            raise QjaxError(
+                f"The pytree has no float array at {origin.leaf!r}. Pass the one that was traced."
+            )
+        if origin.tensor in weights:
+            by_leaf[origin.leaf].append(origin)
+    for name, origins in by_leaf.items():
+        leaves[positions[name]] = _restore(leaves[positions[name]], origins, weights)
+    if missing := [name for name in positions if name not in by_leaf]:
+        warnings.warn(
+            f"These arrays were folded into others or are unused, and come back as given: {', '.join(missing)}.",
+            QjaxWarning,
+            stacklevel=2,
+        )
+    return tree.unflatten(leaves)
+
+
+def _restore(leaf: Any, origins: list[Origin], weights: Any) -> Any:
+    """Sends each value's position through the views that its weight took, to see where it belongs."""
+    values = np.array(leaf, order="C")
+    for origin in origins:
+        expected = origin.views[0][1] if origin.views else weights[origin.tensor].shape
+        if values.shape != tuple(expected):
+            raise QjaxError(f"{origin.leaf!r} has the shape {values.shape}, but was traced with {expected}.")
+        positions: Any = np.arange(math.prod(expected)).reshape(expected)
+        for op, _ in origin.views:
+            positions = op.apply(positions)
+        values.reshape(-1)[positions] = np.asarray(weights[origin.tensor]).astype(values.dtype)
+    return values if isinstance(leaf, np.ndarray) else jnp.asarray(values)

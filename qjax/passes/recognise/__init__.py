@@ -1,0 +1,27 @@
+"""Finds the ops that an importer received in pieces, such as a softmax written as exp, sum and divide.
+
+A pattern is a function that looks back from one node (see `matching.py`). To add one, list it in `PATTERNS`
+after those whose results it builds on.
+"""
+
+from qjax.graph.model import Model
+from qjax.passes.recognise import layers, normalisation, reductions
+from qjax.passes.recognise.matching import Pattern, rewrite
+from qjax.passes.tidy import drop_identities
+
+PATTERNS: tuple[Pattern, ...] = (
+    reductions.kept_axes,
+    reductions.average_pool,
+    reductions.mean,
+    reductions.softmax,
+    reductions.log_softmax,
+    normalisation.batch_norm,
+    layers.prelu,
+    layers.bias_behind_views,
+    layers.division_by_constant,
+)
+
+
+def recognise(model: Model) -> Model:
+    """Applies every pattern. Call it before `tidy`, which folds away the constants that they look at."""
+    return drop_identities(rewrite(drop_identities(model), PATTERNS))

@@ -1,0 +1,131 @@
+"""Patterns around a sum: means, average pooling and softmax."""
+
+import dataclasses
+
+import numpy as np
+
+from qjax.graph.graph import Node
+from qjax.graph.model import is_float
+from qjax.ops.arithmetic import Divide, Multiply, Subtract
+from qjax.ops.movement import Reshape
+from qjax.ops.pooling import AveragePool, Mean, ReduceMax, ReduceMin, Sum
+from qjax.ops.softmax import LogSoftmax, Softmax
+from qjax.passes.recognise.matching import Matcher
+
+
+def kept_axes(m: Matcher, node: Node) -> str | None:
+    """A reduction whose axes are put back with size 1."""
+    reduction = isinstance(node.op, Reshape) and m.made_by(node.inputs[0], Sum, Mean, ReduceMax, ReduceMin)
+    if not reduction:
+        return None
+    shape = m.shape(reduction.inputs[0])
+    axes = [axis % len(shape) for axis in reduction.op.axes]
+    if m.shape(node.output) != tuple(1 if axis in axes else size for axis, size in enumerate(shape)):
+        return None
+    return m.add(dataclasses.replace(reduction.op, keepdims=True), *reduction.inputs)
+
+
+def mean(m: Matcher, node: Node) -> str | None:
+    """A sum, divided by the number of its terms."""
+    x, scalings = _scalings(m, node)
+    source, views = m.behind_views(x)
+    total = m.made_by(source, Sum)
+    if not scalings or not total:
+        return None
+    terms = total.op.terms(m.shape(total.inputs[0]))
+    # A constant that happens to equal the example's batch size is not the batch size.
+    over_free_batch = 0 in total.op.axes and any(spec.shape[:1] == (None,) for spec in m.graph.inputs)
+    if over_free_batch or not _is_one(_factor(m, scalings) * terms):
+        return None
+    return m.replay(views, m.add(Mean(total.op.axes, total.op.keepdims), *total.inputs))
+
+
+def average_pool(m: Matcher, node: Node) -> str | None:
+    """A window's sum (its average times its size), divided by that size or by the count of real values."""
+    x, scalings = _scalings(m, node)
+    source, views = m.behind_views(x)
+    pool = m.made_by(source, AveragePool)
+    if not scalings or not pool:
+        return None
+    factor = _factor(m, scalings)
+    if _is_one(factor):
+        return x
+    if node.reads != node.inputs or pool.reads != pool.inputs:
+        return None
+    unpadded, shape = dataclasses.replace(pool.op, count_padding=False), m.shape(pool.inputs[0])
+    ratio = np.broadcast_to(unpadded.count(shape) / pool.op.count(shape), m.shape(source))
+    for view in views:
+        ratio = view.sized_op(m.specs).apply(ratio)  # type: ignore[assignment]
+    return m.replay(views, m.add(unpadded, *pool.inputs)) if _is_one(factor * ratio) else None
+
+
+def _scalings(m: Matcher, node: Node) -> tuple[str, list[tuple[str, bool]]]:
+    """The tensor of which a node is a multiple, and up to two constants, each with whether it divides."""
+    tensor = node.output
+    scalings: list[tuple[str, bool]] = []
+    while (
+        len(scalings) < 2
+        and (step := m.made_by(tensor, Multiply, Divide))
+        and (pair := m.with_constant(step))
+    ):
+        divides = isinstance(step.op, Divide)
+        if (
+            (divides and pair != step.inputs)
+            or m.shape(pair[0]) != m.shape(tensor)
+            or not is_float(m.specs[tensor])
+        ):
+            break
+        tensor = pair[0]
+        scalings.append((pair[1], divides))
+    return tensor, scalings
+
+
+def _factor(m: Matcher, scalings: list[tuple[str, bool]]) -> np.ndarray:
+    factor = np.ones(())
+    with np.errstate(all="ignore"):
+        for constant, divides in scalings:
+            factor = factor / m.value(constant) if divides else factor * m.value(constant)
+    return factor
+
+
+def _is_one(factor: np.ndarray) -> bool:
+    return np.allclose(factor, 1, rtol=3e-7, atol=0)
+
+
+def softmax(m: Matcher, node: Node) -> str | None:
+    """`exp(x - shift) / sum(exp(x - shift))`, with or without the shift."""
+    found = _sum_of_exponentials(m, node.inputs[1]) if isinstance(node.op, Divide) else None
+    if found is None or m.argument_of(node.inputs[0], "exp") != found[0]:
+        return None
+    return m.add(Softmax(found[1]), _unshifted(m, *found))
+
+
+def log_softmax(m: Matcher, node: Node) -> str | None:
+    """`(x - shift) - log(sum(exp(x - shift)))`."""
+    total = m.argument_of(node.inputs[1], "log") if isinstance(node.op, Subtract) else None
+    found = _sum_of_exponentials(m, total) if total else None
+    if found is None or node.inputs[0] != found[0]:
+        return None
+    return m.add(LogSoftmax(found[1]), _unshifted(m, *found))
+
+
+def _sum_of_exponentials(m: Matcher, tensor: str) -> tuple[str, int] | None:
+    """`x` and the axis, if the tensor is `sum(exp(x), axis, keepdims=True)`."""
+    total = m.made_by(tensor, Sum)
+    x = m.argument_of(total.inputs[0], "exp") if total and len(total.op.axes) == 1 else None
+    if x is None:
+        return None
+    rank = len(m.shape(x))
+    axis = total.op.axes[0] % rank
+    # Without keepdims, a sum over the first axis still broadcasts back in the right place.
+    return (x, -1 if axis == rank - 1 else axis) if total.op.keepdims or axis == 0 else None
+
+
+def _unshifted(m: Matcher, tensor: str, axis: int) -> str:
+    """Subtracting anything that is the same along the axis, such as the maximum, changes no softmax."""
+    shift = m.made_by(tensor, Subtract)
+    if not shift or m.shape(shift.inputs[0]) != m.shape(tensor):
+        return tensor
+    shape = m.shape(shift.inputs[1])
+    aligned = (1,) * (len(m.shape(tensor)) - len(shape)) + shape
+    return shift.inputs[0] if aligned[axis] == 1 else tensor
