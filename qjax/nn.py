@@ -120,7 +120,7 @@ def batch_norm(params: Params, x: Array, *, epsilon: float = 1e-5) -> Array:
 def batch_norm_train(
     params: Params, x: Array, *, momentum: float = 0.9, epsilon: float = 1e-5
 ) -> tuple[Array, dict[str, Array]]:
-    """`x` normalised by its own statistics, and the new running `mean` and `variance` to put into `params`."""
+    """`x` normalised by its own statistics, and the new running `mean` and `variance` for `params`."""
     axes = tuple(range(x.ndim - 1))
     batch = {"mean": x.mean(axes), "variance": x.var(axes)}
     running = {
@@ -196,7 +196,7 @@ def silu(x: Array) -> Array:
 
 
 def gelu(x: Array, *, approximate: bool = True) -> Array:
-    """`x * Φ(x)`, by default in its tanh form, as in `jax.nn` (Hendrycks and Gimpel 2016, arXiv 1606.08415)."""
+    """`x * Φ(x)`, in its tanh form by default (Hendrycks and Gimpel 2016, arXiv 1606.08415)."""
     return _activation(x, "gelu_tanh" if approximate else "gelu")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from qjax.graph.graph import Node
 from qjax.graph.model import Model, infer_specs, is_float
-from qjax.graph.op import Op, WeightedOp
+from qjax.graph.op import Op
 from qjax.ops.discrete import Compare
 from qjax.ops.elementwise import Elementwise, Step
 
@@ -21,6 +21,10 @@ _AS_FUNCTION = {
     "minimum": "min",
     "where": "where",
 }
+# Kinds that round their result to a grid of their own, which can then span the clipped range alone.
+TAKES_CLIP = frozenset(
+    {"dense", "conv", "matmul", "add", "subtract", "multiply", "batch_norm", "concat", "average_pool"}
+)
 # Longer programs are split, which bounds the work on a graph that is one long chain.
 _MAX_STEPS = 64
 
@@ -62,9 +66,7 @@ def _ends_chain(model: Model, node: Node) -> bool:
     source = model.graph.producers.get(node.inputs[0])
     readers = model.graph.consumers(node.output)
     clips_on = len(readers) == 1 and _AS_FUNCTION.get(readers[0].op.kind) in ("min", "max")
-    fusable = source is not None and (
-        isinstance(source.op, WeightedOp) or source.op.kind in ("add", "batch_norm")
-    )
+    fusable = source is not None and source.op.kind in (*TAKES_CLIP, "max_pool")
     return fusable and not clips_on and model.graph.uses(node.inputs[0]) == 1
 
 

@@ -3,12 +3,8 @@
 from qjax.graph.graph import Node
 from qjax.graph.model import Model
 from qjax.ops.elementwise import Elementwise
+from qjax.passes.chains import TAKES_CLIP
 from qjax.passes.tidy import rebuild
-
-# Kinds that round their result to a grid of their own, which can then span the clipped range alone.
-_FUSES = frozenset(
-    {"dense", "conv", "matmul", "add", "subtract", "multiply", "batch_norm", "concat", "average_pool"}
-)
 
 
 def fuse_activations(model: Model) -> Model:
@@ -30,4 +26,4 @@ def fuse_activations(model: Model) -> Model:
 
 
 def _takes_clip(node: Node) -> bool:
-    return node.op.kind in _FUSES and node.clip is None
+    return node.op.kind in TAKES_CLIP and node.clip is None

@@ -1,5 +1,6 @@
 """A traced function's inputs: their names, their free axes, and their types in the graph."""
 
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -60,15 +61,19 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
 
 
 def with_free_batch(specs: Specs) -> Specs:
-    """The inputs whose first axis is as long as the first input's, with that axis symbolic."""
+    """The inputs with a symbolic batch size."""
+    symbols = [dim for spec in specs.values() for dim in spec.shape if is_symbolic_dim(dim)]
+    name = unique_name("batch", {variable for dim in symbols for variable in dimensions.variables_of(dim)})
+    return with_batch(specs, *jax.export.symbolic_shape(name, scope=symbols[0].scope if symbols else None))
+
+
+def with_batch(specs: Specs, size: Dim) -> Specs:
+    """The inputs with another batch size. Those have a batch whose first axis is as long as the first one's."""
     batch = next((spec.shape[0] for spec in specs.values() if spec.shape), None)
     if is_symbolic_dim(batch):
         return specs
-    symbols = [dim for spec in specs.values() for dim in spec.shape if is_symbolic_dim(dim)]
-    name = unique_name("batch", {variable for dim in symbols for variable in dimensions.variables_of(dim)})
-    free = jax.export.symbolic_shape(name, scope=symbols[0].scope if symbols else None)
     return {
-        name: jax.ShapeDtypeStruct((*free, *spec.shape[1:]), spec.dtype)
+        name: jax.ShapeDtypeStruct((size, *spec.shape[1:]), spec.dtype)
         if spec.shape[:1] == (batch,)
         else spec
         for name, spec in specs.items()
@@ -112,7 +117,7 @@ def pixels_as_floats(model: Model) -> Model:
     inputs, casts = [], set()
     for spec in graph.inputs:
         found = _casts_to_float(model, spec.name) if spec.dtype == "uint8" else None
-        inputs.append(type(spec)(spec.name, spec.shape, spec.example) if found else spec)
+        inputs.append(dataclasses.replace(spec, dtype="float32") if found else spec)
         casts.update(node.output for node in found or ())
     nodes = (node.replace(op=Identity()) if node.output in casts else node for node in graph.nodes)
     return rebuild(Model(graph.replace(inputs=tuple(inputs)), model.params), nodes)

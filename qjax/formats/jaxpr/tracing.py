@@ -1,15 +1,24 @@
 """`trace`: from a JAX function to a `Model`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.tree_util import SequenceKey, keystr
 
 from qjax.errors import QjaxError
 from qjax.formats.jaxpr import dimensions
 from qjax.formats.jaxpr.calls import body_and_constants
-from qjax.formats.jaxpr.inputs import Specs, free_axes, named_examples, pixels_as_floats, with_free_batch
+from qjax.formats.jaxpr.inputs import (
+    Specs,
+    free_axes,
+    named_examples,
+    pixels_as_floats,
+    with_batch,
+    with_free_batch,
+)
 from qjax.formats.jaxpr.names import name_nodes
 from qjax.formats.jaxpr.walk import Walker
 from qjax.formats.jaxpr.weights import split_stacked_weights, weight_positions
@@ -17,8 +26,22 @@ from qjax.formats.jaxpr.writer import Writer
 from qjax.graph.graph import Origin
 from qjax.graph.model import Model
 from qjax.ops.movement import Identity
-from qjax.passes.recognise import recognise
+from qjax.passes.layout import channels_last
+from qjax.passes.recognise import name_activations, recognise
 from qjax.passes.tidy import tidy
+
+Weights = dict[str, Any]
+Flat = Callable[[list[Any], list[Any]], Any]  # the user's function, of a list of weights and a list of inputs
+
+_PASSES = (
+    pixels_as_floats,
+    split_stacked_weights,
+    recognise,
+    channels_last,
+    tidy,
+    name_activations,
+    name_nodes,
+)
 
 
 def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
@@ -42,27 +65,58 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
         rebuilt = tree.unflatten([traced.get(position, leaf) for position, leaf in enumerate(leaves)])
         return fn(rebuilt, *jax.tree.structure(examples).unflatten(inputs))
 
-    def make_jaxpr(specs: Specs) -> tuple[Specs, Any, Any]:
-        return specs, *jax.make_jaxpr(flat, return_shape=True)(list(weights.values()), list(specs.values()))
-
     try:
-        specs, jaxpr, result = make_jaxpr(with_free_batch(fixed))
+        specs = with_free_batch(fixed)
+        jaxpr, result = _make_jaxpr(flat, weights, specs)
     except Exception:  # the function needs to know its batch size, or fails on the examples anyway
-        try:
-            specs, jaxpr, result = make_jaxpr(fixed)
-        except Exception as error:
-            shapes = ", ".join(f"{name} {spec.dtype}{list(spec.shape)}" for name, spec in fixed.items())
-            raise QjaxError(
-                f"fn(params, *inputs) fails under jax.jit on {shapes}. {type(error).__name__}: {error}"
-            ) from error
-
+        specs, jaxpr, result = _with_fixed_batch(flat, weights, fixed)
     model = _convert(jaxpr, weights, specs, result)
-    for rewrite in (pixels_as_floats, split_stacked_weights, recognise, tidy, name_nodes):
+    for rewrite in _PASSES:
         model = rewrite(model)
     return model
 
 
-def _convert(jaxpr: Any, weights: dict[str, Any], specs: Specs, result: Any) -> Model:
+def _make_jaxpr(flat: Flat, weights: Weights, specs: Specs) -> tuple[Any, Any]:
+    return jax.make_jaxpr(flat, return_shape=True)(list(weights.values()), list(specs.values()))
+
+
+def _with_fixed_batch(flat: Flat, weights: Weights, specs: Specs) -> tuple[Specs, Any, Any]:
+    """A graph runs on multiples of its batch size, so it is made for one example if that is equivalent."""
+    try:
+        traced = _make_jaxpr(flat, weights, specs)
+    except Exception as error:
+        shapes = ", ".join(f"{name} {spec.dtype}{list(spec.shape)}" for name, spec in specs.items())
+        raise QjaxError(
+            f"fn(params, *inputs) fails under jax.jit on {shapes}. {type(error).__name__}: {error}"
+        ) from error
+    single = with_batch(specs, 1)
+    if single != specs and _treats_examples_apart(flat, weights, specs, single):
+        return single, *_make_jaxpr(flat, weights, single)
+    return specs, *traced
+
+
+def _treats_examples_apart(flat: Flat, weights: Weights, specs: Specs, single: Specs) -> bool:
+    """Whether, on random inputs, a batch gives the same as its examples do one by one."""
+    random, run = np.random.default_rng(0), partial(jax.jit(flat), list(weights.values()))
+    try:
+        batch = [(2 * random.random(spec.shape)).astype(spec.dtype) for spec in specs.values()]
+        batched = [specs[name] != single[name] for name in specs]
+        rows = [
+            jax.tree.leaves(
+                run([x[row : row + 1] if split else x for x, split in zip(batch, batched, strict=True)])
+            )
+            for row in range(len(batch[batched.index(True)]))
+        ]
+        apart = [np.concatenate(column) for column in zip(*rows, strict=True)]
+    except Exception:  # such as a batch size written into a reshape
+        return False
+    return all(
+        a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-4 * float(np.abs(a * 1.0).max()))
+        for a, b in zip(apart, jax.tree.leaves(run(batch)), strict=True)
+    )
+
+
+def _convert(jaxpr: Any, weights: Weights, specs: Specs, result: Any) -> Model:
     variables, example_sizes = free_axes(specs)
     writer = Writer(variables)
     for name, spec in specs.items():

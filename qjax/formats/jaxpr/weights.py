@@ -19,7 +19,7 @@ from qjax.passes.tidy import rebuild
 
 
 def weight_positions(params: Any) -> dict[str, int]:
-    """The float arrays of a pytree: each one's path, such as "block/conv/kernel", and its place among the leaves."""
+    """For each float array of a pytree, its path, such as "block/conv/kernel", and its index as a leaf."""
     positions: dict[str, int] = {}
     for position, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
         if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating):
@@ -52,7 +52,7 @@ def split_stacked_weights(model: Model) -> Model:
 
 
 def read_back(model: Model | SimulatedModel, params: Any) -> Any:
-    """`params`, the pytree that was traced, with the model's float weights in their original layout and dtype.
+    """`params`, the pytree that was traced, with the model's weights in their original layout and dtype.
 
     A leaf that the model no longer holds as it was, such as a kernel with a batch norm folded into it, comes
     back as given. One warning lists those leaves.
@@ -74,7 +74,7 @@ def read_back(model: Model | SimulatedModel, params: Any) -> Any:
         leaves[positions[name]] = _restore(leaves[positions[name]], origins, weights)
     if missing := [name for name in positions if name not in by_leaf]:
         warnings.warn(
-            f"These arrays were folded into others or are unused, and come back as given: {', '.join(missing)}.",
+            f"These arrays were folded away or are unused, and come back as given: {', '.join(missing)}.",
             QjaxWarning,
             stacklevel=2,
         )

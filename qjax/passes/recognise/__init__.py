@@ -5,7 +5,7 @@ after those whose results it builds on.
 """
 
 from qjax.graph.model import Model
-from qjax.passes.recognise import layers, normalisation, reductions
+from qjax.passes.recognise import activations, layers, normalisation, reductions
 from qjax.passes.recognise.matching import Pattern, rewrite
 from qjax.passes.tidy import drop_identities
 
@@ -16,7 +16,8 @@ PATTERNS: tuple[Pattern, ...] = (
     reductions.softmax,
     reductions.log_softmax,
     normalisation.batch_norm,
-    layers.prelu,
+    activations.clip,
+    activations.prelu,
     layers.bias_behind_views,
     layers.division_by_constant,
 )
@@ -25,3 +26,8 @@ PATTERNS: tuple[Pattern, ...] = (
 def recognise(model: Model) -> Model:
     """Applies every pattern. Call it before `tidy`, which folds away the constants that they look at."""
     return drop_identities(rewrite(drop_identities(model), PATTERNS))
+
+
+def name_activations(model: Model) -> Model:
+    """Replaces chains by the named functions that they equal. Call it after `tidy`, which forms the chains."""
+    return rewrite(model, [activations.named_activation])

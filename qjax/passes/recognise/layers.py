@@ -4,41 +4,11 @@ import numpy as np
 
 from qjax.graph.graph import Node
 from qjax.graph.model import is_float
-from qjax.ops.arithmetic import Add, Divide, Maximum, Minimum, Multiply, PRelu
+from qjax.ops.arithmetic import Add, Divide, Multiply
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
-from qjax.ops.discrete import Compare
 from qjax.ops.movement import Reshape
-from qjax.ops.requantize import Where
 from qjax.passes.recognise.matching import Matcher
-
-
-def prelu(m: Matcher, node: Node) -> str | None:
-    """`where(x > 0, x, slope * x)` or `max(x, 0) + slope * min(x, 0)`. One slope makes a lookup table instead."""
-    if isinstance(node.op, Where):
-        test = m.made_by(node.inputs[0], Compare)
-        if not test or m.scalar(test.inputs[1]) != 0 or test.op.function not in ("gt", "ge", "lt", "le"):
-            return None
-        x, sloped = node.inputs[1:] if test.op.function in ("gt", "ge") else node.inputs[:0:-1]
-        pair = _sloped(m, sloped)
-        return m.add(PRelu(), *pair) if pair and pair[0] == x == test.inputs[0] else None
-    for positive, sloped in (node.inputs, node.inputs[::-1]) if type(node.op) is Add else ():
-        pair, part = _sloped(m, sloped), _against_zero(m, positive, Maximum)
-        if pair and part and part == _against_zero(m, pair[0], Minimum):
-            return m.add(PRelu(), part, pair[1])
-    return None
-
-
-def _sloped(m: Matcher, tensor: str) -> tuple[str, str] | None:
-    product = m.made_by(tensor, Multiply)
-    pair = m.with_constant(product) if product else None
-    return pair if pair and m.specs[pair[1]].size > 1 and is_float(m.specs[tensor]) else None
-
-
-def _against_zero(m: Matcher, tensor: str, kind: type[Maximum]) -> str | None:
-    node = m.made_by(tensor, kind)
-    pair = m.with_constant(node) if node else None
-    return pair[0] if pair and m.scalar(pair[1]) == 0 else None
 
 
 def bias_behind_views(m: Matcher, node: Node) -> str | None:

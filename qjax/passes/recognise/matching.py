@@ -42,7 +42,7 @@ class Matcher:
         return node.inputs[0] if node and node.op == Elementwise.of(function, *constants) else None
 
     def behind_views(self, tensor: str) -> tuple[str, list[Node]]:
-        """The tensor that this one is a reshape or transpose of, and those nodes in the order that they run."""
+        """The tensor that this one is a reshape or transpose of, and those nodes in order."""
         views: list[Node] = []
         while node := self.made_by(tensor, *VIEWS):
             tensor, views = node.inputs[0], [node, *views]

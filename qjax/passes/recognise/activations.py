@@ -1,0 +1,85 @@
+"""Patterns of activation functions."""
+
+from qjax.graph.graph import Node
+from qjax.graph.model import is_float
+from qjax.ops.arithmetic import Add, Maximum, Minimum, Multiply, PRelu
+from qjax.ops.discrete import Compare
+from qjax.ops.elementwise import Elementwise
+from qjax.ops.requantize import Where
+from qjax.passes.recognise.matching import Matcher
+
+# Each named function, and the steps of which a program must have one to be worth comparing with it.
+_NAMED = (
+    (Elementwise.of("silu"), {"sigmoid", "exp"}),
+    (Elementwise.of("sigmoid"), {"exp"}),
+    (Elementwise.of("gelu"), {"erf", "erfc"}),
+    (Elementwise.of("gelu_tanh"), {"tanh"}),
+    (Elementwise.of("softplus"), {"log1p"}),
+    (Elementwise.of("elu", 1), {"expm1", "exp"}),
+    (Elementwise.of("hard_sigmoid"), {"clip", "min"}),
+    (Elementwise.of("hard_swish"), {"clip", "min"}),
+)
+
+
+def named_activation(m: Matcher, node: Node) -> str | None:
+    """A chain that has a name, so that its table is the same however a library spells it out."""
+    if not isinstance(node.op, Elementwise) or len(node.op.steps) == 1:
+        return None
+    functions = {step[0] for step in node.op.steps}
+    candidates = [named for named, signs in _NAMED if signs & functions]
+    if functions in ({"ge", "mul", "where"}, {"gt", "mul", "where"}, {"max", "mul"}):
+        products = (step[1:] for step in node.op.steps if step[0] == "mul")
+        candidates += [
+            Elementwise.of("leaky_relu", c) for pair in products for c in pair if isinstance(c, float)
+        ]
+    found = next((named for named in candidates if node.op.matches(named)), None)
+    return m.add(found, *node.inputs) if found else None
+
+
+def clip(m: Matcher, node: Node) -> str | None:
+    """`where(x > bound, x, bound)` and its mirror images, which can be fused once they are seen as a clip."""
+    if (choice := _choice(m, node)) is None:
+        return None
+    x, bound, above, below = choice
+    for kept, other, op in ((above, below, Maximum()), (below, above, Minimum())):
+        if kept == x and m.scalar(other) == bound:
+            return m.add(op, x, other)
+    return None
+
+
+def prelu(m: Matcher, node: Node) -> str | None:
+    """`where(x > 0, x, slope * x)` or `max(x, 0) + slope * min(x, 0)`, with a slope per channel."""
+    if choice := _choice(m, node):
+        x, bound, above, below = choice
+        pair = _sloped(m, below)
+        return m.add(PRelu(), *pair) if pair and bound == 0 and pair[0] == x == above else None
+    for positive, sloped in (node.inputs, node.inputs[::-1]) if type(node.op) is Add else ():
+        pair, part = _sloped(m, sloped), _against_zero(m, positive, Maximum)
+        if pair and part and part == _against_zero(m, pair[0], Minimum):
+            return m.add(PRelu(), part, pair[1])
+    return None
+
+
+def _choice(m: Matcher, node: Node) -> tuple[str, float, str, str] | None:
+    """`(x, bound, a, b)`, if the node gives `a` where `x` is above a constant bound and `b` below it."""
+    test = m.made_by(node.inputs[0], Compare) if isinstance(node.op, Where) else None
+    if (
+        not test
+        or test.op.function not in ("gt", "ge", "lt", "le")
+        or (bound := m.scalar(test.inputs[1])) is None
+    ):
+        return None
+    above, below = node.inputs[1:] if test.op.function in ("gt", "ge") else node.inputs[:0:-1]
+    return (test.inputs[0], bound, above, below) if m.shape(test.inputs[0]) == m.shape(node.output) else None
+
+
+def _sloped(m: Matcher, tensor: str) -> tuple[str, str] | None:
+    product = m.made_by(tensor, Multiply)
+    pair = m.with_constant(product) if product else None
+    return pair if pair and m.specs[pair[1]].size > 1 and is_float(m.specs[tensor]) else None
+
+
+def _against_zero(m: Matcher, tensor: str, kind: type[Maximum]) -> str | None:
+    node = m.made_by(tensor, kind)
+    pair = m.with_constant(node) if node else None
+    return pair[0] if pair and m.scalar(pair[1]) == 0 else None
