@@ -1,0 +1,177 @@
+"""Our own file: one .safetensors for any of the three readings. docs/file-format.md specifies it."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from qjax.errors import QjaxError, unknown
+from qjax.files import atomic_write
+from qjax.formats.description import describe, rebuild
+from qjax.formats.own_schemes import with_plain_schemes
+from qjax.graph.integer import IntegerModel
+from qjax.graph.model import Model
+from qjax.graph.reading import Reading
+from qjax.graph.simulated import SimulatedModel
+from qjax.schemes import QuantParams
+from qjax.schemes.packing import BitOrder, pack, unpack
+
+FORMAT = 1
+
+# All the metadata is under one key: safetensors orders several at random, and equal models should give
+# equal files.
+_KEY = "qjax"
+# What JSON of the wrong structure raises when it is used.
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+
+Arrays = dict[str, np.ndarray]
+
+
+def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
+    """Saves a model. `bit_order` is that of packed codes: "little" or "mindspore"."""
+    if bit_order not in get_args(BitOrder):
+        raise unknown("bit_order", bit_order, get_args(BitOrder))
+    if isinstance(model, SimulatedModel | IntegerModel):
+        model = with_plain_schemes(model)
+    description, groups = _take_apart(model, bit_order)
+    tensors = {
+        f"{group}/{name}": np.asarray(array, order="C")
+        for group, arrays in groups.items()
+        for name, array in arrays.items()
+    }
+    header = {"format": FORMAT, "sha256": _checksum(description, tensors), "model": description}
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(safetensors.numpy.save(tensors, {_KEY: _json(header)}))
+
+
+def read(path: Path) -> Reading:
+    """The model in a file, once its checksum has been verified."""
+    description, tensors = _verified(path)
+    try:
+        model = _put_together(description, tensors)
+        _check_complete(model, {name.removeprefix("weights/") for name in tensors})
+    except _MALFORMED as error:
+        raise QjaxError(
+            f"The model {path} is intact, but describes something that cannot be built ({error!s:.200}). "
+            "If a newer qjax wrote it, upgrade qjax-quant."
+        ) from error
+    return model
+
+
+def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
+    """The description, and the arrays by group and name."""
+    if isinstance(model, Model):
+        return {"reading": "float", "graph": describe(model.graph)}, {"weights": model.params}
+    if isinstance(model, SimulatedModel):
+        ranges = model.params["ranges"]
+        return {"reading": "simulated", "plan": describe(model.plan)}, {
+            "weights": model.params["weights"],
+            "scales": {name: params.scale for name, params in ranges.items()},
+            "zero_points": {name: params.zero_point for name, params in ranges.items()},
+        }
+    if not isinstance(model, IntegerModel):
+        raise QjaxError(f"save takes a model from qjax and then a path, not a {type(model).__name__}.")
+    packed = {
+        name: pack(np.asarray(codes), scheme.bits, bit_order)
+        for name, codes in model.weights.items()
+        if (scheme := model.plan.scheme(name)) and scheme.bits not in (8, 16)
+    }
+    description = {
+        "reading": "integer",
+        "plan": describe(model.plan),
+        "packed": {name: list(model.weights[name].shape) for name in sorted(packed)},
+        "bit_order": bit_order,
+    }
+    constants = {f"{node}/{key}": x for node, own in model.constants.items() for key, x in own.items()}
+    return description, {
+        "weights": model.weights | packed,
+        "scales": model.scales,
+        "zero_points": model.zero_points,
+        "constants": constants,
+    }
+
+
+def _put_together(description: dict[str, Any], tensors: Arrays) -> Reading:
+    groups: dict[str, Any] = {"weights": {}, "scales": {}, "zero_points": {}, "constants": {}}
+    for key, array in tensors.items():
+        group, name = key.split("/", 1)
+        groups[group][name] = array
+    weights, scales, zero_points, flat_constants = groups.values()
+    if description["reading"] == "float":
+        return jax.device_put(Model(rebuild(description["graph"]), weights))
+    plan = rebuild(description["plan"])
+    if description["reading"] == "simulated":
+        ranges = {
+            name: QuantParams.tree_unflatten(scheme, (scales[name], zero_points[name]))
+            for name, scheme in plan.schemes.items()
+        }
+        return jax.device_put(SimulatedModel(plan, {"weights": weights, "ranges": ranges}))
+    for name, shape in description["packed"].items():
+        scheme = plan.scheme(name)
+        codes = unpack(weights[name], scheme.bits, math.prod(shape), scheme.dtype, description["bit_order"])
+        weights[name] = codes.reshape(shape)
+    constants: dict[str, Any] = {node: {} for node in plan.integer_nodes}
+    for key, array in flat_constants.items():
+        node, name = key.rsplit("/", 1)
+        constants[node][name] = array
+    return jax.device_put(IntegerModel(plan, weights, scales, zero_points, constants))
+
+
+def _verified(path: Path) -> tuple[dict[str, Any], Arrays]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            header = _header(path, file.metadata() or {})
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if header["sha256"] != _checksum(header["model"], tensors):
+            raise ValueError("its checksum does not match")
+    except QjaxError:
+        raise
+    except (safetensors.SafetensorError, *_MALFORMED) as error:
+        raise QjaxError(
+            f"The model {path} is truncated or damaged ({error!s:.200}). Copy or save it again."
+        ) from error
+    return header["model"], tensors
+
+
+def _header(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    if _KEY not in metadata:
+        raise QjaxError(
+            f"{path} holds tensors but no graph: qjax.save did not write it. If it is a checkpoint from the "
+            "hub, load the folder that holds it and its config.json."
+        )
+    header = json.loads(metadata[_KEY])
+    if header["format"] > FORMAT:
+        raise QjaxError(
+            f"The model {path} has format {header['format']}, and this qjax reads up to {FORMAT}. "
+            "Upgrade qjax-quant."
+        )
+    if header["format"] != FORMAT:
+        raise ValueError(f"there is no format {header['format']}")
+    return header
+
+
+def _check_complete(model: Reading, stored: set[str]) -> None:
+    graph = model.graph
+    known = {*stored, *graph.input_names, *(node.output for node in graph.nodes)}
+    read = {*graph.outputs, *(name for node in graph.live_nodes for name in node.reads)}
+    if missing := sorted(read - known):
+        raise ValueError(f"it lacks the tensors {missing}")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def _checksum(description: dict[str, Any], tensors: Arrays) -> str:
+    digest = hashlib.sha256(_json(description).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(_json([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
