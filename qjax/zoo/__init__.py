@@ -1,0 +1,39 @@
+"""Reference models, trained on the spot: "digits-cnn" and "fashion-cnn"."""
+
+from typing import Any
+
+from jax import Array
+
+from qjax import nn
+from qjax.errors import QjaxError, unknown
+from qjax.formats.jaxpr import trace
+from qjax.graph.batches import Batches
+from qjax.graph.graph import Graph, Input
+from qjax.graph.model import Model
+from qjax.zoo.networks import NETWORKS, Params
+from qjax.zoo.training import ZooTraining, fit
+
+__all__ = ["NAMES", "ZooTraining", "build", "inputs"]
+
+NAMES = tuple(NETWORKS)
+
+
+def inputs(name: str) -> dict[str, tuple[int | None, ...]]:
+    """The shape of a model's input by its name, as `qjax.data.load` takes it."""
+    if name not in NETWORKS:
+        raise unknown("zoo model", name, NETWORKS)
+    return {"x": (None, *NETWORKS[name].image)}
+
+
+def build(name: str, train_data: Any, options: ZooTraining | None = None, seed: int = 0) -> Model:
+    """Trains a classifier from the input "x" to ten logits. The same seed gives the same weights."""
+    shape, network = inputs(name)["x"], NETWORKS[name]
+    if train_data is None:
+        raise QjaxError(f"The zoo model {name!r} is trained on the spot, so it needs labelled training data.")
+    signature = Graph((Input("x", shape, (2, *network.image)),), nodes=(), outputs=())
+    data = Batches.of(signature, train_data, "training data")
+
+    def predict(params: Params, x: Array) -> Array:
+        return network.logits(params, x, lambda norm, x: nn.batch_norm(params[norm], x))
+
+    return trace(predict, fit(network, data, options or ZooTraining(), seed), data.example.inputs["x"])
