@@ -21,8 +21,13 @@ _WRITERS = {
 
 
 def load(source: str | os.PathLike[str]) -> Any:
-    """The `Model`, `SimulatedModel` or `IntegerModel` in a file. Loading never runs code from it."""
+    """The `Model`, `SimulatedModel` or `IntegerModel` in a file. Loading never runs code from it.
+
+    "hf:owner/name" is a model on the Hugging Face hub, and a folder is a copy of one.
+    """
     path = Path(source).expanduser()
+    if os.fspath(source).startswith("hf:") or path.is_dir():
+        return importlib.import_module("qjax.formats.hub").read(source)
     return _handler(_READERS, path)(checked_file(path, "model"))
 
 

@@ -1,0 +1,51 @@
+"""Pretrained models from the Hugging Face hub, or from a folder laid out like one of its repositories."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from qjax.errors import QjaxError
+from qjax.formats.hub import resnet, timm
+from qjax.formats.hub.checkpoint import Checkpoint
+from qjax.graph.model import Model
+from qjax.passes.tidy import tidy
+
+__all__ = ["preprocessing", "read"]
+
+
+class Architecture(NamedTuple):
+    build: Callable[[Checkpoint], Model]
+    preprocessing: Callable[[Checkpoint], dict[str, Any]]
+
+
+# By the config's "architecture" (timm), or the first of its "architectures" (transformers).
+ARCHITECTURES = {
+    name: Architecture(partial(resnet.build, layout), timm.preprocessing)
+    for name, layout in resnet.LAYOUTS.items()
+}
+
+
+def read(source: str | os.PathLike[str]) -> Model:
+    """The float model of "hf:owner/name", or of a folder with config.json and model.safetensors."""
+    checkpoint = Checkpoint(source)
+    return tidy(_architecture(checkpoint).build(checkpoint))
+
+
+def preprocessing(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """The fields of `qjax.data.Preprocess` that the model's config asks for, for images from 0 to 255."""
+    checkpoint = Checkpoint(source)
+    return _architecture(checkpoint).preprocessing(checkpoint)
+
+
+def _architecture(checkpoint: Checkpoint) -> Architecture:
+    config = checkpoint.config
+    name = config.get("architecture") or config.get("architectures") or config.get("model_type")
+    name = str(name[0] if isinstance(name, list) else name)
+    if name not in ARCHITECTURES:
+        raise QjaxError(
+            f"The model {checkpoint.name} has the architecture {name!r}. "
+            f"Supported: {', '.join(ARCHITECTURES)}. "
+            "For another, load an ONNX export of it, or trace a JAX version with qjax.trace."
+        )
+    return ARCHITECTURES[name]

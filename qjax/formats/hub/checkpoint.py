@@ -1,0 +1,99 @@
+"""The files of one repository: fetched from the hub when first needed, or read from a folder."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from qjax.errors import QjaxError, require
+from qjax.files import checked_file
+
+PREFIX = "hf:"
+
+
+class Checkpoint:
+    """A config, and weights by the names that the source library gave them."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(source)
+        self._repository = self.name.removeprefix(PREFIX).strip()
+        folder = Path(self._repository).expanduser()
+        if not self._repository:
+            raise QjaxError("Name a model after 'hf:', as in hf:timm/resnet18.a1_in1k.")
+        is_path = not self.name.startswith(PREFIX) or self._repository.startswith((".", "/", "~"))
+        if is_path and not folder.is_dir():
+            raise QjaxError(f"The model folder {folder} does not exist. A name on the hub starts with 'hf:'.")
+        self._folder = folder if folder.is_dir() else None
+        self._taken: set[str] = set()
+
+    def file(self, name: str) -> Path:
+        """The local path of one of the repository's files."""
+        return checked_file(self._folder / name if self._folder else self._download(name), "model file")
+
+    def json(self, name: str) -> dict[str, Any]:
+        path = self.file(name)
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise QjaxError(f"{path} is not valid JSON: {error}.") from error
+        if not isinstance(content, dict):
+            raise QjaxError(f"{path} must hold a JSON object, not {content!r:.40}.")
+        return content
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.json("config.json")
+
+    @cached_property
+    def weights(self) -> dict[str, np.ndarray]:
+        path = self.file("model.safetensors")
+        try:
+            return safetensors.numpy.load_file(path)
+        except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+            raise QjaxError(
+                f"{path} is truncated or damaged ({error}). Copy or download it again."
+            ) from error
+
+    def take(self, name: str, rank: int) -> np.ndarray:
+        """A weight that the architecture must have."""
+        if name not in self.weights or self.weights[name].ndim != rank:
+            raise QjaxError(
+                f"The weights of {self.name} do not fit its config: there is no {name!r} with {rank} axes."
+            )
+        self._taken.add(name)
+        return self.weights[name]
+
+    def check_all_taken(self, ignored_suffixes: tuple[str, ...] = ()) -> None:
+        """A weight left over means a variant with more layers, which must not be dropped in silence."""
+        left = sorted(n for n in self.weights if n not in self._taken and not n.endswith(ignored_suffixes))
+        if left:
+            raise QjaxError(
+                f"{self.name} is a variant that qjax does not support: its architecture has no place for "
+                f"{len(left)} of its weights, such as {left[:3]}."
+            )
+
+    def _download(self, name: str) -> Path:
+        hub = require("huggingface_hub", "huggingface_hub")
+        errors = require("huggingface_hub.errors", "huggingface_hub")
+        try:
+            return Path(hub.hf_hub_download(self._repository, name))
+        except errors.LocalEntryNotFoundError as error:
+            raise QjaxError(
+                f"Cannot reach the Hugging Face hub, and {name} of {self.name} is not in its cache. "
+                "Connect (and unset HF_HUB_OFFLINE), or download the model elsewhere and give its folder."
+            ) from error
+        except errors.EntryNotFoundError as error:
+            raise QjaxError(
+                f"{self.name} has no {name}. qjax reads weights as safetensors only, never as pickles."
+            ) from error
+        except Exception as error:  # The client also lets its HTTP library's own errors through.
+            cause = str(error).strip().partition("\n")[0]
+            raise QjaxError(
+                f"Cannot get {name} of {self.name} from the Hugging Face hub: {cause} "
+                "Check the name (hf:owner/model), and log in with `hf auth login` if the model is private."
+            ) from error
