@@ -2,10 +2,16 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
+# No shrinking: each attempt would compile a program.
 settings.register_profile(
-    "qjax", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "qjax",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("qjax")
 

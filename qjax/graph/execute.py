@@ -21,7 +21,7 @@ def execute_integer(
     """The node's output, and its accumulator if it has one. Call it where 64-bit types are enabled."""
     site = plan.site(node, tensors)
     form = site.form
-    inputs = [Codes(tensors[name], zero_point(plan, zero_points, name)) for name in node.inputs]
+    inputs = [Codes(tensors.get(name), zero_point(plan, zero_points, name)) for name in node.inputs]  # type: ignore[arg-type]
     constants = {**constants, "zero_point": zero_point(plan, zero_points, node.output)}
     accumulator = None
     with jax.named_scope(node.name):

@@ -14,6 +14,7 @@ from qjax.graph import derive
 from qjax.graph.derive import Ranges
 from qjax.graph.execute import execute_float, execute_integer
 from qjax.graph.graph import Graph
+from qjax.graph.model import is_float
 from qjax.graph.plan import Plan
 from qjax.graph.reading import Reading, Tensors, bind, over_batch, unwrap
 from qjax.schemes import QuantParams, scaling
@@ -117,11 +118,12 @@ class IntegerModel(Reading):
                 if lowest < scheme.qmin or highest > scheme.qmax:
                     raise QjaxError(f"{wanted}, but got {lowest} to {highest}.")
             inputs[name] = codes.astype(scheme.dtype)
-        # With no float node the scales are never read. Leaving them out keeps the program free of floats.
-        scales = self.scales if self.plan.float_ops else {}
-        return _execute(
-            IntegerModel(self.plan, self.weights, scales, self.zero_points, self.constants), inputs, names
-        )
+        return _execute(self if self.plan.float_ops else self._without_floats(), inputs, names)
+
+    def _without_floats(self) -> "IntegerModel":
+        """Integer nodes read no scale and no float parameter, so the program need not hold any."""
+        weights = {name: w for name, w in self.weights.items() if not is_float(w) or name in self.outputs}
+        return IntegerModel(self.plan, weights, {}, self.zero_points, self.constants)
 
     def _params(self, tensor: str) -> QuantParams:
         owner = self.plan.owner(tensor)

@@ -42,7 +42,7 @@ class Learning(Options):
     batch_size: PositiveInt = 32
     loss: Annotated[str | Callable[..., Any], _named("loss", LOSSES)] = "distill"
     temperature: PositiveFloat = 2.0
-    mixup: float = Field(0.5, ge=0, le=1)
+    mixup: float = Field(0.0, ge=0, le=1)
     optimizer: Annotated[str | Callable[..., Any], _named("optimizer", OPTIMIZERS)] = "adam"
     estimator: Annotated[str | Callable[..., Any], _named("estimator", ESTIMATORS)] = "lsq"
     scale_rate: NonNegativeFloat = 1e-2
