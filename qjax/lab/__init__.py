@@ -1,0 +1,1 @@
+"""Experiments: metrics, comparisons, configs and their reports."""
