@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from qjax.formats.files import save as save
     from qjax.formats.jaxpr import read_back as read_back
     from qjax.formats.jaxpr import trace as trace
+    from qjax.formats.verify import verify as verify
     from qjax.graph.integer import IntegerModel as IntegerModel
     from qjax.graph.model import Model as Model
     from qjax.graph.simulated import SimulatedModel as SimulatedModel
@@ -35,6 +36,7 @@ _MODULE_OF = {
     "read_back": "formats.jaxpr",
     "save": "formats.files",
     "trace": "formats.jaxpr",
+    "verify": "formats.verify",
 }
 _SUBMODULES = ("data", "methods", "nn", "ranges", "zoo")
 
