@@ -43,7 +43,7 @@ def derive_qparams(plan: Plan, ranges: Ranges, floats: Tensors) -> Ranges:
     qparams = {name: make_valid(ranges[name]) for name in plan.schemes}
     for node in plan.graph.live_nodes:
         scheme = plan.schemes.get(node.output)
-        if scheme and (fixed := plan.site(node).form.fixed_output(scheme)):
+        if scheme and (fixed := plan.site(node).form.fixed_output(node.op, scheme)):
             qparams[node.output] = QuantParams(scheme, *fixed)
     qparams |= {name: qparams[owner] for name, owner in plan.shared.items()}
     for node, op in biased_nodes(plan):

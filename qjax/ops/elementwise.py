@@ -38,6 +38,11 @@ def _softplus(x: Array) -> Array:
     return jnp.where(positive, x, 0) + lax.log1p(lax.exp(jnp.where(positive, -x, x)))
 
 
+def _lookup(x: Array, start: float, step: float, *values: float) -> Array:
+    """The nearest of the `values`, which lie at `start + i * step`. Files hold some functions only as such."""
+    return jnp.take(np.float32(values), jnp.round((x - start) / step).astype(jnp.int32), mode="clip")
+
+
 # Tables evaluate these in float64, which rules out functions with derivative rules of their own (jax.nn).
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": jnp.add,
@@ -85,6 +90,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "silu": lambda x: x * lax.logistic(x),
     "gelu": lambda x: 0.5 * x * _erfc(-x * math.sqrt(0.5)),
     "gelu_tanh": _gelu_tanh,
+    "lookup": _lookup,
 }
 
 _PROBE = np.concatenate([[-1e6, -1e5], np.linspace(-16, 16, 1025), [1e5, 1e6]]).astype(np.float32)

@@ -42,6 +42,7 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
             return widened(chosen, recipe.edge_bits) if at_edge and field not in own else chosen
 
         activations = scheme("activations", target.activations, output_at_edge)
+        activations = activations and target.adapt(activations)
         constants = scheme("constants", widened(activations, 8), False)
         return Settings(
             weights=scheme("weights", target.weights, name in edge_weights),

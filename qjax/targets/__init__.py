@@ -2,9 +2,10 @@
 
 from qjax.errors import unknown
 from qjax.targets.generic import GENERIC
+from qjax.targets.litert import LITERT
 from qjax.targets.target import Target
 
-TARGETS = {target.name: target for target in (GENERIC,)}
+TARGETS = {target.name: target for target in (GENERIC, LITERT)}
 
 
 def get_target(target: str | Target) -> Target:

@@ -51,7 +51,8 @@ class Site:
 
     @property
     def rescaler(self) -> "Rescaler":
-        return self.target.rescalers.get(self.op.kind, self.target.rescaler)
+        rule = self.target.rescalers.get(self.op.kind, self.target.rescaler)
+        return rule(self) if callable(rule) else rule
 
     @property
     def rounding(self) -> Rounding:
@@ -79,7 +80,7 @@ class IntegerForm:
         """Whether the output takes the first input's scale and zero point."""
         return False
 
-    def fixed_output(self, scheme: Scheme) -> tuple[float, int] | None:
+    def fixed_output(self, op: Any, scheme: Scheme) -> tuple[float, int] | None:
         """The scale and zero point that the runtime prescribes for the output, if any."""
         return None
 
@@ -110,20 +111,22 @@ class Target:
 
     Attributes:
         weights, activations: the schemes that "auto" stands for.
-        rescaler, rescalers: the default rule, and those of particular op kinds.
+        rescaler, rescalers: the default rule, and those of particular op kinds, which may depend on the site.
         forms: integer forms that replace an op's own, by op kind.
         accumulator_bits: the widest accumulator at a site.
         objection: why the runtime cannot run a site, and what would work; or None.
+        adapt: a recipe's activation scheme, with the ties and limits that the runtime gives it.
     """
 
     name: str
     weights: Scheme
     activations: Scheme
     rescaler: Rescaler
-    rescalers: Mapping[str, Rescaler] = field(default_factory=dict)
+    rescalers: Mapping[str, Rescaler | Callable[[Site], Rescaler]] = field(default_factory=dict)
     forms: Mapping[str, IntegerForm] = field(default_factory=dict)
     accumulator_bits: Callable[[Site], int] = lambda site: 64
     objection: Callable[[Site], str | None] = lambda site: None
+    adapt: Callable[[Scheme], Scheme] = lambda scheme: scheme
 
     def __repr__(self) -> str:
         return f"Target({self.name})"

@@ -1,0 +1,91 @@
+"""LiteRT's addition, averages and interpolation (tflite/kernels/internal/reference)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qjax.kernels import fixed_point
+from qjax.schemes import QuantParams
+from qjax.schemes.rounding import divide_wide
+from qjax.targets.litert.constraints import is_16_bit
+from qjax.targets.litert.rescalers import TWICE, multiply, quantize_multiplier
+from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
+
+_PIXEL_BITS = 10
+
+
+class Add(IntegerForm):
+    """Both inputs are shifted left and brought to twice the larger scale. Their sum is then rescaled."""
+
+    def headroom(self, site: Site) -> int:
+        return 15 if is_16_bit(site) else 20
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        a, b = (operand.params.scale for operand in operands)
+        common = 2 * jnp.maximum(a, b)
+        divisors = jnp.stack([common, common, output.scale * 2 ** self.headroom(site)])
+        return quantize_multiplier(divide_wide(jnp.stack([a, b, common]), divisors))
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        a, b = (multiply(codes.steps << self.headroom(site), constants, i) for i, codes in enumerate(inputs))
+        return multiply(a + site.op.sign * b, constants, 2) + constants["zero_point"]
+
+
+class AveragePool(IntegerForm):
+    """The mean of the codes themselves, zero point included, rounded half away from zero."""
+
+    def keeps_params(self, op: Any) -> bool:
+        return True
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        x = inputs[0]
+        count = site.op.count(x.values.shape).astype(np.int64)
+        steps = x.steps.astype(jnp.int32 if count.max() < 2**15 else jnp.int64)
+        total = site.op.total(steps).astype(jnp.int64) + jnp.asarray(count) * x.zero_point
+        return jnp.sign(total) * ((jnp.abs(total) + count // 2) // count)
+
+
+class Mean(IntegerForm):
+    """The sum is rescaled by a multiplier that was divided by the count, rounding down."""
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        return TWICE.prepare([operands[0].params.scale], output.scale)
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        count, shift = site.op.terms(inputs[0].values.shape), constants["shift"].astype(jnp.int64)
+        extra = jnp.minimum(count.bit_length() - 1, fixed_point.MAX_SHIFT - shift)
+        multiplier = (constants["multiplier"].astype(jnp.int64) << extra) // count
+        total = site.op.total(inputs[0].steps.astype(jnp.int32 if count < 2**15 else jnp.int64))
+        return fixed_point.multiply_rounding_twice(total, multiplier, shift + extra) + constants["zero_point"]
+
+
+class Resize(IntegerForm):
+    """Bilinear interpolation mixes signed codes at 10-bit positions, and rounds once, half away from zero."""
+
+    def keeps_params(self, op: Any) -> bool:
+        return True
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        op, codes = site.op, inputs[0].values
+        if op.mode == "nearest":
+            return op.apply(codes)
+        offset = 0 if site.scheme(0).signed else 128
+        x, sizes, one = codes.astype(jnp.int64) - offset, codes.shape[1:-1], 1 << _PIXEL_BITS
+        for axis, (old, new) in enumerate(zip(sizes, op.output_sizes(sizes), strict=True), start=1):
+            positions = _positions(op.coordinates, old, new)
+            first = np.maximum(positions, 0) // one
+            before, after = (jnp.take(x, i, axis, mode="clip") for i in (first, -(-positions // one)))
+            share = (positions - first * one).reshape(-1, *(1,) * (x.ndim - axis - 1))
+            x = before * (one - share) + after * share
+        return fixed_point.shift_right(x, _PIXEL_BITS * len(sizes), "half_away") + offset
+
+
+def _positions(coordinates: str, old: int, new: int) -> np.ndarray:
+    """Where each output lies on the input's pixels, in fixed point."""
+    gaps = (old - 1, new - 1) if coordinates == "align_corners" and new > 1 else (old, new)
+    step = ((gaps[0] << _PIXEL_BITS) + gaps[1] // 2) // gaps[1]
+    start = step // 2 - (1 << _PIXEL_BITS - 1) if coordinates.endswith("half_pixel") else 0
+    return np.arange(new, dtype=np.int32) * step + start

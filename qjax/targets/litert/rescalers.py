@@ -1,0 +1,71 @@
+"""LiteRT's three ways from an accumulator to an output's scale (tflite/kernels/internal/common.cc)."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qjax.kernels import fixed_point
+from qjax.schemes.rounding import Rounding, round_values
+from qjax.targets.generic import scale_ratio
+from qjax.targets.litert.constraints import is_16_bit
+from qjax.targets.target import Constants, Rescaler, Site
+
+
+def quantize_multiplier(real: Array) -> Constants:
+    """`real ≈ multiplier / 2^shift`. A multiplier that rounds up to 2^31 is halved, and a tiny one is 0."""
+    shift = 31 - fixed_point.exponent(jnp.abs(real))
+    bounded = jnp.clip(shift, 1, fixed_point.MAX_SHIFT)
+    multiplier = round_values(real * fixed_point.exp2(bounded), "half_away")
+    carried = (multiplier == 2.0**31) & (bounded > 1)
+    multiplier = jnp.where(carried, 2.0**30, jnp.where(shift > bounded, 0, multiplier))
+    return {
+        "multiplier": jnp.clip(multiplier, -(2**31), 2**31 - 1).astype(jnp.int32),
+        "shift": (bounded - carried).astype(jnp.int8),
+    }
+
+
+def multiply(x: Array, constants: Constants, index: int | tuple[()] = ()) -> Array:
+    """gemmlowp's product with a multiplier, or with one of a stack of them."""
+    return fixed_point.multiply_rounding_twice(x, constants["multiplier"][index], constants["shift"][index])
+
+
+class RoundingTwice:
+    """The default: the high word of a 31-bit product, rounded, and then a rounding shift."""
+
+    def prepare(self, scales: Sequence[Array], output_scale: Array) -> Constants:
+        return quantize_multiplier(scale_ratio(scales, output_scale))
+
+    def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
+        return multiply(accumulator, constants)
+
+
+class ShortMultiplier(RoundingTwice):
+    """For 48-bit accumulators: the multiplier is cut to 15 bits, and the product is rounded once, half up."""
+
+    def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
+        product = accumulator.astype(jnp.int64) * shorten(constants["multiplier"])
+        return fixed_point.shift_right(product, jnp.maximum(constants["shift"] - 16, 1), "half_up")
+
+
+class InFloat64:
+    """FULLY_CONNECTED multiplies in float64 and rounds once."""
+
+    def prepare(self, scales: Sequence[Array], output_scale: Array) -> Constants:
+        return {"ratio": lax.bitcast_convert_type(scale_ratio(scales, output_scale), jnp.int32)}
+
+    def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
+        product = accumulator.astype(jnp.float64) * lax.bitcast_convert_type(constants["ratio"], jnp.float64)
+        return jnp.clip(round_values(product, "half_away"), -(2**30), 2**30).astype(jnp.int32)
+
+
+TWICE = RoundingTwice()
+
+
+def by_width(site: Site) -> Rescaler:
+    return ShortMultiplier() if is_16_bit(site) else TWICE
+
+
+def shorten(multiplier: Array) -> Array:
+    """A 31-bit multiplier rounded to 15 bits, as int64."""
+    return jnp.minimum(fixed_point.shift_right(multiplier.astype(jnp.int64), 16, "half_up"), 2**15 - 1)
