@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from qjax.graph.op import FloatOp, Op
 from qjax.ops.elementwise import FUNCTIONS
@@ -33,9 +33,9 @@ class ArgMax(Op):
     minimum: bool = False
 
     def apply(self, x: Array) -> Array:
-        return (jnp.argmin if self.minimum else jnp.argmax)(x, self.axis, keepdims=self.keepdims).astype(
-            jnp.int32
-        )
+        # jnp.argmax would ask for int64 where integer forms run, and then fail to compile.
+        indices = (lax.argmin if self.minimum else lax.argmax)(x, self.axis % x.ndim, jnp.int32)
+        return jnp.expand_dims(indices, self.axis) if self.keepdims else indices
 
     def supports(self, site: Site) -> bool:
         return True
