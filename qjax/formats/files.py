@@ -17,6 +17,7 @@ _READERS = {
 }
 _WRITERS = {
     ".safetensors": "native:write",
+    ".tflite": "tflite.writer:write",
 }
 
 

@@ -39,7 +39,7 @@ def _softplus(x: Array) -> Array:
 
 
 def _lookup(x: Array, start: float, step: float, *values: float) -> Array:
-    """The nearest of the `values`, which lie at `start + i * step`. Files hold some functions only as such."""
+    """The nearest of the `values`, which lie at `start + i * step`: a function that a file tabulates."""
     return jnp.take(np.float32(values), jnp.round((x - start) / step).astype(jnp.int32), mode="clip")
 
 

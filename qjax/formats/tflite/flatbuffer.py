@@ -1,6 +1,7 @@
 """A `.tflite` file as plain records: tensors, and operators that refer to them."""
 
 import dataclasses
+import math
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,14 @@ import numpy as np
 
 from qjax.errors import QjaxError, require
 
-_IDENTIFIER = b"TFL3"
+IDENTIFIER = b"TFL3"
+# The schema's enumerations, by number. Of its fused activations, these are the ones that kernels apply.
+PADDINGS = ("SAME", "VALID")
+MIRROR_MODES = ("reflect", "symmetric")
+CLIPS = {0: None, 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
+INT32 = 2
+# An input or output of our files has its tensor's name. Codes next to it that had the same name get this.
+CODES_SUFFIX = ":codes"
 
 
 @dataclass(eq=False)
@@ -39,6 +47,14 @@ class Tensor:
     def rearranged(self, data: np.ndarray, axis: int) -> "Tensor":
         """This constant in another layout, in which the scales lie along `axis`."""
         return self.replace(data=data, shape=data.shape, axis=axis % data.ndim)
+
+    def has_grid_of(self, other: "Tensor") -> bool:
+        """Whether the two have one type, and the same codes for the same values."""
+        pairs = (self.scale, other.scale), (self.zero_point, other.zero_point)
+        return self.dtype == other.dtype and all(np.array_equal(*pair) for pair in pairs)
+
+    def on_grid_of(self, other: "Tensor") -> "Tensor":
+        return self.replace(dtype=other.dtype, scale=other.scale, zero_point=other.zero_point)
 
     def real_values(self) -> np.ndarray:
         if self.scale is None:
@@ -74,7 +90,7 @@ def enum_names(enum: type) -> dict[int, str]:
 def parse(path: Path) -> Subgraph:
     """The main subgraph of a file."""
     content, fb = path.read_bytes(), schema()
-    if content[4:8] != _IDENTIFIER:
+    if content[4:8] != IDENTIFIER:
         raise QjaxError(f"{path} is not a TFLite model: it lacks the identifier TFL3. Export it again.")
     try:
         _check_counts(fb.Model.GetRootAs(content, 0), len(content))

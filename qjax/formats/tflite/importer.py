@@ -1,20 +1,18 @@
 """The state of one import: which graph tensor or known value each tensor of the file has become."""
 
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.formats.tflite.flatbuffer import Operator, Tensor
+from qjax.formats.tflite.flatbuffer import CLIPS, Operator, Tensor
 from qjax.graph.builder import Builder
 from qjax.graph.graph import unique_name
 from qjax.graph.op import Op
 from qjax.graph.size import Size
 
-# The schema's fused activations that are clips, by their number.
-CLIPS = {0: None, 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 # The size to try on a free axis that the file stores as 1, which is too small for most windows.
 _EXAMPLE_SIZE = 256
 
@@ -22,6 +20,8 @@ _EXAMPLE_SIZE = 256
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "concat": lambda op, *parts: np.concatenate(parts, op.axis),
     "gather": lambda op, x, indices: np.take(x, indices, op.axis),
+    "maximum": lambda op, a, b: np.frompyfunc(partial(_extreme, max), 2, 1)(a, b),
+    "minimum": lambda op, a, b: np.frompyfunc(partial(_extreme, min), 2, 1)(a, b),
     "cast": lambda op, x: x,
     **dict.fromkeys(("reshape", "slice", "add", "subtract", "multiply"), lambda op, *xs: op.apply(*xs)),
 }
@@ -95,9 +95,9 @@ class Importer:
         clip: tuple[float, float] | None = None,
         name: str | None = None,
     ) -> Tensor:
-        """Adds a node, or works it out if it is shape arithmetic. Without `output`, it makes a new tensor."""
+        """Adds a node, or works it out if it is shape arithmetic. Without `output`, its tensor is nameless."""
         given = [tensor for tensor in inputs if tensor is not None]
-        result = output or Tensor(op.kind)
+        result = output or Tensor("")
         integers = all(t.data is not None and t.scale is None and t.data.dtype.kind in "iO" for t in given)
         if integers and op.kind in _ON_SIZES and (output is None or "int" in output.dtype):
             return self.define(result, _ON_SIZES[op.kind](op, *(tensor.data for tensor in given)))
@@ -112,6 +112,10 @@ class Importer:
 
 
 Converter = Callable[[Importer, Operator], Any]
+
+
+def _extreme(function: Callable[[int, int], int], a: Any, b: Any) -> Any:
+    return Size(function.__name__, (a, b)) if isinstance(a, Size) or isinstance(b, Size) else function(a, b)
 
 
 def working_dtype(tensor: Tensor) -> str:

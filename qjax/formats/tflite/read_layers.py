@@ -1,12 +1,14 @@
 """From the TFLite operators that compute to our ops."""
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.formats.tflite.flatbuffer import Operator, Tensor
+from qjax.formats.tflite.flatbuffer import PADDINGS, Operator, Tensor
 from qjax.formats.tflite.importer import Converter, Importer, fused_clip, known, working_dtype
 from qjax.graph.op import Op
 from qjax.ops import arithmetic, pooling
@@ -15,10 +17,10 @@ from qjax.ops.dense import Dense, MatMul
 from qjax.ops.discrete import ArgMax, Cast, Compare
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Reshape, Transpose
+from qjax.ops.normalize import LocalResponseNorm
 from qjax.ops.requantize import Requantize, Where
+from qjax.ops.resize import Resize
 from qjax.ops.softmax import LogSoftmax, Softmax
-
-PADDINGS = ("SAME", "VALID")
 
 # The operators that are one function of one tensor and have no options.
 FUNCTIONS = {
@@ -60,7 +62,7 @@ PLAIN: dict[str, Op] = {
     "LOGICAL_OR": Compare("or"),
 }
 
-REDUCTIONS = {
+REDUCTIONS: dict[str, Any] = {
     "MEAN": pooling.Mean,
     "SUM": pooling.Sum,
     "REDUCE_MAX": pooling.ReduceMax,
@@ -149,6 +151,41 @@ def _pool(kind: type, graph: Importer, operator: Operator) -> None:
     _plain(kind(window, _pair(operator, "stride{}"), PADDINGS[operator.options["padding"]]), graph, operator)
 
 
+def resize_op(code: str, sizes: Sequence[Any], options: Mapping[str, Any]) -> Resize:
+    """The op that a RESIZE operator with these options is."""
+    linear, corners = code == "RESIZE_BILINEAR", options.get("alignCorners")
+    centred = "half_pixel" if linear else "tf_half_pixel_for_nn"
+    return Resize(
+        sizes=tuple(sizes),
+        mode="linear" if linear else "nearest",
+        coordinates="align_corners"
+        if corners
+        else centred
+        if options.get("halfPixelCenters")
+        else "asymmetric",
+        nearest="round_prefer_ceil" if corners else "floor",
+        reciprocal=True,
+    )
+
+
+def _resize(graph: Importer, operator: Operator) -> None:
+    op = resize_op(operator.code, known(operator.inputs[1]), operator.options)
+    graph.emit(op, operator.inputs[0], output=operator.outputs[0])
+
+
+def _local_response_norm(graph: Importer, operator: Operator) -> None:
+    radius, alpha, beta, bias = (operator.options[name] for name in ("radius", "alpha", "beta", "bias"))
+    _plain(LocalResponseNorm(2 * radius + 1, alpha, beta, bias), graph, operator)
+
+
+def _lookup(graph: Importer, operator: Operator) -> None:
+    """`table[codes + offset]`, which `join_lookups` made of three operators."""
+    x, table, offset = operator.inputs
+    step = float(x.scale[0])
+    op = Elementwise.of("lookup", (-offset.data.item() - int(x.zero_point[0])) * step, step, *known(table))
+    graph.emit(op, x, output=operator.outputs[0], name="lookup")
+
+
 def _reduce(kind: type, graph: Importer, operator: Operator) -> None:
     x, axes = operator.inputs
     rank = len(graph.shape(x))
@@ -222,6 +259,8 @@ def _requantize(graph: Importer, operator: Operator) -> None:
 
 def _cast(graph: Importer, operator: Operator) -> None:
     x, output = operator.inputs[0], operator.outputs[0]
+    if x.scale is not None or output.scale is not None:
+        raise QjaxError("it reads or writes raw codes, which qjax understands only in a table lookup.")
     dtype = {"int64": "int32", "float16": "float32", "float64": "float32"}.get(output.dtype)
     graph.emit(Cast(dtype or working_dtype(output)), x, output=output)
 
@@ -244,6 +283,10 @@ CONVERTERS: dict[str, Converter] = {
     "BATCH_MATMUL": _batch_matmul,
     "AVERAGE_POOL_2D": partial(_pool, pooling.AveragePool),
     "MAX_POOL_2D": partial(_pool, pooling.MaxPool),
+    "RESIZE_BILINEAR": _resize,
+    "RESIZE_NEAREST_NEIGHBOR": _resize,
+    "LOCAL_RESPONSE_NORMALIZATION": _local_response_norm,
+    "LOOKUP": _lookup,
     "ARG_MAX": _arg_extreme,
     "ARG_MIN": _arg_extreme,
     "SOFTMAX": _softmax,

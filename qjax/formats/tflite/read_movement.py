@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.formats.tflite.flatbuffer import Operator, Tensor
+from qjax.formats.tflite.flatbuffer import MIRROR_MODES, Operator, Tensor
 from qjax.formats.tflite.importer import Converter, Importer, fused_clip, known
 from qjax.ops.movement import Broadcast, Gather, Pad, Reshape, Slice, Transpose
 from qjax.ops.requantize import Concat
 
-MIRROR_MODES = ("reflect", "symmetric")
 _ALL = (None, None, None)
 
 

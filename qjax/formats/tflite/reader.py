@@ -1,4 +1,4 @@
-"""Reads a `.tflite` file as a float `Model`."""
+"""Reads a `.tflite` file as a float `Model` or, if its activations are quantized, an `IntegerModel`."""
 
 import dataclasses
 from collections import defaultdict
@@ -8,19 +8,26 @@ from qjax.errors import QjaxError
 from qjax.formats.tflite import read_layers, read_movement
 from qjax.formats.tflite.flatbuffer import Subgraph, parse
 from qjax.formats.tflite.importer import Importer
+from qjax.formats.tflite.read_integer import fold_edges, integer_model, is_quantized, join_lookups
+from qjax.graph.integer import IntegerModel
 from qjax.graph.model import Model
-from qjax.passes.tidy import tidy
+from qjax.passes.free_batch import free_batch
+from qjax.passes.tidy import prune, tidy
 
 CONVERTERS = read_layers.CONVERTERS | read_movement.CONVERTERS
 _NAMES_SHOWN = 5
 
 
-def read(path: Path) -> Model:
-    """The model in a file. Weights that are stored narrower than the float kernels use are dequantized."""
+def read(path: Path) -> Model | IntegerModel:
+    """The model in a file. Narrow weights of float kernels are dequantized."""
     subgraph = parse(path)
     try:
         _check_operators(subgraph)
-        return tidy(_convert_freely(subgraph, quantized=False)[0])
+        if not is_quantized(subgraph):
+            return free_batch(tidy(_convert_freely(subgraph, quantized=False)[0]))
+        subgraph = join_lookups(fold_edges(subgraph))
+        model, importer = _convert_freely(subgraph, quantized=True)
+        return integer_model(free_batch(prune(model)), importer.sources, subgraph)
     except QjaxError as error:
         raise QjaxError(f"Cannot import {path}: {error}") from error
 

@@ -1,0 +1,137 @@
+"""From tensors and operators to the bytes of a `.tflite` file."""
+
+from typing import Any
+
+import numpy as np
+
+from qjax.errors import QjaxError, require
+from qjax.formats.tflite.flatbuffer import IDENTIFIER, Operator, Subgraph, Tensor, schema
+
+_ALIGNMENT = 16  # microcontroller kernels read weights in place
+_MAX_BYTES = 2**31 - 2**26
+
+# The operators whose table of options is not their name in camel case.
+_OPTIONS = {
+    "CONV_2D": "Conv2D",
+    "DEPTHWISE_CONV_2D": "DepthwiseConv2D",
+    "BATCH_MATMUL": "BatchMatMul",
+    "L2_NORMALIZATION": "L2Norm",
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), "Reducer"),
+}
+
+# The operator versions that introduced int8 and int16, so that an old runtime can tell what it lacks.
+_VERSIONS = {
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "CONCATENATION", "SOFTMAX", "MEAN", "RELU"), (2, 3)),
+    **dict.fromkeys(("LOGISTIC", "TANH", "PAD", "PADV2", "MIRROR_PAD", "RELU6", "BATCH_MATMUL"), (2, 3)),
+    **dict.fromkeys(("DEQUANTIZE", "REDUCE_MAX", "REDUCE_MIN"), (2, 3)),
+    **dict.fromkeys(("ADD", "MUL", "MAXIMUM", "MINIMUM", "GATHER"), (2, 4)),
+    **dict.fromkeys(("SUM", "ARG_MAX", "ARG_MIN", "STRIDED_SLICE"), (2, 2)),
+    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), (3, 3)),
+    "SUB": (2, 5),
+    "TRANSPOSE": (2, 5),
+    "CONV_2D": (3, 4),
+    "DEPTHWISE_CONV_2D": (3, 5),
+    "TRANSPOSE_CONV": (3, 3),
+    "FULLY_CONNECTED": (5, 7),
+    "LEAKY_RELU": (1, 2),
+    "GELU": (2, 2),
+    "BROADCAST_TO": (3, 3),
+}
+
+
+def tensors_of(subgraph: Subgraph) -> list[Tensor]:
+    """Every tensor once, in the order of its index in the file."""
+    used = (tensor for op in subgraph.operators for tensor in (*op.inputs, *op.outputs) if tensor is not None)
+    return list(dict.fromkeys((*subgraph.inputs, *used, *subgraph.outputs)))
+
+
+def pack(subgraph: Subgraph) -> bytes:
+    """A model with this subgraph, and a signature "serving_default" that uses the tensors' names."""
+    fb, tensors = schema(), tensors_of(subgraph)
+    if sum(tensor.data.nbytes for tensor in tensors if tensor.data is not None) > _MAX_BYTES:
+        raise QjaxError("A .tflite file holds under 2 GB of weights. Save the model as .safetensors.")
+    indices: dict[Tensor | None, int] = {None: -1, **{tensor: i for i, tensor in enumerate(tensors)}}
+    codes = list(dict.fromkeys((operator.code, _version(operator)) for operator in subgraph.operators))
+    main = fb.SubGraphT(
+        name="main",
+        tensors=[_tensor(tensor, buffer=index + 1) for index, tensor in enumerate(tensors)],
+        inputs=[indices[tensor] for tensor in subgraph.inputs],
+        outputs=[indices[tensor] for tensor in subgraph.outputs],
+        operators=[
+            _operator(operator, codes.index((operator.code, _version(operator))), indices)
+            for operator in subgraph.operators
+        ],
+    )
+    inputs, outputs = (
+        [fb.TensorMapT(name=tensor.name, tensorIndex=indices[tensor]) for tensor in dict.fromkeys(edge)]
+        for edge in (subgraph.inputs, subgraph.outputs)
+    )
+    model = fb.ModelT(
+        version=3,
+        description="qjax",
+        operatorCodes=[_operator_code(*pair) for pair in codes],
+        subgraphs=[main],
+        buffers=[_Buffer(None), *(_Buffer(tensor.data) for tensor in tensors)],
+        signatureDefs=[fb.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey="serving_default")],
+    )
+    builder = require("flatbuffers", "ai-edge-litert").Builder(1024)
+    builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
+    return bytes(builder.Output())
+
+
+class _Buffer:
+    """Stands in for the schema's own buffer, which does not align its data."""
+
+    def __init__(self, data: np.ndarray | None) -> None:
+        self.data = data
+
+    def Pack(self, builder: Any) -> int:
+        raw = None if self.data is None else np.frombuffer(self.data.tobytes(), np.uint8)
+        if raw is not None:
+            builder.Prep(_ALIGNMENT, raw.size)
+        return schema().BufferT(data=raw).Pack(builder)
+
+
+def _tensor(tensor: Tensor, buffer: int) -> Any:
+    fb = schema()
+    stored = fb.TensorT(name=tensor.name, shape=list(tensor.shape), buffer=buffer, hasRank=True)
+    stored.type = getattr(fb.TensorType, tensor.dtype.upper())
+    if tensor.free:
+        stored.shapeSignature = [
+            -1 if axis in tensor.free else size for axis, size in enumerate(tensor.shape)
+        ]
+    if tensor.scale is not None:
+        stored.quantization = fb.QuantizationParametersT(
+            scale=np.asarray(tensor.scale, np.float32),
+            zeroPoint=np.asarray(tensor.zero_point, np.int64),
+            quantizedDimension=tensor.axis if tensor.scale.size > 1 else 0,
+        )
+    return stored
+
+
+def _version(operator: Operator) -> int:
+    types = {tensor.dtype for tensor in (*operator.inputs, *operator.outputs) if tensor is not None}
+    int8, int16 = _VERSIONS.get(operator.code, (1, 1))
+    return int16 if "int16" in types else int8 if "int8" in types else 1 + (operator.code == "BROADCAST_TO")
+
+
+def _operator_code(code: str, version: int) -> Any:
+    fb = schema()
+    number = getattr(fb.BuiltinOperator, code)
+    old_number = min(number, fb.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    return fb.OperatorCodeT(deprecatedBuiltinCode=old_number, builtinCode=number, version=version)
+
+
+def _operator(operator: Operator, code_index: int, indices: dict[Tensor | None, int]) -> Any:
+    fb = schema()
+    stored = fb.OperatorT(
+        opcodeIndex=code_index,
+        inputs=[indices[tensor] for tensor in operator.inputs],
+        outputs=[indices[tensor] for tensor in operator.outputs],
+    )
+    table = _OPTIONS.get(operator.code, operator.code.title().replace("_", "")) + "Options"
+    if hasattr(fb.BuiltinOptions, table):
+        stored.builtinOptionsType = getattr(fb.BuiltinOptions, table)
+        stored.builtinOptions = getattr(fb, f"{table}T")(**operator.options)
+    return stored

@@ -1,0 +1,63 @@
+"""Runs a `.tflite` file in LiteRT's reference kernels, for `verify`."""
+
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qjax.errors import QjaxError
+from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, parse
+from qjax.formats.tflite.interpreter import invoke, open_interpreter
+
+
+class Session:
+    """A file in `BUILTIN_REF`. One whose batch is fixed runs once for each part of a larger batch."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._subgraph, self._content = path, parse(path), path.read_bytes()
+        self.name = f"LiteRT {version('ai-edge-litert')} (BUILTIN_REF)"
+        self.input_dtypes = [np.dtype(tensor.dtype) for tensor in self._subgraph.inputs]
+        self.float_nodes = [
+            f"{operator.outputs[0].name} ({operator.code})"
+            for operator in self._subgraph.operators
+            if operator.code not in ("QUANTIZE", "DEQUANTIZE")
+            and any(t is not None and "float" in t.dtype for t in (*operator.inputs, *operator.outputs))
+        ]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(self._collect(inputs, lambda _, outputs: dict(enumerate(outputs))).values())
+
+    def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """The codes of each quantized tensor that is computed."""
+        computed = {tensor.name for operator in self._subgraph.operators for tensor in operator.outputs}
+
+        def codes(interpreter: Any, outputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+            return {
+                detail["name"].removesuffix(CODES_SUFFIX): interpreter.get_tensor(detail["index"])
+                for detail in interpreter.get_tensor_details()
+                if detail["name"] in computed and detail["quantization"][0]
+            }
+
+        return self._collect(inputs, codes, keep_tensors=True)
+
+    def _collect(
+        self, inputs: Sequence[np.ndarray], select: Callable[..., dict], keep_tensors: bool = False
+    ) -> dict[Any, np.ndarray]:
+        pairs = list(zip(self._subgraph.inputs, inputs, strict=True))
+        counts = [
+            len(x) // tensor.shape[0] if tensor.shape and 0 not in tensor.free else 1 for tensor, x in pairs
+        ]
+        parts = [
+            np.split(x, count) if count > 1 else [x] * max(counts)
+            for x, count in zip(inputs, counts, strict=True)
+        ]
+        try:
+            interpreter = open_interpreter(self._content, keep_tensors)
+            results = [select(interpreter, invoke(interpreter, part)) for part in zip(*parts, strict=True)]
+        except (RuntimeError, ValueError) as error:
+            raise QjaxError(f"LiteRT cannot run {self._path}: {error}") from error
+        if len(results) == 1:
+            return results[0]
+        return {key: np.concatenate([np.atleast_1d(result[key]) for result in results]) for key in results[0]}

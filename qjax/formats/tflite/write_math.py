@@ -1,0 +1,161 @@
+"""From arithmetic, reductions, softmax and normalizations to TFLite operators."""
+
+from functools import partial
+
+import numpy as np
+
+from qjax.errors import QjaxError
+from qjax.formats.tflite.call import Call, Writer
+from qjax.formats.tflite.flatbuffer import INT32, Tensor
+from qjax.formats.tflite.read_layers import PLAIN, REDUCTIONS
+from qjax.formats.tflite.write_movement import transpose
+from qjax.ops.weighted import code_span
+
+OPERATOR_OF = {op: code for code, op in PLAIN.items()}
+
+
+def _check_sum(call: Call, terms: int, *operands: int) -> None:
+    """These kernels add in int32 whatever their type."""
+    if (
+        call.dtype != "float32"
+        and terms * np.prod([code_span(call.site.scheme(i)) for i in operands]) >= 2**31
+    ):
+        raise QjaxError(
+            f"its sum of {terms} terms can overflow LiteRT's 32 bits. Give it fewer bits with overrides."
+        )
+
+
+def _plain(call: Call) -> Tensor:
+    return call.file.add(OPERATOR_OF[call.op], call.inputs(), call.output)
+
+
+def _multiply(call: Call) -> Tensor:
+    return call.file.add("MUL", call.inputs(), call.output, **call.fuse_clip())
+
+
+def _add(call: Call) -> Tensor:
+    inputs = call.inputs()
+    if call.dtype != "float32":
+        # The runtime would not report this, but abort.
+        ratio = max(x.scale[0] for x in inputs) / call.output.scale[0]
+        if ratio >= (2**14 if call.dtype == "int16" else 2**19):
+            raise QjaxError(
+                f"its output's scale is {ratio:.0f} times finer than an input's. Widen its range."
+            )
+    return call.file.add(OPERATOR_OF[call.op], inputs, call.output, potScaleInt16=False, **call.fuse_clip())
+
+
+def _extreme(call: Call) -> Tensor:
+    """The kernel compares codes, so both inputs are brought to the output's grid first."""
+    inputs = [call.file.convert(x, call.output) for x in call.inputs()]
+    return call.file.add(OPERATOR_OF[call.op], inputs, call.output)
+
+
+def _prelu(call: Call) -> Tensor:
+    file, (x, slope) = call.file, call.inputs()
+    if call.dtype != "int16" and x.shape == call.output.shape:
+        return _plain(call)
+    # PRELU lacks 16-bit arithmetic. One of these two terms is always zero, so their sum is exact.
+    zero = file.codes_like(x, 0 if x.scale is None else x.zero_point[0])
+    above = file.convert(file.add("MAXIMUM", [x, zero], x), call.output)
+    below = file.add("MUL", [file.add("MINIMUM", [x, zero], x), slope], call.output)
+    return file.add("ADD", [above, below], call.output, potScaleInt16=False)
+
+
+def _matmul(call: Call) -> Tensor:
+    inputs = call.inputs()
+    if call.dtype == "int8":
+        _check_sum(call, inputs[0].shape[-1], 0, 1)
+    return call.file.add("BATCH_MATMUL", inputs, call.output)
+
+
+def _reduce(code: str, call: Call) -> Tensor:
+    x = call.input()
+    inputs, selects = [x, call.file.constant(call.op.axes)], code.startswith("REDUCE_")
+    if selects:
+        return call.kept(call.file.add(code, inputs, call.output.on_grid_of(x), keepDims=call.op.keepdims))
+    _check_sum(call, call.op.terms(x.shape), 0)
+    return call.file.add(code, inputs, call.output, keepDims=call.op.keepdims)
+
+
+def _arg_max(call: Call) -> Tensor:
+    file, op, x = call.file, call.op, call.input()
+    if x.dtype == "int16":  # which the kernel lacks
+        x = file.convert(x, Tensor(""))
+    axis, sizes = op.axis % len(x.shape), call.input_sizes()
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+    like = Tensor("", shape, "int32", free=tuple(free - (free > axis) for free in x.free if free != axis))
+    result = file.add(
+        "ARG_MIN" if op.minimum else "ARG_MAX", [x, file.constant(axis)], like, outputType=INT32
+    )
+    return (
+        file.reshape(result, [*sizes[:axis], 1, *sizes[axis + 1 :]], call.output) if op.keepdims else result
+    )
+
+
+def _softmax(call: Call) -> Tensor:
+    file, (x, *mask) = call.file, call.inputs()
+    if mask:
+        x = file.convert(x, Tensor(""))
+        x = file.add(
+            "SELECT_V2", [*mask, x, file.codes_like(x, np.finfo(np.float32).min)], call.output.on_grid_of(x)
+        )
+    order, axis = list(range(len(x.shape))), call.op.axis % len(x.shape)
+    order[axis], order[-1] = order[-1], order[axis]
+    x = x if order[-1] == len(order) - 1 else transpose(file, x, order)
+    if call.op.kind == "log_softmax":
+        result = file.add("LOG_SOFTMAX", [x], x)
+    elif x.scale is None:
+        result = file.add("SOFTMAX", [x], x, beta=1.0)
+    else:
+        if x.dtype == "int8" and x.scale[0] <= 2**-26:  # the runtime would abort
+            raise QjaxError(f"its input's scale, {x.scale[0]}, is too fine for LiteRT. Widen that range.")
+        scale, zero_point = (2**-8, -128) if x.dtype == "int8" else (2**-15, 0)
+        prescribed = x.replace(scale=np.float32([scale]), zero_point=np.array([zero_point]))
+        result = file.add("SOFTMAX", [x], prescribed, beta=1.0)
+    return file.convert(
+        result if order[-1] == len(order) - 1 else transpose(file, result, order), call.output
+    )
+
+
+def _normalize(call: Call) -> Tensor:
+    """Batch and instance norm, in float. The `litert` target has made batch norm a convolution before."""
+    file = call.file
+    x, gamma, beta, *statistics = (file.read(name, "float32") for name in call.node.inputs)
+    if statistics:
+        mean, variance = statistics
+        centred = file.add("SUB", [x, mean], x)
+    else:
+        axes = file.constant(range(1, len(x.shape) - 1))
+        pooled = x.replace(
+            shape=(x.shape[0], *(1,) * (len(x.shape) - 2), x.shape[-1]), free=tuple({0} & set(x.free))
+        )
+        centred = file.add("SUB", [x, file.add("MEAN", [x, axes], pooled, keepDims=True)], x)
+        variance = file.add("MEAN", [file.add("SQUARE", [centred], x), axes], pooled, keepDims=True)
+    spread = file.add("ADD", [variance, file.constant(call.op.epsilon, "float32")], variance)
+    scaled = file.add("MUL", [centred, file.add("RSQRT", [spread], variance)], x)
+    return file.convert(file.add("ADD", [file.add("MUL", [scaled, gamma], x), beta], x), call.output)
+
+
+def _local_response_norm(call: Call) -> Tensor:
+    op = call.op
+    if op.size % 2 == 0:
+        raise QjaxError(f"LiteRT normalizes over an odd number of channels, not {op.size}.")
+    options = {"radius": op.size // 2, "bias": op.bias, "alpha": op.alpha, "beta": op.beta}
+    return call.file.add("LOCAL_RESPONSE_NORMALIZATION", [call.input()], call.output, **options)
+
+
+WRITERS: dict[str, Writer] = {
+    **dict.fromkeys(("add", "subtract"), _add),
+    **dict.fromkeys(("maximum", "minimum"), _extreme),
+    **dict.fromkeys(("divide", "power", "compare"), _plain),
+    **dict.fromkeys(("softmax", "log_softmax"), _softmax),
+    **dict.fromkeys(("batch_norm", "instance_norm"), _normalize),
+    **{op.kind: partial(_reduce, code) for code, op in REDUCTIONS.items()},
+    "multiply": _multiply,
+    "prelu": _prelu,
+    "matmul": _matmul,
+    "argmax": _arg_max,
+    "local_response_norm": _local_response_norm,
+    "cast": lambda call: call.file.add("CAST", [call.input()], call.output),
+}
