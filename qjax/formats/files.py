@@ -12,6 +12,7 @@ from qjax.graph.reading import Reading
 
 # "module:function" under qjax.formats, imported on use because most formats need an optional package.
 _READERS = {
+    ".onnx": "onnx.reader:read",
     ".safetensors": "native:read",
     ".tflite": "tflite.reader:read",
 }

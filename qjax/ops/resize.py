@@ -50,7 +50,7 @@ class Resize(Op):
     Positions are float32, as in the runtimes, whose last bit decides ties: ONNX Runtime divides by
     `new / old`, and with `reciprocal` they are multiplied by `old / new`.
 
-    Nearest runs on codes as they are. Linear mixes two codes along each axis with 14-bit weights, and rescales.
+    Nearest runs on codes as they are. Linear mixes two codes per axis with 14-bit weights, and rescales.
     """
 
     kind = "resize"

@@ -1,0 +1,215 @@
+"""The values that pass between ONNX nodes, and the evaluation of those that need no data.
+
+Shape arithmetic is done in NumPy, on arrays of objects where a `Size` stands for the length of a free axis.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import onnx
+
+from qjax.errors import QjaxError
+from qjax.graph.op import Op
+from qjax.graph.size import Size, measured_tensors
+
+_TYPES = (
+    "FLOAT",
+    "FLOAT16",
+    "DOUBLE",
+    "BOOL",
+    "INT8",
+    "INT16",
+    "INT32",
+    "INT64",
+    "UINT8",
+    "UINT16",
+    "UINT32",
+)
+
+
+class Unsupported(QjaxError):
+    """A valid use of an operator that the importer does not cover."""
+
+
+def refuse_if(condition: Any, what: str) -> None:
+    if condition:
+        raise Unsupported(f"{what} is not supported")
+
+
+@dataclass(eq=False)
+class Value:
+    """An ONNX tensor. `data` is set if it is known without running; `tensor` once it is in the graph."""
+
+    name: str
+    shape: tuple[int, ...]  # on the example inputs
+    dtype: np.dtype
+    data: np.ndarray | None = None
+    tensor: str | None = None
+    view_of: tuple[Op, "Value"] | None = None  # how a constant is a rearrangement of another
+
+    @staticmethod
+    def known(data: Any, name: str = "") -> "Value":
+        array = np.asarray(data)
+        if array.dtype == object and not any(isinstance(item, Size | Scaled) for item in array.flat):
+            array = np.array(array.tolist(), None if array.size else np.int64).reshape(array.shape)
+        if array.dtype != object:
+            return Value(name, array.shape, array.dtype, array)
+        real = any(isinstance(item, Scaled) for item in array.flat)
+        return Value(name, array.shape, np.dtype(np.float32 if real else np.int64), array)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def real(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def symbolic(self) -> bool:
+        return self.data is not None and self.data.dtype == object
+
+    @property
+    def constant(self) -> bool:
+        return self.data is not None and not self.symbolic
+
+    def axis(self, axis: int, added: int = 0) -> int:
+        """An axis counted from the front, once `added` more have been inserted."""
+        if not -self.rank - added <= axis < self.rank + added:
+            raise ValueError(f"axis {axis} is out of range")
+        return axis % (self.rank + added)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A size in floating point, times an exact factor: how exporters write `floor(height * 2.0)`."""
+
+    size: Size
+    factor: Fraction = Fraction(1)
+
+    def __mul__(self, other: Any) -> "Scaled":
+        # Other factors round in float32, so that the exact product could floor differently.
+        if not isinstance(other, int | float) or Fraction(other).denominator > 256:
+            raise TypeError("inexact factor")
+        return Scaled(self.size, self.factor * Fraction(other))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> "Scaled":
+        return Scaled(self.size, self.factor / (Scaled(self.size) * other).factor)
+
+    def __floor__(self) -> "Scaled":
+        return Scaled(self.size * self.factor.numerator // self.factor.denominator)
+
+    def __ceil__(self) -> "Scaled":
+        numerator, denominator = self.factor.as_integer_ratio()
+        return Scaled((self.size * numerator + denominator - 1) // denominator)
+
+
+def dtype_of(code: int) -> np.dtype:
+    """The NumPy type for one of ONNX's."""
+    name = onnx.TensorProto.DataType.Name(code)
+    refuse_if(name not in _TYPES, f"the type {name.lower()}")
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def array_of(tensor: onnx.TensorProto) -> np.ndarray:
+    dtype_of(tensor.data_type)
+    return onnx.numpy_helper.to_array(tensor)
+
+
+def listed(value: Any, what: str, sizes: bool = False) -> list[Any]:
+    """An attribute, or the input that later opsets have in its place, as a list. It may be absent."""
+    if not isinstance(value, Value):
+        return [] if value is None else np.ravel(value).tolist()
+    refuse_if(value.data is None, f"{what} that depends on the data")
+    refuse_if(value.symbolic and not sizes, f"{what} that depends on a free axis")
+    return np.ravel(np.asarray(value.data)).tolist()
+
+
+def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def _cast(op: Any, x: np.ndarray) -> np.ndarray:
+    def cast(item: Any) -> Any:
+        if not isinstance(item, Size | Scaled):
+            return np.asarray(item).astype(op.dtype).item()
+        scaled = item if isinstance(item, Scaled) else Scaled(item)
+        if np.dtype(op.dtype).kind == "f":
+            return scaled
+        if op.dtype not in ("int32", "int64"):
+            raise TypeError("a size may not fit")
+        return scaled.size if scaled.factor == 1 else scaled.__floor__().size
+
+    return _each(cast, x) if x.dtype == object else x.astype(op.dtype)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if isinstance(a, float | Scaled) or isinstance(b, float | Scaled):
+        return a / b
+    if isinstance(a, Size) or isinstance(b, Size):
+        return a // b
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """Exporters compare shapes with -1, which no length is. Other comparisons wait for the inputs."""
+    if a == b or not any(isinstance(item, Size | Scaled) for item in (a, b)) or -1 in (a, b):
+        return bool(a == b)
+    raise TypeError("not known yet")
+
+
+def _extreme(function: Callable[..., Any]) -> Callable[..., np.ndarray]:
+    def pick(a: Any, b: Any) -> Any:
+        return Size(function.__name__, (a, b)) if Size in (type(a), type(b)) else function(a, b)
+
+    return lambda op, a, b: _each(pick, a, b)
+
+
+def _concat(op: Any, *arrays: np.ndarray) -> np.ndarray:
+    return np.concatenate([array for array in arrays if array.size] or arrays, op.axis)
+
+
+def _as_it_is(op: Op, *arrays: Any) -> Any:
+    return op.apply(*arrays)
+
+
+# In NumPy, since it keeps 64-bit integers and compiles nothing.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("add", "subtract", "multiply", "reshape", "transpose", "slice"), _as_it_is),
+    "broadcast": lambda op, x: np.broadcast_to(x, np.broadcast_shapes(x.shape, op.shape)),
+    "cast": _cast,
+    "concat": _concat,
+    "divide": lambda op, a, b: a / b if a.dtype.kind == "f" else _each(_divide, a, b),
+    "gather": lambda op, x, indices: np.take(x, indices, op.axis),
+    "where": lambda op, *arrays: np.where(*arrays),
+}
+_ON_SIZES: dict[Any, Callable[..., Any]] = {
+    "eq": lambda op, a, b: _each(_equal, a, b),
+    "maximum": _extreme(max),
+    "minimum": _extreme(min),
+    (("neg", "x"),): lambda op, x: _each(operator.mul, x, np.asarray(-1)),
+    (("floor", "x"),): lambda op, x: _each(lambda item: item.__floor__() * 1.0, x),
+    (("ceil", "x"),): lambda op, x: _each(lambda item: item.__ceil__() * 1.0, x),
+}
+
+
+def evaluate(op: Op, inputs: tuple[Value, ...]) -> Any:
+    """The op's result, or None if it has to wait for the model's inputs."""
+    if any(value.data is None for value in inputs) or any(True for _ in measured_tensors(op)):
+        return None
+    arrays = [value.data for value in inputs]
+    function = _IN_NUMPY.get(op.kind)
+    if not any(value.symbolic for value in inputs):
+        with np.errstate(all="ignore"):
+            return (function or _as_it_is)(op, *arrays)
+    function = function or _ON_SIZES.get(getattr(op, "steps", getattr(op, "function", op.kind)))
+    try:
+        return function and function(op, *arrays)
+    except TypeError:
+        return None

@@ -1,0 +1,68 @@
+"""Ops that make indices, or select single values by them."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from qjax.graph.op import FloatOp, ForwardingOp, Op
+from qjax.graph.size import Size
+from qjax.targets.target import Codes, Constants, Site
+
+
+@dataclass(frozen=True)
+class Arange(FloatOp):
+    """The int32 values of `range(start, stop, step)`, for bounds that follow the inputs' shapes."""
+
+    kind = "arange"
+
+    start: int | Size
+    stop: int | Size
+    step: int = 1
+
+    def apply(self) -> Array:
+        return jnp.asarray(range(self.start, self.stop, self.step), jnp.int32)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class CumulativeSum(FloatOp):
+    kind = "cumulative_sum"
+
+    axis: int = -1
+
+    def apply(self, x: Array) -> Array:
+        return jnp.cumsum(x, self.axis, x.dtype)
+
+
+@dataclass(frozen=True)
+class TopIndices(Op):
+    """The int32 indices of the `count` largest, or smallest, values. Equals keep their order."""
+
+    kind = "top_indices"
+
+    count: int | Size
+    axis: int = -1
+    largest: bool = True
+
+    def apply(self, x: Array) -> Array:
+        order = jnp.argsort(x, self.axis, stable=True, descending=self.largest).astype(jnp.int32)
+        return order[(*(slice(None),) * (self.axis % x.ndim), slice(self.count))]
+
+    def supports(self, site: Site) -> bool:
+        return True
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return self.apply(inputs[0].values)
+
+
+@dataclass(frozen=True)
+class GatherElements(ForwardingOp):
+    """`take_along_axis(x, indices, axis)`. Indices are treated as in `Gather`."""
+
+    kind = "gather_elements"
+
+    axis: int = 0
+
+    def apply(self, x: Array, indices: Array) -> Array:
+        indices = jnp.where(indices < 0, indices + x.shape[self.axis], indices)
+        return jnp.take_along_axis(x, indices, self.axis, mode="clip")
