@@ -12,7 +12,7 @@ from qjax.formats.jaxpr.writer import Bounds, Writer, output_shape, rule
 from qjax.ops.arithmetic import Add
 from qjax.ops.discrete import Compare
 from qjax.ops.movement import Gather
-from qjax.ops.requantize import Where
+from qjax.ops.requantize import Concat, Where
 
 
 @rule("dynamic_slice")
@@ -48,9 +48,8 @@ def _gather(w: Writer, equation: Any, x: str, indices: str) -> str | None:
         return y
     if len(moving) != 1 or lengths[axis := next(iter(moving))] != 1:
         return None
-    *grid, components = w.shapes[indices]
-    indices = w.reshape(indices, grid) if components == 1 else take_one(w, indices, len(grid), moving[axis])
-    indices = _without_wrapping(w, indices, shape[axis])
+    grid = w.shapes[indices][:-1]
+    indices = _without_wrapping(w, _component(w, indices, moving[axis]), shape[axis])
     y = w.add(Gather(axis), x, indices, shape=(*fixed[:axis], *grid, *fixed[axis + 1 :]))
     places = {other: other + (len(grid) - 1) * (other > axis) for other in range(len(shape)) if other != axis}
     return _arrange(w, equation, y, places, {j: axis + j for j in range(len(grid))})
@@ -88,11 +87,22 @@ def _gather_on_grid(
         if len(steps) == 1 and steps[0] > 0 and not jax.export.is_symbolic_dim(size):
             x = w.slice(x, {axis: (int(line[0]), int(line[-1]) + 1, int(steps[0]))}, shape)
         else:
-            x = w.add(Gather(axis), x, w.constant(line), shape=shape)
+            x = _pick(w, x, axis, line)
     if any(size != 1 and j not in followed for j, size in enumerate(grid)):
         return None
     places = {axis: axis for axis in range(len(lengths)) if axis not in followed.values()}
     return _arrange(w, equation, x, places, followed)
+
+
+def _pick(w: Writer, x: str, axis: int, indices: np.ndarray) -> str:
+    """`take(x, indices, axis)`. Nearest-neighbour upsampling by a whole factor needs no indices."""
+    before, size, after = w.shapes[x][:axis], w.shapes[x][axis], w.shapes[x][axis + 1 :]
+    shape = (*before, len(indices), *after)
+    repeats = 0 if jax.export.is_symbolic_dim(size) else len(indices) // size
+    if not repeats or not np.array_equal(indices, np.arange(size).repeat(repeats)):
+        return w.add(Gather(axis), x, w.constant(indices), shape=shape)
+    x = w.reshape(x, (*before, size, 1, *after))
+    return w.reshape(w.expand(x, (*before, size, repeats, *after)), shape)
 
 
 def _arrange(w: Writer, equation: Any, y: str, of_operand: dict[int, int], of_indices: dict[int, int]) -> str:
@@ -108,6 +118,15 @@ def _arrange(w: Writer, equation: Any, y: str, of_operand: dict[int, int], of_in
     larger = iter(axis for axis in wanted if axis is not None and w.shapes[y][axis] != 1)
     order = [axis if size == 1 else next(larger) for axis, size in enumerate(w.shapes[y])]
     return w.reshape(w.transpose(y, order), shape)
+
+
+def _component(w: Writer, indices: str, component: int) -> str:
+    """One entry of each index vector. `vmap` builds the vectors by joining their entries."""
+    *grid, length = w.shapes[indices]
+    joined = w.made_by(indices, Concat)
+    if joined and joined.op.axis == len(grid) and len(joined.inputs) == length:
+        return w.reshape(joined.inputs[component], grid)
+    return take_one(w, indices, len(grid), component)
 
 
 def _without_wrapping(w: Writer, indices: str, size: Dim) -> str:

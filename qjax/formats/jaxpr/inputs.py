@@ -68,7 +68,7 @@ def with_free_batch(specs: Specs) -> Specs:
 
 
 def with_batch(specs: Specs, size: Dim) -> Specs:
-    """The inputs with another batch size. Those have a batch whose first axis is as long as the first one's."""
+    """The inputs with another batch size. An input has a batch if it is as long as the first one."""
     batch = next((spec.shape[0] for spec in specs.values() if spec.shape), None)
     if is_symbolic_dim(batch):
         return specs

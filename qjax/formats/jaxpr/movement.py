@@ -1,11 +1,13 @@
 """Rules for primitives that rearrange values."""
 
 import itertools
+import math
 from typing import Any
 
 import jax
 import numpy as np
 
+from qjax.errors import QjaxError
 from qjax.formats.jaxpr.writer import Bounds, Writer, output_shape, rule
 from qjax.ops.movement import Pad
 from qjax.ops.requantize import Concat
@@ -24,6 +26,8 @@ def _broadcast(w: Writer, equation: Any, x: str) -> str:
 
 @rule("reshape", "squeeze")
 def _reshape(w: Writer, equation: Any, x: str) -> str:
+    if math.prod(w.shapes[x]) != math.prod(output_shape(equation)):  # JAX leaves this check to run time
+        raise QjaxError(f"A reshape from {w.shapes[x]} to {output_shape(equation)} does not fit every size.")
     if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
         x = w.transpose(x, equation.params["dimensions"])
     return w.reshape(x, output_shape(equation))

@@ -23,7 +23,7 @@ def name_nodes(model: Model) -> Model:
     graph = model.graph
     leaves = {origin.tensor: tuple(origin.leaf.split("/")) for origin in graph.origins}
     paths = _without_collection(leaves)
-    layers = {node.output: paths[w] for node in graph.live_nodes if (w := _weight(graph, node)) in paths}
+    layers = {node.output: path for node in graph.live_nodes if (path := _weight_path(graph, node, paths))}
     root = _root_scope(graph, layers)
 
     taken = {*graph.input_names, *graph.outputs, *leaves}
@@ -86,24 +86,25 @@ def _scope(node: Node) -> Path:
     return tuple(part.split(".")[0] for part in node.name.split("/")[:-1] if not _NOISE.search(part))
 
 
-def _weight(graph: Graph, node: Node) -> str | None:
-    """The stored array behind a layer's first weight or parameter."""
-    tensors = (name for i, name in enumerate(node.inputs) if node.op.role(i) in (Role.WEIGHT, Role.PARAMETER))
-    tensor = next(tensors, None)
-    while tensor in graph.producers and graph.is_constant(tensor):
-        tensor = graph.producers[tensor].inputs[0]
-    return tensor
+def _weight_path(graph: Graph, node: Node, paths: Mapping[str, Path]) -> Path | None:
+    """The path of a layer's first weight that comes from the user's pytree."""
+    for index, tensor in enumerate(node.inputs):
+        embedding = node.op.kind == "gather" and index == 0
+        if embedding or node.op.role(index) in (Role.WEIGHT, Role.PARAMETER):
+            while graph.is_constant(tensor) and (view := graph.producers.get(tensor)) and view.inputs:
+                tensor = view.inputs[0]
+            if tensor in paths:
+                return paths[tensor]
+    return None
 
 
 def _without_collection(paths: Mapping[str, Path]) -> dict[str, Path]:
-    """Drops Flax's "params", and the "0" of a model that comes in a pair with its state."""
-    numbered = {path[:2] for path in paths.values() if path[0] == "0" and len(path) > 2}
-    return {
-        name: path[1:]
-        if len(path) > 1 and (path[0] == "params" or (path[0] == "0" and len(numbered) > 1))
-        else path
-        for name, path in paths.items()
-    }
+    """Drops Flax's collections, and the "0" of a model that comes in a pair with its state."""
+    first = [path for path in paths.values() if path[0] == "0" and len(path) > 2]
+    later = {path[1:] for path in paths.values() if path[0] != "0"}
+    paired = bool(first) and later.isdisjoint(path[1:] for path in first)  # unlike a list of blocks
+    dropped = {"params", "batch_stats", *(["0"] if paired else [])}
+    return {name: path[1:] if path[0] in dropped and path[1:] else path for name, path in paths.items()}
 
 
 def _root_scope(graph: Graph, layers: Mapping[str, Path]) -> Path:

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from qjax.formats.jaxpr import dimensions
 from qjax.formats.jaxpr.calls import body_and_constants, called_jaxpr
-from qjax.formats.jaxpr.writer import Writer
+from qjax.formats.jaxpr.writer import Writer, is_floating
 from qjax.ops.opaque import Opaque
 
 
@@ -20,14 +20,18 @@ def write_opaque(w: Writer, equation: Any, *inputs: str) -> list[str]:
     """One node for each output. XLA computes the equation once."""
     names = sorted(_variables(list(equation.params.values())))
     sizes = tuple(w.variables[name] for name in names)
-    return [
-        w.add(
-            Opaque(equation.primitive.name, partial(_run_one_output, equation, index, names), sizes),
-            *inputs,
-            shape=_stored_shape(output.aval),
-        )
-        for index, output in enumerate(equation.outvars)
-    ]
+    # Constant indices stay out of the weights, which `jax.grad` needs to be floats.
+    indices = {
+        position: w.value(tensor)
+        for position, tensor in enumerate(inputs)
+        if w.is_constant(tensor) and not is_floating(equation.invars[position])
+    }
+    others = [tensor for position, tensor in enumerate(inputs) if position not in indices]
+    outputs = []
+    for index, output in enumerate(equation.outvars):
+        op = Opaque(equation.primitive.name, partial(_run_one_output, equation, index, indices, names), sizes)
+        outputs.append(w.add(op, *others, shape=_stored_shape(output.aval)))
+    return outputs
 
 
 def is_key(aval: Any) -> bool:
@@ -42,8 +46,15 @@ def _stored_shape(aval: Any) -> tuple[Any, ...]:
 
 
 def _run_one_output(
-    equation: Any, index: int, names: Sequence[str], sizes: Sequence[int], *inputs: Array
+    equation: Any,
+    index: int,
+    indices: Mapping[int, Any],
+    names: Sequence[str],
+    sizes: Sequence[int],
+    *others: Array,
 ) -> Array:
+    rest = iter(others)
+    inputs = [indices[i] if i in indices else next(rest) for i in range(len(equation.invars))]
     operands = [
         jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), variable.aval.dtype)))
         if is_key(variable.aval)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.formats.jaxpr.dimensions import Shape
+from qjax.formats.jaxpr.dimensions import Dim
 from qjax.formats.jaxpr.writer import Writer, is_floating, output_shape, rule
 from qjax.ops.arithmetic import Multiply
 from qjax.ops.conv import Conv
@@ -86,27 +86,29 @@ def _pool(w: Writer, equation: Any, x: str) -> str | None:
     fields = [
         params[field] for field in ("window_dimensions", "window_strides", "padding", "window_dilation")
     ]
-    by_axis = list(zip(*fields, strict=True))
-    idle = [axis for axis, geometry in enumerate(by_axis) if geometry[:3] == (1, 1, (0, 0))]
+    idle = [axis for axis, entries in enumerate(zip(*fields, strict=True)) if entries[:3] == (1, 1, (0, 0))]
+    if len(idle) == len(shape):
+        return x
     # Idle axes are not broadcast, so that the pooled ones by which an average is divided are a constant.
     stored = w.aligned_shape(x, len(shape))
     x = w.expand(x, [stored[axis] if axis in idle else size for axis, size in enumerate(shape)])
     pooled = [stored[axis] if axis in idle else size for axis, size in enumerate(output_shape(equation))]
 
-    spatial = list(range(len(shape)))
-    edges = [idle[0], idle[-1]] if len(idle) >= 2 and len(shape) > 2 else []
-    if edges:
-        spatial = [axis for axis in spatial if axis not in edges]
-    order = [*edges[:1], *spatial, *edges[1:]]
+    # The outermost idle axes serve as batch and channels. `vmap` leaves further ones of size 1 behind.
+    batch, channels = idle[:1], idle[1:][-1:]
+    inner = [axis for axis in range(len(shape)) if axis not in batch + channels]
+    spatial = [axis for axis in inner if axis not in idle or shape[axis] != 1]
+    order = batch + inner + channels
 
-    def as_pool_shape(shape: Shape) -> Shape:
-        return tuple(shape) if edges else (1, *shape, 1)
+    def pool_shape(sizes: Sequence[Dim]) -> list[Dim]:
+        return [
+            math.prod(sizes[axis] for axis in group) for group in (batch, *([a] for a in spatial), channels)
+        ]
 
     window, strides, padding, dilation = w.sizes([[field[axis] for axis in spatial] for field in fields])
     geometry = window, strides, padding, None if set(dilation) == {1} else dilation
     sums = equation.primitive.name == "reduce_window_sum"
-    x, result = w.transpose(x, order), tuple(pooled[axis] for axis in order)
-    op = AveragePool(*geometry, count_padding=True) if sums else MaxPool(*geometry)
-    y = w.add(op, w.reshape(x, as_pool_shape(w.shapes[x])), shape=as_pool_shape(result))
-    y = w.transpose(w.reshape(y, result), np.argsort(order).tolist())
+    op = AveragePool(*geometry, count_padding=set(padding) != {(0, 0)}) if sums else MaxPool(*geometry)
+    y = w.add(op, w.reshape(w.transpose(x, order), pool_shape(w.shapes[x])), shape=pool_shape(pooled))
+    y = w.transpose(w.reshape(y, [pooled[axis] for axis in order]), np.argsort(order).tolist())
     return w.add_broadcasting(Multiply(), y, w.constant(float(math.prod(window)))) if sums else y

@@ -26,22 +26,15 @@ from qjax.formats.jaxpr.writer import Writer
 from qjax.graph.graph import Origin
 from qjax.graph.model import Model
 from qjax.ops.movement import Identity
+from qjax.passes.free_batch import free_batch
 from qjax.passes.layout import channels_last
-from qjax.passes.recognise import name_activations, recognise
+from qjax.passes.recognise import polish, recognise
 from qjax.passes.tidy import tidy
 
 Weights = dict[str, Any]
 Flat = Callable[[list[Any], list[Any]], Any]  # the user's function, of a list of weights and a list of inputs
 
-_PASSES = (
-    pixels_as_floats,
-    split_stacked_weights,
-    recognise,
-    channels_last,
-    tidy,
-    name_activations,
-    name_nodes,
-)
+_PASSES = (pixels_as_floats, split_stacked_weights, recognise, channels_last, tidy, polish, free_batch)
 
 
 def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
@@ -67,13 +60,12 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
 
     try:
         specs = with_free_batch(fixed)
-        jaxpr, result = _make_jaxpr(flat, weights, specs)
+        model = _convert(weights, specs, *_make_jaxpr(flat, weights, specs))
     except Exception:  # the function needs to know its batch size, or fails on the examples anyway
-        specs, jaxpr, result = _with_fixed_batch(flat, weights, fixed)
-    model = _convert(jaxpr, weights, specs, result)
+        model = _convert(weights, *_with_fixed_batch(flat, weights, fixed))
     for rewrite in _PASSES:
         model = rewrite(model)
-    return model
+    return name_nodes(model)
 
 
 def _make_jaxpr(flat: Flat, weights: Weights, specs: Specs) -> tuple[Any, Any]:
@@ -116,7 +108,7 @@ def _treats_examples_apart(flat: Flat, weights: Weights, specs: Specs, single: S
     )
 
 
-def _convert(jaxpr: Any, weights: Weights, specs: Specs, result: Any) -> Model:
+def _convert(weights: Weights, specs: Specs, jaxpr: Any, result: Any) -> Model:
     variables, example_sizes = free_axes(specs)
     writer = Writer(variables)
     for name, spec in specs.items():

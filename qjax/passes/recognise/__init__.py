@@ -20,6 +20,7 @@ PATTERNS: tuple[Pattern, ...] = (
     activations.prelu,
     layers.bias_behind_views,
     layers.division_by_constant,
+    layers.needless_reshape,
 )
 
 
@@ -28,6 +29,6 @@ def recognise(model: Model) -> Model:
     return drop_identities(rewrite(drop_identities(model), PATTERNS))
 
 
-def name_activations(model: Model) -> Model:
-    """Replaces chains by the named functions that they equal. Call it after `tidy`, which forms the chains."""
-    return rewrite(model, [activations.named_activation])
+def polish(model: Model) -> Model:
+    """After `tidy`: gives chains the names of the functions that they equal, and drops leftover reshapes."""
+    return drop_identities(rewrite(model, [activations.named_activation, layers.needless_reshape]))

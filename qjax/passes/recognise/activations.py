@@ -8,6 +8,7 @@ from qjax.ops.elementwise import Elementwise
 from qjax.ops.requantize import Where
 from qjax.passes.recognise.matching import Matcher
 
+_SELECTING = {"gt", "ge", "lt", "le", "where", "max", "min", "clip"}
 # Each named function, and the steps of which a program must have one to be worth comparing with it.
 _NAMED = (
     (Elementwise.of("silu"), {"sigmoid", "exp"}),
@@ -27,11 +28,11 @@ def named_activation(m: Matcher, node: Node) -> str | None:
         return None
     functions = {step[0] for step in node.op.steps}
     candidates = [named for named, signs in _NAMED if signs & functions]
-    if functions in ({"ge", "mul", "where"}, {"gt", "mul", "where"}, {"max", "mul"}):
-        products = (step[1:] for step in node.op.steps if step[0] == "mul")
-        candidates += [
-            Elementwise.of("leaky_relu", c) for pair in products for c in pair if isinstance(c, float)
-        ]
+    constants = {operand for step in node.op.steps for operand in step if isinstance(operand, float)}
+    if constants and functions <= _SELECTING:
+        candidates.append(Elementwise.of("clip", min(constants), max(constants)))
+    elif functions - _SELECTING == {"mul"}:
+        candidates += [Elementwise.of("leaky_relu", slope) for slope in constants - {0.0}]
     found = next((named for named in candidates if node.op.matches(named)), None)
     return m.add(found, *node.inputs) if found else None
 

@@ -1,4 +1,4 @@
-"""Patterns of arithmetic with per-channel constants."""
+"""Patterns of reshapes, and of arithmetic with per-channel constants."""
 
 import numpy as np
 
@@ -9,6 +9,18 @@ from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
 from qjax.ops.movement import Reshape
 from qjax.passes.recognise.matching import Matcher
+
+
+def needless_reshape(m: Matcher, node: Node) -> str | None:
+    """A reshape of a reshape, or to the shape that its input has."""
+    if not isinstance(node.op, Reshape):
+        return None
+    x = node.inputs[0]
+    while earlier := m.made_by(x, Reshape):
+        x = earlier.inputs[0]
+    if m.shape(x) == m.shape(node.output) and node.reads == node.inputs:
+        return x
+    return m.add(node.op, x) if x != node.inputs[0] else None
 
 
 def bias_behind_views(m: Matcher, node: Node) -> str | None:
@@ -29,9 +41,7 @@ def bias_behind_views(m: Matcher, node: Node) -> str | None:
     if m.specs[bias].size != channels or m.graph.uses(pair[0]) > 1:
         return None
     channel_numbers = np.arange(channels, dtype=np.int32)
-    moved = np.broadcast_to(channel_numbers, m.shape(source))
-    for view in views:
-        moved = view.sized_op(m.specs).apply(moved)  # type: ignore[assignment]
+    moved = m.moved(np.broadcast_to(channel_numbers, m.shape(source)), views)
     if (moved != channel_numbers.reshape(m.shape(bias))).any():
         return None
     vector = bias if m.shape(bias) == (channels,) else m.add(Reshape((channels,)), bias)

@@ -48,6 +48,12 @@ class Matcher:
             tensor, views = node.inputs[0], [node, *views]
         return tensor, views
 
+    def moved(self, array: Any, views: Iterable[Node]) -> np.ndarray:
+        """An array of the example's shape, after these views."""
+        for view in views:
+            array = view.sized_op(self.specs).apply(array)
+        return array
+
     def with_constant(self, node: Node) -> tuple[str, str] | None:
         """The two inputs of a node as (activation, constant), if there is one of each."""
         a, b = sorted(node.inputs, key=self.graph.is_constant)

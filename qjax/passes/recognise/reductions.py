@@ -1,11 +1,14 @@
 """Patterns around a sum: means, average pooling and softmax."""
 
 import dataclasses
+import math
+from typing import Any
 
 import numpy as np
 
 from qjax.graph.graph import Node
 from qjax.graph.model import is_float
+from qjax.graph.op import Op
 from qjax.ops.arithmetic import Divide, Multiply, Subtract
 from qjax.ops.movement import Reshape
 from qjax.ops.pooling import AveragePool, Mean, ReduceMax, ReduceMin, Sum
@@ -27,65 +30,59 @@ def kept_axes(m: Matcher, node: Node) -> str | None:
 
 def mean(m: Matcher, node: Node) -> str | None:
     """A sum, divided by the number of its terms."""
-    x, scalings = _scalings(m, node)
-    source, views = m.behind_views(x)
-    total = m.made_by(source, Sum)
-    if not scalings or not total:
+    if (scaled := _scaled(m, node, Sum)) is None:
         return None
-    terms = total.op.terms(m.shape(total.inputs[0]))
+    total, views, factor = scaled
     # A constant that happens to equal the example's batch size is not the batch size.
     over_free_batch = 0 in total.op.axes and any(spec.shape[:1] == (None,) for spec in m.graph.inputs)
-    if over_free_batch or not _is_one(_factor(m, scalings) * terms):
+    if over_free_batch or not _is_one(factor * total.op.terms(m.shape(total.inputs[0]))):
         return None
     return m.replay(views, m.add(Mean(total.op.axes, total.op.keepdims), *total.inputs))
 
 
 def average_pool(m: Matcher, node: Node) -> str | None:
     """A window's sum (its average times its size), divided by that size or by the count of real values."""
-    x, scalings = _scalings(m, node)
-    source, views = m.behind_views(x)
-    pool = m.made_by(source, AveragePool)
-    if not scalings or not pool:
+    if (scaled := _scaled(m, node, AveragePool)) is None:
         return None
-    factor = _factor(m, scalings)
+    pool, views, factor = scaled
     if _is_one(factor):
-        return x
-    if node.reads != node.inputs or pool.reads != pool.inputs:
+        return m.replay(views, pool.output)
+    shape, op = m.shape(pool.inputs[0]), pool.sized_op(m.specs)
+    ratio = dataclasses.replace(op, count_padding=False).count(shape) / op.count(shape)
+    if not _is_one(factor * m.moved(np.broadcast_to(ratio, m.shape(pool.output)), views)):
         return None
-    unpadded, shape = dataclasses.replace(pool.op, count_padding=False), m.shape(pool.inputs[0])
-    ratio = np.broadcast_to(unpadded.count(shape) / pool.op.count(shape), m.shape(source))
-    for view in views:
-        ratio = view.sized_op(m.specs).apply(ratio)  # type: ignore[assignment]
-    return m.replay(views, m.add(unpadded, *pool.inputs)) if _is_one(factor * ratio) else None
+    return m.replay(views, m.add(dataclasses.replace(pool.op, count_padding=False), *pool.inputs))
 
 
-def _scalings(m: Matcher, node: Node) -> tuple[str, list[tuple[str, bool]]]:
-    """The tensor of which a node is a multiple, and up to two constants, each with whether it divides."""
+def _scaled(m: Matcher, node: Node, kind: type[Op]) -> tuple[Any, list[Node], np.ndarray] | None:
+    """`(source, views, factor)`, if the node is a view of a `kind` of node times one or two constants."""
     tensor = node.output
-    scalings: list[tuple[str, bool]] = []
+    views: list[Node] = []
+    scalings: list[tuple[str, float]] = []
     while (
         len(scalings) < 2
         and (step := m.made_by(tensor, Multiply, Divide))
         and (pair := m.with_constant(step))
     ):
-        divides = isinstance(step.op, Divide)
+        (x, constant), divides = pair, isinstance(step.op, Divide)
         if (
             (divides and pair != step.inputs)
-            or m.shape(pair[0]) != m.shape(tensor)
-            or not is_float(m.specs[tensor])
+            or m.shape(x) != m.shape(tensor)
+            or (views and m.shape(constant))
         ):
-            break
-        tensor = pair[0]
-        scalings.append((pair[1], divides))
-    return tensor, scalings
-
-
-def _factor(m: Matcher, scalings: list[tuple[str, bool]]) -> np.ndarray:
-    factor = np.ones(())
+            return None
+        scalings.append((constant, -1.0 if divides else 1.0))
+        tensor, earlier = m.behind_views(x)
+        views = earlier + views
+    source = m.made_by(tensor, kind)
+    if not scalings or not source or not is_float(m.specs[tensor]):
+        return None
     with np.errstate(all="ignore"):
-        for constant, divides in scalings:
-            factor = factor / m.value(constant) if divides else factor * m.value(constant)
-    return factor
+        return (
+            source,
+            views,
+            np.asarray(math.prod(m.value(c).astype(float) ** power for c, power in scalings)),
+        )
 
 
 def _is_one(factor: np.ndarray) -> bool:
