@@ -167,9 +167,9 @@ class _Walk:
         if isinstance(node.op, (*POINTWISE, *ALONG_AXIS)):
             order = self.common_order(node.inputs, rank)
             plain = order == tuple(range(rank))
-            op = node.op if isinstance(node.op, POINTWISE) else _along(node.op, order)
+            op = node.op if isinstance(node.op, POINTWISE) else along(node.op, order)
             self.emit(node, op, [self.fetch(name, None if plain else order) for name in node.inputs], order)
-        elif node.inputs and (moved := _reordered(node.op, self.view(node.inputs[0]).order, rank)):
+        elif node.inputs and (moved := reordered(node.op, self.view(node.inputs[0]).order, rank)):
             inputs = [self.view(node.inputs[0]).tensor, *map(self.fetch, node.inputs[1:])]
             self.emit(node, moved[0], inputs, moved[1])
         else:
@@ -246,7 +246,7 @@ def _picked(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
     return tuple(values[axis] for axis in order)
 
 
-def _along(op: Any, order: Order) -> Op:
+def along(op: Any, order: Order) -> Op:
     return dataclasses.replace(op, axis=order.index(op.axis % len(order)))
 
 
@@ -255,7 +255,7 @@ def _without(order: Order, axes: Sequence[int]) -> Order:
     return _places(kept, sorted(kept))
 
 
-def _reordered(op: Op, order: Order, result_rank: int) -> tuple[Op, Order] | None:
+def reordered(op: Op, order: Order, result_rank: int) -> tuple[Op, Order] | None:
     """The op for a first input that is stored in `order`, and the order of its result; if there is one."""
     rank = len(order)
     if order == tuple(range(rank)):
@@ -271,9 +271,9 @@ def _reordered(op: Op, order: Order, result_rank: int) -> tuple[Op, Order] | Non
         moved = dataclasses.replace(op, axes=tuple(sorted(_places(axes, order))))
         return moved, order if op.keepdims else _without(order, axes)
     if isinstance(op, ArgMax):
-        return _along(op, order), order if op.keepdims else _without(order, [op.axis % rank])
+        return along(op, order), order if op.keepdims else _without(order, [op.axis % rank])
     if isinstance(op, Gather):
         taken, added = op.axis % rank, result_rank - rank
         grown = (range(axis + added * (axis > taken), axis + added * (axis >= taken) + 1) for axis in order)
-        return _along(op, order), tuple(axis for axes in grown for axis in axes)
+        return along(op, order), tuple(axis for axes in grown for axis in axes)
     return None

@@ -3,9 +3,10 @@
 from qjax.errors import unknown
 from qjax.targets.generic import GENERIC
 from qjax.targets.litert import LITERT
+from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
 from qjax.targets.target import Target
 
-TARGETS = {target.name: target for target in (GENERIC, LITERT)}
+TARGETS = {target.name: target for target in (GENERIC, LITERT, ONNXRUNTIME, ONNXRUNTIME_INT8)}
 
 
 def get_target(target: str | Target) -> Target:

@@ -1,0 +1,33 @@
+"""What the writers of a runtime's file share."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.graph.integer import IntegerModel
+from qjax.targets.target import Target
+
+_EDGES = ("float", "integer")
+
+
+def has_float_edges(model: Any, path: Path, edges: str | None) -> bool:
+    """Checks what `save` was given. By default a file takes and returns what the model does."""
+    if not isinstance(model, IntegerModel):
+        raise QjaxError(
+            f"A {path.suffix} file holds the IntegerModel from qjax.lower, not a {type(model).__name__}. "
+            "Save other models as .safetensors."
+        )
+    if edges is not None and edges not in _EDGES:
+        raise unknown("edges", edges, _EDGES)
+    return model.plan.preserve_type if edges is None else edges == "float"
+
+
+def warn_of_other_target(model: IntegerModel, target: Target, runtime: str, path: Path) -> None:
+    if model.plan.target is not target:
+        warnings.warn(
+            f"This model has the arithmetic of the {model.plan.target.name} target, so the bits that {runtime} "
+            f'computes from {path} may differ. Quantize with target="{target.name}" for equal ones.',
+            QjaxWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,75 @@
+"""The `onnxruntime` target: the fused integer kernels of ONNX Runtime's CPU provider."""
+
+from qjax.schemes import Scheme
+from qjax.schemes.rounding import deterministic
+from qjax.targets.onnxruntime import forms
+from qjax.targets.onnxruntime.float32 import FloatMultiplier
+from qjax.targets.target import IntegerForm, Site, Target
+
+_WEIGHTED = ("conv", "dense")
+_THROUGH_FLOAT = ("concat", "maximum", "minimum", "prelu", "requantize", "subtract", "where")
+
+
+def _objection(site: Site) -> str | None:
+    weights = site.inputs[1] if site.op.kind in _WEIGHTED and site.constant[1] else None
+    live = [scheme for scheme, constant in zip(site.inputs, site.constant, strict=True) if not constant]
+    for scheme in filter(None, (*live, site.output)):
+        if reason := _against_activations(scheme):
+            return f"{reason}. Use activations='uint8' (or fewer bits), or None for float."
+    if not any(live):  # only constants are quantized: the runtime dequantizes them, whatever they are
+        return None
+    if weights is not None:
+        reason = _against_weights(weights, site.op.kind)
+        return reason and f"{reason}. Use weights='int8' (or fewer bits), or 'uint8/tensor'."
+    for scheme in filter(None, site.inputs):
+        if scheme.bits > 8:
+            return f"it computes {scheme.name} constants in float. Use constants='auto'."
+    return None
+
+
+def _against_activations(scheme: Scheme) -> str | None:
+    if scheme.bits > 8 or not scheme.uniform:
+        return f"it has no integer kernels for {scheme.name} activations"
+    if scheme.granularity != "tensor":
+        return f"its kernels take one scale for an activation, but {scheme.name} has several"
+    if deterministic(scheme.rounding) != "half_even" or scheme.zero_point_first:
+        return f"it rounds ties to even before it adds the zero point, unlike {scheme.name}"
+    return None
+
+
+def _against_weights(scheme: Scheme, kind: str) -> str | None:
+    if scheme.bits > 8 or not scheme.uniform or scheme.group_size:
+        return f"it has no integer kernels for {scheme.name} weights"
+    if kind == "conv" and scheme.granularity == "channel" and not scheme.symmetric:
+        return f"its convolution takes one zero point for all channels, but {scheme.name} has one for each"
+    return None
+
+
+def _target(name: str, activations: str, shifted: bool) -> Target:
+    own: dict[str, IntegerForm] = {
+        **dict.fromkeys(_THROUGH_FLOAT, forms.ThroughFloat()),
+        "add": forms.Add(shifted),
+        "average_pool": forms.AveragePool(shifted),
+        "batch_norm": forms.InFloat(),
+        "mean": forms.Mean(),
+        "multiply": forms.Multiply(shifted),
+        "pad": forms.KeptOrThroughFloat(),
+        "resize": forms.Resize(),
+        "softmax": forms.Softmax(),
+        "sum": forms.Sum(),
+    }
+    return Target(
+        name,
+        weights=Scheme.parse("int8"),
+        activations=Scheme.parse(activations),
+        rescaler=FloatMultiplier(),
+        forms=own,
+        accumulator_bits=lambda site: 32,
+        objection=_objection,
+    )
+
+
+ONNXRUNTIME = _target("onnxruntime", "uint8", shifted=True)
+
+# The same kernels on activations that stay int8, as in files from other quantizers.
+ONNXRUNTIME_INT8 = _target("onnxruntime-int8", "int8-asym", shifted=False)
