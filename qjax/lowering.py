@@ -46,6 +46,11 @@ def prove_accumulators(plan: Plan, qparams: Ranges, weights: Tensors) -> Plan:
                     f"The accumulator of {node.name!r} can reach {bound}, which takes {needed[node.name]} bits, "
                     f"but the {plan.target.name} target has {limit}. Give the layer fewer bits with overrides."
                 )
+            if needed[node.name] > (limit := plan.accumulator_limits.get(node.name, limit)):
+                raise QjaxError(
+                    f"The accumulator of {node.name!r} can reach {bound}, which takes {needed[node.name]} bits, "
+                    f"but accumulator_bits is {limit}. Raise it for this layer with overrides."
+                )
     return plan.replace(accumulator_bits=needed)
 
 

@@ -18,7 +18,7 @@ from qjax.passes.place import place
 from qjax.passes.tidy import prune
 from qjax.ranges.task import Ranges, Task
 from qjax.recipe import Recipe
-from qjax.recipe.resolve import matching, resolve
+from qjax.recipe.resolve import accumulator_limits, matching, resolve
 from qjax.targets import get_target
 from qjax.training.losses import objective
 from qjax.training.trainer import train as run_training
@@ -48,7 +48,8 @@ def quantize(
         data.keep()
 
     for method in recipe.methods:
-        task = task.replace(model=method.rewrite(task))
+        rewritten = method.rewrite(task)
+        task = task.replace(model=rewritten, plan=task.plan.replace(graph=rewritten.graph))
     sim = task.simulate(_choose_ranges(recipe, task))
     for method in recipe.methods:
         sim = method.refine(sim, task)
@@ -74,6 +75,7 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     prepared, plan = place(prepared, *resolve(recipe, prepared), target)
     exact, pinned = recipe.simulation == "exact", frozenset(recipe.input_ranges)
     plan = plan.replace(exact=exact, pinned=pinned, preserve_type=recipe.preserve_type)
+    plan = plan.replace(accumulator_limits=accumulator_limits(recipe, prepared, plan))
     return Task(prepared, plan, model, seed=seed, input_ranges=recipe.input_ranges)
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax.graph.accumulators import fit_accumulator
 from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
 from qjax.graph.plan import Plan
@@ -37,7 +38,7 @@ def derive_qparams(plan: Plan, ranges: Ranges, floats: Tensors) -> Ranges:
     """The parameters in force for every quantized tensor; differentiable in `ranges`.
 
     They are the stored ones, unless those are invalid, the target prescribes others, or a weight's scale is
-    so small that the bias would not fit its accumulator.
+    so small that the bias, or under a limit the whole sum, would not fit its accumulator.
     """
     ranges = {name: lax.stop_gradient(own) if name in plan.pinned else own for name, own in ranges.items()}
     qparams = {name: make_valid(ranges[name]) for name in plan.schemes}
@@ -52,6 +53,10 @@ def derive_qparams(plan: Plan, ranges: Ranges, floats: Tensors) -> Ranges:
         floor = op.min_weight_scale(plan.site(node), known, floats[weight].shape)
         per_tensor = ranges[weight].scale.ndim == 0
         qparams[weight] = make_valid(ranges[weight], floor.max() if per_tensor else floor)
+    for node in plan.graph.live_nodes:
+        if (bits := plan.accumulator_limits.get(node.name)) and isinstance(node.op, WeightedOp):
+            known = operands(node, qparams, floats)
+            qparams[node.inputs[1]] = fit_accumulator(node.op, plan.site(node), known, bits)
     return qparams
 
 

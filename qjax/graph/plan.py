@@ -25,6 +25,7 @@ class Plan:
         float_ops: the other nodes that touch real values, each with the reason.
         pinned: tensors whose range the user gave, so that training leaves it alone.
         accumulator_bits: the width that `lower` proved for each weighted node.
+        accumulator_limits: the width that the recipe allows a weighted node, if it sets one.
         exact: whether the simulation runs the integer forms, or the textbook float ops.
         preserve_type: whether the integer model takes and returns floats, or codes.
     """
@@ -39,6 +40,7 @@ class Plan:
     accumulator_bits: Mapping[str, int] = field(default_factory=dict)
     exact: bool = True
     preserve_type: bool = True
+    accumulator_limits: Mapping[str, int] = field(default_factory=dict)
 
     def __hash__(self) -> int:
         return self._hash

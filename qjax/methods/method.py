@@ -23,7 +23,7 @@ class Method(Options):
             METHODS[cls.name] = cls
 
     def rewrite(self, task: Task) -> Model:
-        """Before ranges are chosen: a float model that computes the same, with `task.model`'s graph."""
+        """Before ranges are chosen: a float model that computes the same. Its graph may only gain biases."""
         return task.model
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:

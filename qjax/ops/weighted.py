@@ -67,6 +67,17 @@ class Product(WeightedOp):
         steps = round_values(divide_wide(operands[2].data, input_scale * weight_scale), "half_even")
         return _stored(jnp.clip(steps, -limit, limit).astype(jnp.int64), as_words=limit >= 2**31)
 
+    def accumulator_reach(self, site: Site, operands: Sequence[Operand]) -> Array:
+        x, w = site.scheme(0), operands[1]
+        steps = _weight_steps(site, _codes(w), _group_multipliers(site, w.params))
+        # Float64 cannot wrap, and is exact up to 2^53, beyond any limit that a recipe can set.
+        steps = steps.reshape(-1, steps.shape[-1]).astype(jnp.float64)
+        positive, negative = (part(steps, 0).sum(axis=0) for part in (jnp.maximum, jnp.minimum))
+        bias = bias_integers(operands[2].data).astype(jnp.float64) if len(operands) == 3 else 0
+        below, above = (code - operands[0].params.zero_point.astype(jnp.float64) for code in (x.qmin, x.qmax))
+        highest = positive * above + negative * below + bias
+        return jnp.maximum(highest, -1 - (positive * below + negative * above + bias))
+
     def accumulator_bound(self, site: Site, operands: Sequence[Operand]) -> int:
         x, w = site.scheme(0), operands[1]
         steps = np.asarray(_weight_steps(site, _codes(w), _group_multipliers(site, w.params)), np.int64)

@@ -15,6 +15,7 @@ from qjax.ranges import Percentile
 from qjax.ranges.task import AnyRangePass, RangePass
 from qjax.recipe.presets import preset_fields
 from qjax.schemes import Scheme
+from qjax.schemes.estimators import NamedEstimator
 from qjax.targets import get_target
 from qjax.training.settings import Train
 
@@ -47,6 +48,7 @@ class Override(Options):
     activations: SchemeChoice = "auto"
     constants: SchemeChoice = "auto"
     ranges: AnyRangePass | None = None
+    accumulator_bits: int | None = Field(None, ge=8, le=48)
 
 
 class Recipe(Options):
@@ -60,6 +62,7 @@ class Recipe(Options):
         input_ranges: `{input: (lo, hi)}`. These win over any pass.
         overrides: `{glob on node or input names: {field: value}}`. Later ones win.
         edge_bits: the least width of the first and last weighted layers, their inputs, and the outputs.
+        accumulator_bits: the signed width that no dense layer's or convolution's sum may exceed on any input.
         methods: passes that change weights, in order.
         train: quantization-aware training: its options, or True for the defaults.
         target: whose arithmetic to reproduce: a name, or a `Target` of the user's own.
@@ -74,6 +77,7 @@ class Recipe(Options):
     input_ranges: dict[str, Annotated[tuple[float, float], AfterValidator(_ascending)]] = {}  # noqa: RUF012
     overrides: dict[str, Override] = {}  # noqa: RUF012
     edge_bits: int | None = Field(None, ge=2, le=16)
+    accumulator_bits: int | None = Field(None, ge=8, le=48)
     methods: tuple[AnyMethod, ...] = ()
     train: Annotated[
         Train | None, BeforeValidator(lambda on: {True: {}, False: None}[on] if isinstance(on, bool) else on)
@@ -102,7 +106,7 @@ def _plain(value: Any) -> Any:
         return value.name if named else _plain(dataclasses.asdict(value))
     if isinstance(value, Options):
         fields = _plain(value.changed_fields())
-        if isinstance(value, RangePass | Method):
+        if isinstance(value, RangePass | Method | NamedEstimator):
             return (
                 value if "name" not in vars(type(value)) else {value.name: fields} if fields else value.name
             )

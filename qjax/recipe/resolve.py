@@ -3,9 +3,11 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from qjax.errors import unknown
+from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph
 from qjax.graph.model import Model
+from qjax.graph.op import WeightedOp
+from qjax.graph.plan import Plan
 from qjax.passes.edges import edge_nodes
 from qjax.passes.place import Settings
 from qjax.recipe.recipe import Recipe
@@ -54,6 +56,32 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
 
     nodes = {node.name: settings(node.name, node.name in edge_outputs) for node in graph.live_nodes}
     return nodes, {name: settings(name, True) for name in graph.input_names}
+
+
+def accumulator_limits(recipe: Recipe, model: Model, plan: Plan) -> dict[str, int]:
+    """The limit of each layer that has an integer accumulator. `model` is the one before placement."""
+    limits = {node.name: recipe.accumulator_bits for node in plan.graph.live_nodes}
+    for pattern, override in recipe.overrides.items():
+        if "accumulator_bits" in override.model_fields_set:
+            limits |= dict.fromkeys(matching(pattern, model.graph), override.accumulator_bits)
+    layers = [
+        n for n in plan.graph.live_nodes if isinstance(n.op, WeightedOp) and n.name in plan.integer_nodes
+    ]
+    found = {node.name: bits for node in layers if (bits := limits[node.name])}
+    if any(limits.values()) and not found:
+        raise QjaxError(
+            "accumulator_bits needs a dense layer or convolution with integer weights and inputs."
+        )
+    for node in (node for node in layers if node.name in found):
+        site = plan.site(node)
+        # One product of the largest input and the smallest weight has to fit. Groups add a 15-bit multiplier.
+        least = site.scheme(0).bits + 1 + (15 if site.scheme(1).group_size else 0)
+        if found[node.name] < least:
+            raise QjaxError(
+                f"accumulator_bits={found[node.name]} would leave {node.name!r} no weights: with "
+                f"{site.scheme(0).name} inputs and {site.scheme(1).name} weights it needs at least {least}."
+            )
+    return found
 
 
 def widened(scheme: Scheme | None, bits: int | None) -> Scheme | None:

@@ -1,11 +1,13 @@
 """Straight-through estimators: the gradients that stand in for those of rounding."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from qjax.options import Options
 
 
 class Rounded(NamedTuple):
@@ -21,6 +23,15 @@ class Rounded(NamedTuple):
 
 # Returns a surrogate whose derivatives are used for the quantized value. Its own value is discarded.
 Estimator = Callable[[Rounded], Array]
+
+
+class NamedEstimator(Options):
+    """An estimator with options, which a config gives as `{name: {option: value}}`."""
+
+    name: ClassVar[str]
+
+    def __call__(self, rounded: Rounded) -> Array:
+        raise NotImplementedError
 
 
 def lsq(rounded: Rounded) -> Array:

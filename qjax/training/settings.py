@@ -4,13 +4,26 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import optax
+from jax import Array
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from qjax.errors import unknown
-from qjax.options import Options
-from qjax.schemes.estimators import Estimator, lsq
+from qjax.options import Options, choose
+from qjax.schemes.estimators import Estimator, NamedEstimator, Rounded, lsq
+from qjax.training.ewgs import EWGS
+from qjax.training.pact import PACT
 
-ESTIMATORS: dict[str, Estimator] = {"lsq": lsq}
+
+class LSQ(NamedEstimator):
+    """LSQ+, the default."""
+
+    name = "lsq"
+
+    def __call__(self, rounded: Rounded) -> Array:
+        return lsq(rounded)
+
+
+ESTIMATORS = {estimator.name: estimator for estimator in (LSQ, PACT, EWGS)}
 OPTIMIZERS: dict[str, Callable[..., Any]] = {"adam": optax.adam, "adamw": optax.adamw, "sgd": optax.sgd}
 LOSSES = ("distill", "labels")
 
@@ -33,7 +46,7 @@ class Learning(Options):
         temperature: softens a classifier's outputs when distilling.
         mixup: when distilling, the share of each batch that is blended with another example.
         optimizer: a name, or a function from a learning-rate schedule to an optax optimizer.
-        estimator: the gradient of rounding.
+        estimator: the gradient of rounding: "lsq", "pact", "ewgs", `{name: options}` or a function.
         scale_rate: the learning rate of log scales.
         zero_point_rate: that of zero points, as a fraction of the grid.
     """
@@ -44,7 +57,9 @@ class Learning(Options):
     temperature: PositiveFloat = 2.0
     mixup: float = Field(0.0, ge=0, le=1)
     optimizer: Annotated[str | Callable[..., Any], _named("optimizer", OPTIMIZERS)] = "adam"
-    estimator: Annotated[str | Callable[..., Any], _named("estimator", ESTIMATORS)] = "lsq"
+    estimator: Annotated[Estimator, BeforeValidator(lambda name: choose("estimator", name, ESTIMATORS))] = (
+        LSQ()
+    )
     scale_rate: NonNegativeFloat = 1e-2
     zero_point_rate: NonNegativeFloat = 3e-3
 
@@ -55,7 +70,11 @@ class Train(Learning):
     Attributes:
         learning_rate: that of weights, as a fraction of each tensor's root mean square. The default is 0.01
             at 4 bits or fewer, and less for wider schemes, which have less to repair.
+        dampening: the final weight of a penalty that stops weights from oscillating between two codes.
+        keep_codes: weights move with their scale, so that learning it does not undo a method's rounding.
     """
 
     steps: PositiveInt = 2000
     learning_rate: NonNegativeFloat | None = None
+    dampening: NonNegativeFloat = 0.0
+    keep_codes: bool = False

@@ -16,8 +16,9 @@ from qjax.graph.model import Model, is_float
 from qjax.graph.reading import Tensors, compute, over_batch
 from qjax.graph.simulated import SimulatedModel, simulate
 from qjax.progress import track
+from qjax.training.dampening import distance_from_codes
 from qjax.training.losses import objective
-from qjax.training.settings import ESTIMATORS, OPTIMIZERS, Learning, Train
+from qjax.training.settings import OPTIMIZERS, Learning, Train
 from qjax.training.variables import Offsets, initial_offsets, moved
 
 # Looking at the loss waits for the device, so it is not done at every step.
@@ -29,7 +30,8 @@ def train(
 ) -> SimulatedModel:
     """Learns the ranges, and with `Train` settings the weights too, through the exact simulation."""
     tensors, loss_of = objective(teacher, data, settings)
-    estimator = ESTIMATORS[settings.estimator] if isinstance(settings.estimator, str) else settings.estimator
+    move = partial(moved, keep_codes=isinstance(settings, Train) and settings.keep_codes)
+    dampening = settings.dampening if isinstance(settings, Train) else 0.0
     optimizer = _optimizer(start, settings)
     mixup = settings.mixup if settings.loss == "distill" else 0.0
 
@@ -49,8 +51,14 @@ def train(
         wanted = compute(teacher, inputs, tensors)
 
         def loss(offsets: Offsets) -> Array:
-            forward = partial(simulate, moved(start, offsets), key=rounding_key, estimator=estimator)
-            return loss_of(over_batch(start.graph, forward, inputs, tensors), wanted, labels)
+            sim = move(start, offsets)
+            forward = partial(simulate, sim, key=rounding_key, estimator=settings.estimator)
+            value = loss_of(over_batch(start.graph, forward, inputs, tensors), wanted, labels)
+            if dampening:  # it rises along a cosine, so that weights are free to move at first
+                value += (
+                    dampening * (1 - jnp.cos(jnp.pi * index / settings.steps)) / 2 * distance_from_codes(sim)
+                )
+            return value
 
         value, gradients = jax.value_and_grad(loss)(offsets)
         updates, state = optimizer.update(gradients, state, offsets)
@@ -63,9 +71,9 @@ def train(
     for index, batch in enumerate(track(batches, description, settings.steps)):
         offsets, state, value = step(offsets, state, start, teacher, batch.inputs, batch.labels, index)
         if index % _CHECK_EVERY == 0 and not np.isfinite(value):
-            _check_finite(jax.jit(moved)(start, offsets), index)
+            _check_finite(jax.jit(move)(start, offsets), index)
             raise QjaxError(f"The loss became {value} at step {index}. Check the labels, or lower the rates.")
-    trained = jax.jit(moved)(start, offsets)
+    trained = jax.jit(move)(start, offsets)
     _check_finite(trained, settings.steps)
     return trained
 

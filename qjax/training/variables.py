@@ -14,7 +14,7 @@ from jax import Array
 
 from qjax.graph.model import is_float
 from qjax.graph.simulated import SimulatedModel
-from qjax.schemes import QuantParams
+from qjax.schemes import QuantParams, scaling
 
 # "weights", "scales" and "zero_points", each by tensor name.
 Offsets = dict[str, dict[str, Array]]
@@ -49,8 +49,8 @@ def initial_offsets(sim: SimulatedModel, *, weights: bool) -> Offsets:
     }
 
 
-def moved(start: SimulatedModel, offsets: Offsets) -> SimulatedModel:
-    """The model at these offsets from `start`."""
+def moved(start: SimulatedModel, offsets: Offsets, keep_codes: bool = False) -> SimulatedModel:
+    """The model at these offsets from `start`. With `keep_codes`, a weight grows as its scale does."""
     weights = dict(start.params["weights"])
     for name, offset in offsets["weights"].items():
         rms = jnp.sqrt(jnp.square(weights[name]).mean())
@@ -60,6 +60,8 @@ def moved(start: SimulatedModel, offsets: Offsets) -> SimulatedModel:
         scheme, scale, zero_point = params.scheme, params.scale, params.zero_point
         if name in offsets["scales"]:
             scale = scale * jnp.exp(offsets["scales"][name])
+            if keep_codes and name in weights and not scheme.power_of_two:
+                weights[name] *= scaling.spread(scheme, scale / params.scale, weights[name].shape)
         if name in offsets["zero_points"]:
             zero_point = zero_point + (scheme.qmax - scheme.qmin) * offsets["zero_points"][name]
         ranges[name] = QuantParams.tree_unflatten(scheme, (scale, zero_point))

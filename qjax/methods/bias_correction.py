@@ -1,0 +1,69 @@
+"""Bias correction (Nagel et al. 2019, arXiv 1906.04721, appendix D)."""
+
+from collections.abc import Container
+
+import jax.numpy as jnp
+import numpy as np
+from pydantic import PositiveInt
+
+from qjax.graph.graph import Node, unique_name
+from qjax.graph.model import Model, infer_specs
+from qjax.graph.simulated import SimulatedModel
+from qjax.methods.method import Method
+from qjax.methods.pieces import layers
+from qjax.methods.rows import as_matrices, input_rows
+from qjax.methods.walk import Walk
+from qjax.ranges.task import Task
+
+
+class BiasCorrection(Method):
+    """Gives each channel its float mean: `bias = float bias + E[x · W] - E[quantized x · quantized W]`.
+
+    Layers are corrected in order, each behind those already corrected. A layer without a bias gains one.
+
+    Attributes:
+        samples: the most calibration examples to use.
+    """
+
+    name = "bias_correction"
+
+    samples: PositiveInt = 256
+
+    def rewrite(self, task: Task) -> Model:
+        return with_biases(task.model, {layer.name for layer in _quantized_layers(task)})
+
+    def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
+        walk = Walk(sim, task, self.samples)
+        for layer in walk.layers(_quantized_layers(task), "Correcting biases"):
+            _, weight, bias = layer.inputs
+            exact, quantized, count = 0.0, 0.0, 0
+            for x, quantized_x, _ in walk.inputs(layer):
+                exact += _output_sum(layer, np.asarray(walk.reference[weight]), x)[0]
+                total, positions = _output_sum(layer, np.asarray(walk.rounded(weight)), quantized_x)
+                quantized, count = quantized + total, count + positions
+            walk.set(layer, bias, np.asarray(walk.reference[bias]) + (exact - quantized) / count)
+        return walk.result()
+
+
+def with_biases(model: Model, names: Container[str]) -> Model:
+    """The model with a bias of zero in each of the named layers that has none."""
+    specs, params, nodes = infer_specs(model), dict(model.params), []
+    for node in model.graph.nodes:
+        if node.name in names and len(node.inputs) == 2:
+            bias = unique_name(f"{node.name}:bias", specs)
+            params[bias] = jnp.zeros(specs[node.output].shape[-1], jnp.float32)
+            node = node.replace(inputs=(*node.inputs, bias))
+        nodes.append(node)
+    return Model(model.graph.replace(nodes), params)
+
+
+def _quantized_layers(task: Task) -> list[Node]:
+    return [layer for layer in layers(task.model.graph) if any(map(task.plan.scheme, layer.inputs))]
+
+
+def _output_sum(layer: Node, weight: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, int]:
+    """Each channel's sum before the bias, and the number of its terms. Being linear, the layer runs on a sum."""
+    separate = x if x.ndim > 1 else x.reshape(-1, weight.shape[-2])
+    rows = input_rows(layer, weight.shape, separate.sum(axis=0, keepdims=True))
+    sums = rows.sum(axis=1, keepdims=True, dtype=np.float64) @ as_matrices(layer, weight)
+    return sums.reshape(-1), rows.shape[1] * len(separate)

@@ -1,0 +1,89 @@
+"""Finds the sets of tensors whose channels can be rescaled without changing what a model computes."""
+
+import math
+from dataclasses import dataclass, field
+
+from qjax.graph.graph import Node
+from qjax.graph.model import Model, Specs, infer_specs
+from qjax.methods.pieces import is_layer
+from qjax.ops.elementwise import Elementwise
+from qjax.ops.movement import Pad, Reshape, Transpose
+from qjax.ops.pooling import Reduction
+
+_CHANNELWISE = frozenset({"identity", "requantize", "max_pool", "average_pool", "add", "subtract", "maximum"})
+
+
+@dataclass
+class Link:
+    """Tensors between layers: dividing a channel in all `producers` divides it in each of them.
+
+    Channel c lies at every index of the last axis that is c modulo `channels`, as after flattening.
+    """
+
+    channels: int
+    tensors: list[str] = field(default_factory=list)
+    producers: list[Node] = field(default_factory=list)
+    between: list[Node] = field(default_factory=list)
+    consumers: list[Node] = field(default_factory=list)
+    closed: bool = True  # nothing else makes or reads these tensors
+
+
+def find_links(model: Model) -> list[Link]:
+    """Every link that can be rescaled, from a pair of layers to a whole residual stream."""
+    graph, specs = model.graph, infer_specs(model)
+    links: dict[str, Link] = {}
+    for node in graph.live_nodes:
+        read = [links[name] for name in node.inputs if name in links]
+        own_weights = all(name in model.params and graph.uses(name) == 1 for name in node.inputs[1:])
+        if is_layer(graph, node) and own_weights:
+            for link in read:
+                link.consumers.append(node)
+            link = Link(specs[node.output].shape[-1], producers=[node])
+        elif (
+            len(read) == len(node.inputs)
+            and len({link.channels for link in read}) == 1
+            and _commutes_with_scaling(node, specs)
+        ):
+            link = read[0]
+            for name in node.inputs[1:]:
+                _merge(links, link, links[name])
+            link.between.append(node)
+        else:
+            for link in read:
+                link.closed = False
+            continue
+        link.tensors.append(node.output)
+        link.closed &= node.output not in graph.outputs and _is_scale_free(node.clip)
+        links[node.output] = link
+    return list({id(link): link for link in links.values() if link.closed and link.consumers}.values())
+
+
+def _merge(links: dict[str, Link], link: Link, other: Link) -> None:
+    if other is not link:
+        link.tensors += other.tensors
+        link.producers += other.producers
+        link.between += other.between
+        link.consumers += other.consumers
+        link.closed &= other.closed
+        links |= dict.fromkeys(other.tensors, link)
+
+
+def _is_scale_free(clip: tuple[float, float] | None) -> bool:
+    """ReLU is. ReLU6 is not: its bound would have to differ by channel."""
+    return all(bound == 0 or math.isinf(bound) for bound in clip or ())
+
+
+def _commutes_with_scaling(node: Node, specs: Specs) -> bool:
+    op, shape, result = node.op, specs[node.inputs[0]].shape, specs[node.output].shape
+    if isinstance(op, Elementwise):
+        leaky = len(op.steps) == 1 and op.steps[0][0] == "leaky_relu"
+        return leaky or (op.as_clip() is not None and _is_scale_free(op.as_clip()))
+    if isinstance(op, Reduction):
+        return all(axis % len(shape) != len(shape) - 1 for axis in op.axes)
+    if isinstance(op, Reshape):
+        return bool(result) and result[-1] % shape[-1] == 0
+    if isinstance(op, Transpose):
+        return op.permutation[-1] == len(shape) - 1
+    if isinstance(op, Pad):
+        return op.keeps_params(op) and result[-1] == shape[-1]
+    return op.kind in _CHANNELWISE

@@ -1,0 +1,26 @@
+"""A short distillation of the whole network on the calibration data (Hubara et al. 2020, arXiv 2006.10518)."""
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from qjax.graph.simulated import SimulatedModel
+from qjax.methods.method import Method
+from qjax.ranges.task import Task
+from qjax.training.settings import Train
+from qjax.training.trainer import train
+
+
+class Tune(Train, Method):
+    """Learns ranges and biases after the weights have been rounded, and changes a code only under pressure.
+
+    It takes the options of `Recipe.train`, but reads the calibration data alone.
+    """
+
+    name = "tune"
+
+    steps: PositiveInt = 300
+    learning_rate: NonNegativeFloat | None = 3e-3
+    scale_rate: NonNegativeFloat = 3e-3
+    keep_codes: bool = True
+
+    def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
+        return train(sim, task.model, task.data, self, task.seed)

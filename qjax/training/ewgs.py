@@ -1,0 +1,40 @@
+"""Element-wise gradient scaling (Lee et al. 2021, arXiv 2104.00903)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from pydantic import Field
+
+from qjax.schemes.estimators import NamedEstimator, Rounded, lsq
+
+
+class EWGS(NamedEstimator):
+    """Scales the gradient g that passes through rounding by `1 + delta · sign(g) · (x/s - round(x/s))`.
+
+    A value that has far to go before its code changes is pushed harder. It is not linear in g, so it works in
+    reverse mode only.
+
+    Attributes:
+        delta: 0 is LSQ+. The rounding error is counted in steps, where the paper counts it in whole ranges.
+    """
+
+    name = "ewgs"
+
+    delta: float = Field(0.2, ge=0, le=2)
+
+    def __call__(self, rounded: Rounded) -> Array:
+        value, scale, _, scaled, steps, inside = rounded
+        # Only x/s is rounded, so the extra term reaches x and s through that quotient alone.
+        quotient = value - scaled * (scale - lax.stop_gradient(scale))
+        return lsq(rounded) + _extra(quotient, jnp.where(inside, self.delta * (scaled - steps), 0))
+
+
+@jax.custom_vjp
+def _extra(quotient: Array, error: Array) -> Array:
+    return jnp.zeros_like(quotient)
+
+
+_extra.defvjp(
+    lambda quotient, error: (jnp.zeros_like(quotient), error),
+    lambda error, gradient: (jnp.abs(gradient) * error, None),
+)
