@@ -26,8 +26,8 @@ def has_float_edges(model: Any, path: Path, edges: str | None) -> bool:
 def warn_of_other_target(model: IntegerModel, target: Target, runtime: str, path: Path) -> None:
     if model.plan.target is not target:
         warnings.warn(
-            f"This model has the arithmetic of the {model.plan.target.name} target, so the bits that {runtime} "
-            f'computes from {path} may differ. Quantize with target="{target.name}" for equal ones.',
+            f"This model has the arithmetic of the {model.plan.target.name} target, so the bits that "
+            f'{runtime} computes from {path} may differ. Quantize with target="{target.name}" for equal ones.',
             QjaxWarning,
             stacklevel=4,
         )

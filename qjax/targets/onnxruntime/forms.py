@@ -201,7 +201,7 @@ class Softmax(Scaled):
     def supports(self, site: Site) -> bool:
         return site.output is not None and len(site.inputs) == 1
 
-    def fixed_output(self, scheme: Scheme) -> tuple[float, int]:
+    def fixed_output(self, op: Any, scheme: Scheme) -> tuple[float, int]:
         """The kernel truncates `1 / sy`, and overflows if that is large, so the range is always 0 to 1."""
         zero_point = scaling.centre(scheme) if scheme.symmetric else scheme.qmin
         return 2.0 ** -math.ceil(math.log2(scheme.qmax - zero_point + 1)), zero_point
