@@ -192,7 +192,7 @@ def reduction(
     name, keep = g.node.op_type.removeprefix("Reduce"), bool(keepdims)
     every = () if noop_with_empty_axes else range(x.rank)
     over = tuple(sorted(x.axis(axis) for axis in listed(axes, "an axis") or every))
-    refuse_if(0 in x.shape and x.data is not None, "an empty tensor")
+    refuse_if(0 in x.shape and all(isinstance(size, int) for size in g.sizes(x)), "an empty tensor")
     if name == "Prod":
         refuse_if(x.data is None, "a product of data")
         return Value.known(np.prod(np.asarray(x.data), over, keepdims=keep))

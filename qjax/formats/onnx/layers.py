@@ -40,6 +40,10 @@ def _scaled(g: Context, x: Value, factor: float) -> Value:
     return x if factor == 1 else g.add(Multiply(), x, Value.known(np.float32(factor)))
 
 
+def _swapped(g: Context, x: Value) -> Value:
+    return g.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
 @converts("Gemm")
 def gemm(
     g: Context,
@@ -52,7 +56,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    a, b = (g.transpose(x, (1, 0)) if flag else x for x, flag in ((a, transA), (b, transB)))
+    a, b = (_swapped(g, x) if flag else x for x, flag in ((a, transA), (b, transB)))
     product = matmul(g, a, _scaled(g, b, alpha)) if b.constant else _scaled(g, matmul(g, a, b), alpha)
     return product if c is None or beta == 0 else g.add(Add(), product, _scaled(g, c, beta))
 
@@ -203,6 +207,8 @@ def pool(
     geometry = (tuple(kernel_shape), _per_axis(x, strides), padding, gaps, bool(ceil_mode))
     if g.node.op_type == "MaxPool":
         return g.channels_last(MaxPool(*geometry), x)
+    # ONNX's tests and ONNX Runtime differ here.
+    refuse_if(gaps and ceil_mode and count_include_pad, "dilation with ceil_mode and count_include_pad")
     return g.channels_last(AveragePool(*geometry, count_padding=bool(count_include_pad)), floats(x))
 
 

@@ -179,7 +179,7 @@ def gather_elements(g: Context, x: Value, indices: Value, *, axis: int = 0) -> V
 def pad(
     g: Context, x: Value, pads: Any, value: Any = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
-    """Negative widths crop, before the rest is padded."""
+    """Negative widths crop: after a constant is added, but before values are mirrored or repeated."""
     refuse_if(mode not in ("constant", "reflect", "edge", "wrap"), f"the mode {mode!r}")
     amounts, chosen = listed(pads, "a width", sizes=True), listed(axes, "an axis") or range(x.rank)
     widths: list[Any] = [(0, 0)] * x.rank
@@ -188,10 +188,15 @@ def pad(
         widths[axis] = tuple(Size("max", (n, 0)) if isinstance(n, Size) else max(n, 0) for n in pair)
         if any(isinstance(n, Size) or n < 0 for n in pair):
             before, after = (width - n for width, n in zip(widths[axis], pair, strict=True))
-            crops[x.axis(axis)] = (before, g.sizes(x)[axis] - after, 1)
-    x = _sliced(g, x, crops) if crops else x
+            crops[x.axis(axis)] = (
+                before,
+                g.sizes(x)[axis] - after + sum(widths[axis]) * (mode == "constant"),
+                1,
+            )
+    x = _sliced(g, x, crops) if crops and mode != "constant" else x
     (fill,) = listed(value, "a fill value") or [0]
-    return g.add(Pad(tuple(widths), mode, float(fill)), x) if set(widths) != {(0, 0)} else x
+    x = g.add(Pad(tuple(widths), mode, float(fill)), x) if set(widths) != {(0, 0)} else x
+    return _sliced(g, x, crops) if crops and mode == "constant" else x
 
 
 @converts("Trilu")

@@ -102,7 +102,7 @@ def _free_axes(graph: onnx.GraphProto) -> dict[tuple[str, int], bool]:
         (info.name, axis): dim.dim_param
         for info in _inputs(graph)
         for axis, dim in enumerate(info.type.tensor_type.shape.dim)
-        if dim.dim_value <= 0
+        if not dim.HasField("dim_value") or dim.dim_value < 0
     }
     batch = {symbol for (_, axis), symbol in free.items() if axis == 0 and symbol.isidentifier()}
     return {place: place[1] == 0 or symbol in batch for place, symbol in free.items()}
@@ -196,8 +196,8 @@ class _Conversion:
             )
             return
         converter = self.operators[_operator(node)]
-        for name in attributes.keys() - inspect.signature(converter).parameters:
-            refuse_if(True, f"the attribute {name!r}")
+        for name in attributes:
+            refuse_if(name not in inspect.signature(converter).parameters, f"the attribute {name!r}")
         context.node, context.name = node, self.short_name(node)
         first = len(context.builder.nodes)
         results = converter(context, *inputs, **attributes)
