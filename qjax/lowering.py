@@ -22,36 +22,44 @@ def lower(sim: SimulatedModel) -> IntegerModel:
         raise QjaxError(f"lower takes the SimulatedModel from qjax.quantize, not {type(sim).__name__}.")
     check_finite(sim.params["weights"], "Weight")
     check_finite(sim.params["ranges"], "The range of")
-    qparams, weights = _encode(sim)
+    qparams, weights = encode_weights(sim)
     return assemble(prove_accumulators(sim.plan, qparams, weights), qparams, weights)
 
 
 @jax.jit
-def _encode(sim: SimulatedModel) -> tuple[Ranges, Tensors]:
+def encode_weights(sim: SimulatedModel) -> tuple[Ranges, Tensors]:
+    """The parameters in force, and each constant as the integer model holds it."""
     floats, qparams = resolve(sim)
     return qparams, derive.encode_constants(sim.plan, qparams, floats, keys={})
 
 
-def prove_accumulators(plan: Plan, qparams: Ranges, weights: Tensors) -> Plan:
-    """The plan with the bits that each layer's accumulator needs on its worst input, given these weights."""
-    needed = {}
+def accumulator_bounds(plan: Plan, qparams: Ranges, weights: Tensors) -> dict[str, tuple[int, int]]:
+    """By weighted node, what its accumulator reaches on the worst input, and the bits that this takes."""
+    bounds = {}
     for node in plan.graph.live_nodes:
         if node.name in plan.integer_nodes and isinstance(node.op, WeightedOp):
-            site = plan.site(node)
             with jax.enable_x64(True):
-                bound = node.op.accumulator_bound(site, derive.operands(node, qparams, weights))
-            needed[node.name] = bound.bit_length() + 1
-            if needed[node.name] > (limit := plan.target.accumulator_bits(site)):
-                raise QjaxError(
-                    f"The accumulator of {node.name!r} can reach {bound}, which takes {needed[node.name]} bits, "
-                    f"but the {plan.target.name} target has {limit}. Give the layer fewer bits with overrides."
-                )
-            if needed[node.name] > (limit := plan.accumulator_limits.get(node.name, limit)):
-                raise QjaxError(
-                    f"The accumulator of {node.name!r} can reach {bound}, which takes {needed[node.name]} bits, "
-                    f"but accumulator_bits is {limit}. Raise it for this layer with overrides."
-                )
-    return plan.replace(accumulator_bits=needed)
+                bound = node.op.accumulator_bound(plan.site(node), derive.operands(node, qparams, weights))
+            bounds[node.name] = bound, bound.bit_length() + 1
+    return bounds
+
+
+def prove_accumulators(plan: Plan, qparams: Ranges, weights: Tensors) -> Plan:
+    """The plan with the bits that each layer's accumulator needs, given these weights."""
+    bounds = accumulator_bounds(plan, qparams, weights)
+    for node in (node for node in plan.graph.live_nodes if node.name in bounds):
+        bound, bits = bounds[node.name]
+        overflow = f"The accumulator of {node.name!r} can reach {bound}, which takes {bits} bits"
+        if bits > (limit := plan.target.accumulator_bits(plan.site(node))):
+            raise QjaxError(
+                f"{overflow}, but the {plan.target.name} target has {limit}. "
+                "Give the layer fewer bits with overrides."
+            )
+        if bits > (limit := plan.accumulator_limits.get(node.name, limit)):
+            raise QjaxError(
+                f"{overflow}, but accumulator_bits is {limit}. Raise it for this layer with overrides."
+            )
+    return plan.replace(accumulator_bits={name: bits for name, (_, bits) in bounds.items()})
 
 
 def check_finite(tensors: Mapping[str, Any], what: str) -> None:

@@ -4,13 +4,13 @@ import warnings
 from typing import Any
 
 import jax
-import numpy as np
 
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.batches import Batches
 from qjax.graph.model import Model
 from qjax.graph.simulated import SimulatedModel
 from qjax.lowering import check_finite
+from qjax.passes.cautions import cautions
 from qjax.passes.fold import fold_batch_norm
 from qjax.passes.fuse import fuse_activations
 from qjax.passes.legalize import legalize
@@ -55,7 +55,7 @@ def quantize(
         sim = method.refine(sim, task)
     if recipe.train is not None and training is not None:
         sim = run_training(sim, task.model, training, recipe.train, seed)
-    return _finish(sim, seed)
+    return _finish(sim, task.model, seed)
 
 
 def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
@@ -99,31 +99,15 @@ def _choose_ranges(recipe: Recipe, task: Task) -> Ranges:
     return ranges
 
 
-def _finish(sim: SimulatedModel, seed: int) -> SimulatedModel:
-    """Stores the ranges that are in force, draws stochastic weights once, and warns of lost channels."""
+def _finish(sim: SimulatedModel, original: Model, seed: int) -> SimulatedModel:
+    """Stores the ranges that are in force, draws stochastic weights once, and warns of what looks lost."""
     qparams, weights = sim.qparams, dict(sim.params["weights"])
+    for message in cautions(sim, qparams):
+        warnings.warn(message, QjaxWarning, stacklevel=3)
     for index, (name, weight) in enumerate(sorted(weights.items())):
-        if name not in qparams:
-            continue
-        if qparams[name].scheme.rounding == "stochastic":
+        if name in qparams and qparams[name].scheme.rounding == "stochastic":
             weights[name] = qparams[name].fake_quantize(
                 weight, jax.random.fold_in(jax.random.key(seed), index)
             )
-        if qparams[name].scale.ndim == 0 and weight.ndim >= 2:
-            _warn_of_flattened_channels(sim, name, np.asarray(weight), float(qparams[name].scale))
-    return sim.replace(
-        params={"weights": weights, "ranges": {name: qparams[name] for name in sim.plan.schemes}}
-    )
-
-
-def _warn_of_flattened_channels(sim: SimulatedModel, name: str, weight: np.ndarray, scale: float) -> None:
-    reach = np.abs(weight).reshape(-1, weight.shape[-1]).max(axis=0)
-    lost = np.flatnonzero((reach < scale / 2) & (reach > 1e-5 * reach.max()))
-    layer = sim.graph.consumers(name)[0]
-    if lost.size and layer.op.kind in ("dense", "conv"):
-        warnings.warn(
-            f"The per-tensor scale of {layer.name!r} flattens the weights of channel {lost[:8].tolist()} to zero "
-            f"({lost.size} of {reach.size}). Use per-channel weights, or the method 'equalize'.",
-            QjaxWarning,
-            stacklevel=4,
-        )
+    params = {"weights": weights, "ranges": {name: qparams[name] for name in sim.plan.schemes}}
+    return SimulatedModel(sim.plan, params, original.params)

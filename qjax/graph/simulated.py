@@ -26,11 +26,16 @@ class SimulatedModel(Reading):
     """A quantized network that can be trained.
 
     `params` is `{"weights": {tensor: float array}, "ranges": {tensor: QuantParams}}`.
+    `original_weights` are the float weights before any rounding method or training, which `diagnose` compares
+    with. They are no part of the pytree, nor of a saved file.
     """
 
-    def __init__(self, plan: Plan, params: Mapping[str, Any]) -> None:
+    def __init__(
+        self, plan: Plan, params: Mapping[str, Any], original_weights: Tensors | None = None
+    ) -> None:
         self.plan = plan
         self.params = dict(params)
+        self.original_weights = original_weights
 
     @property
     def graph(self) -> Graph:
@@ -55,7 +60,7 @@ class SimulatedModel(Reading):
         """The same plan with other weights and ranges."""
         if jax.tree.structure(dict(params)) != jax.tree.structure(self.params):
             raise QjaxError("params must have the structure of sim.params: {'weights': ..., 'ranges': ...}.")
-        return SimulatedModel(self.plan, params)
+        return SimulatedModel(self.plan, params, self.original_weights)
 
     def __repr__(self) -> str:
         counts = f"{len(self.graph.live_nodes)} nodes, {len(self.plan.schemes)} quantizers"
