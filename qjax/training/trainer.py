@@ -20,6 +20,7 @@ from qjax.training.dampening import distance_from_codes
 from qjax.training.losses import objective
 from qjax.training.settings import OPTIMIZERS, Learning, Train
 from qjax.training.variables import Offsets, initial_offsets, moved
+from qjax.training.watch import show
 
 # Looking at the loss waits for the device, so it is not done at every step.
 _CHECK_EVERY = 25
@@ -69,10 +70,12 @@ def train(
     batches = itertools.islice(data.shuffled(settings.batch_size, seed), settings.steps)
     description = "Training" if isinstance(settings, Train) else "Learning ranges"
     for index, batch in enumerate(track(batches, description, settings.steps)):
+        show(start, offsets, index, settings.steps)
         offsets, state, value = step(offsets, state, start, teacher, batch.inputs, batch.labels, index)
         if index % _CHECK_EVERY == 0 and not np.isfinite(value):
             _check_finite(jax.jit(move)(start, offsets), index)
             raise QjaxError(f"The loss became {value} at step {index}. Check the labels, or lower the rates.")
+    show(start, offsets, settings.steps, settings.steps)
     trained = jax.jit(move)(start, offsets)
     _check_finite(trained, settings.steps)
     return trained
