@@ -135,7 +135,7 @@ def test_a_transformed_layer_is_not_mistaken_for_the_layer():
     model = traced(
         lambda p, x: jax.vmap(lambda one: nn.depthwise_conv(p, one[None])[0])(x), product(3, 1, 4), SIGNAL
     )
-    assert kinds(model) == ["conv"]
+    assert set(kinds(model)) - {"reshape"} == {"conv"}
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def with_free_batch(specs: Specs) -> Specs:
 
 def with_batch(specs: Specs, size: Dim) -> Specs:
     """The inputs with another batch size. An input has a batch if it is as long as the first one."""
-    batch = next((spec.shape[0] for spec in specs.values() if spec.shape), None)
+    batch = next((spec.shape[0] for spec in specs.values() if spec.shape), 0)
     if is_symbolic_dim(batch):
         return specs
     return {
@@ -114,7 +114,8 @@ def _example_size(variable: Dim, candidates: Sequence[int], factor: int) -> int:
 def pixels_as_floats(model: Model) -> Model:
     """Makes a float input of each uint8 input that is only moved around and then cast to float."""
     graph = model.graph
-    inputs, casts = [], set()
+    inputs = []
+    casts: set[str] = set()
     for spec in graph.inputs:
         found = _casts_to_float(model, spec.name) if spec.dtype == "uint8" else None
         inputs.append(dataclasses.replace(spec, dtype="float32") if found else spec)

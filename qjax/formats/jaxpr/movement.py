@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.formats.jaxpr.dimensions import Shape
 from qjax.formats.jaxpr.writer import Bounds, Writer, output_shape, rule
 from qjax.ops.movement import Pad
 from qjax.ops.requantize import Concat
@@ -18,10 +19,12 @@ def _broadcast(w: Writer, equation: Any, x: str) -> str:
     """Only places the axes. Values are repeated once an op needs that, which arithmetic does not."""
     axes = equation.params["broadcast_dimensions"]
     sizes = dict(zip(axes, w.aligned_shape(x, len(axes)), strict=True))
-    shape = [sizes.get(axis, 1) for axis in range(len(output_shape(equation)))]
-    if tuple(shape) == w.aligned_shape(x, len(shape)) and w.is_constant(x):
-        return x
-    return w.reshape(x, shape)
+    return _placed(w, x, tuple(sizes.get(axis, 1) for axis in range(len(output_shape(equation)))))
+
+
+def _placed(w: Writer, x: str, shape: Shape) -> str:
+    """A reshape, unless it only gives a constant the leading axes that broadcasting would."""
+    return x if w.is_constant(x) and shape == w.aligned_shape(x, len(shape)) else w.reshape(x, shape)
 
 
 @rule("reshape", "squeeze")
@@ -30,7 +33,7 @@ def _reshape(w: Writer, equation: Any, x: str) -> str:
         raise QjaxError(f"A reshape from {w.shapes[x]} to {output_shape(equation)} does not fit every size.")
     if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
         x = w.transpose(x, equation.params["dimensions"])
-    return w.reshape(x, output_shape(equation))
+    return _placed(w, x, output_shape(equation))
 
 
 @rule("transpose", broadcasting=True)

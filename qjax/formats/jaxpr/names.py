@@ -13,7 +13,7 @@ from qjax.ops.opaque import Opaque
 
 Path = tuple[str, ...]
 
-_CLIPS = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6"}
+_CLIPS: dict[tuple[float, float] | None, str] = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6"}
 # Scopes that name no module of the user's: transformations, einsum's formula, Equinox's class names.
 _NOISE = re.compile(r"[()]|->|^eqx\.")
 
@@ -77,7 +77,7 @@ def _wanted(node: Node, scope: Path, weight: Path | None) -> str:
 def _label(node: Node) -> str:
     op = node.op
     if isinstance(op, Elementwise) and len(op.steps) == 1:
-        return _CLIPS.get(op.as_clip(), op.steps[0][0])  # type: ignore[arg-type]
+        return _CLIPS.get(op.as_clip()) or op.steps[0][0]
     return op.primitive if isinstance(op, Opaque) else op.kind
 
 

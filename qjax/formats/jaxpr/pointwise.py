@@ -56,6 +56,11 @@ def _logical(w: Writer, equation: Any, *inputs: str) -> str | None:
     return w.add_broadcasting(Elementwise.of(name) if name == "not" else Compare(name), *inputs)
 
 
+@rule("is_finite", broadcasting=True)
+def _is_finite(w: Writer, equation: Any, x: str) -> str:
+    return w.add_broadcasting(Elementwise((("abs", "x"), ("lt", "t0", math.inf))), x)
+
+
 @rule("integer_pow", broadcasting=True)
 def _integer_pow(w: Writer, equation: Any, x: str) -> str:
     return w.add_broadcasting(Elementwise.of("pow", equation.params["y"]), x)
@@ -89,6 +94,8 @@ def _divide(w: Writer, equation: Any, a: str, b: str) -> str | None:
 def _select(w: Writer, equation: Any, which: str, *cases: str) -> str | None:
     if equation.invars[0].aval.dtype != bool or len(cases) != 2:
         return None
+    if w.is_constant(which) and not w.shapes[which]:
+        return cases[int(w.value(which))]
     return w.add_broadcasting(Where(), which, cases[1], cases[0])
 
 

@@ -55,8 +55,10 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
 
     def flat(arrays: list[Any], inputs: list[Any]) -> Any:
         traced = dict(zip(positions.values(), arrays, strict=True))
-        rebuilt = tree.unflatten([traced.get(position, leaf) for position, leaf in enumerate(leaves)])
-        return fn(rebuilt, *jax.tree.structure(examples).unflatten(inputs))
+        rebuilt = jax.tree.unflatten(
+            tree, [traced.get(position, leaf) for position, leaf in enumerate(leaves)]
+        )
+        return fn(rebuilt, *jax.tree.unflatten(jax.tree.structure(examples), inputs))
 
     try:
         specs = with_free_batch(fixed)

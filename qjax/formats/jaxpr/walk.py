@@ -35,11 +35,10 @@ class Walker:
         def read(atom: Any) -> str:
             if not isinstance(atom, Literal):
                 return tensors[atom]
-            return (
-                self._constant(atom.val)
-                if atom.aval.ndim
-                else self.w.constant(np.asarray(atom.val, atom.aval.dtype))
-            )
+            aval: Any = atom.aval
+            if aval.ndim:
+                return self._constant(atom.val)
+            return self.w.constant(np.asarray(atom.val, aval.dtype))
 
         outer = self.w.scope
         for equation in body.eqns:

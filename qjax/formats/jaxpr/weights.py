@@ -1,6 +1,5 @@
 """The way from the user's pytree to named weights, and back."""
 
-import math
 import warnings
 from collections import defaultdict
 from typing import Any
@@ -38,7 +37,7 @@ def split_stacked_weights(model: Model) -> Model:
             continue
         array, reads = np.asarray(whole), np.zeros(whole.shape, np.int32)
         for node in readers:
-            node.op.apply(reads)[...] += 1  # type: ignore[index]
+            node.op.apply(reads)[...] += 1
         if reads.max() > 1:  # overlapping parts would no longer be tied
             continue
         for index, node in enumerate(readers):
@@ -60,7 +59,7 @@ def read_back(model: Model | SimulatedModel, params: Any) -> Any:
     if not isinstance(model, Model | SimulatedModel):
         raise QjaxError(f"read_back takes a Model or a SimulatedModel, but got a {type(model).__name__}.")
     weights = model.params["weights"] if isinstance(model, SimulatedModel) else model.params
-    leaves, tree = jax.tree.flatten(params)
+    leaves = jax.tree.leaves(params)
     positions = weight_positions(params)
     by_leaf = defaultdict(list)
     for origin in model.graph.origins:
@@ -70,26 +69,29 @@ def read_back(model: Model | SimulatedModel, params: Any) -> Any:
             )
         if origin.tensor in weights:
             by_leaf[origin.leaf].append(origin)
-    for name, origins in by_leaf.items():
-        leaves[positions[name]] = _restore(leaves[positions[name]], origins, weights)
-    if missing := [name for name in positions if name not in by_leaf]:
-        warnings.warn(
-            f"These arrays were folded away or are unused, and come back as given: {', '.join(missing)}.",
-            QjaxWarning,
-            stacklevel=2,
-        )
-    return tree.unflatten(leaves)
+    missing = []
+    for name, position in positions.items():
+        leaves[position], complete = _restore(leaves[position], by_leaf[name], weights)
+        missing += [] if complete else [name]
+    if missing:
+        message = f"Values that were folded away or are unused come back as given: {', '.join(missing)}."
+        warnings.warn(message, QjaxWarning, stacklevel=2)
+    return jax.tree.unflatten(jax.tree.structure(params), leaves)
 
 
-def _restore(leaf: Any, origins: list[Origin], weights: Any) -> Any:
-    """Sends each value's position through the views that its weight took, to see where it belongs."""
-    values = np.array(leaf, order="C")
+def _restore(leaf: Any, origins: list[Origin], weights: Any) -> tuple[Any, bool]:
+    """The leaf with its weights' values, and whether they fill it.
+
+    Each value's position goes through the views that its weight took, which shows where it belongs.
+    """
+    values, filled = np.array(leaf, order="C"), 0
     for origin in origins:
         expected = origin.views[0][1] if origin.views else weights[origin.tensor].shape
         if values.shape != tuple(expected):
             raise QjaxError(f"{origin.leaf!r} has the shape {values.shape}, but was traced with {expected}.")
-        positions: Any = np.arange(math.prod(expected)).reshape(expected)
+        positions: Any = np.arange(values.size).reshape(expected)
         for op, _ in origin.views:
             positions = op.apply(positions)
         values.reshape(-1)[positions] = np.asarray(weights[origin.tensor]).astype(values.dtype)
-    return values if isinstance(leaf, np.ndarray) else jnp.asarray(values)
+        filled += positions.size
+    return values if isinstance(leaf, np.ndarray) else jnp.asarray(values), filled == values.size

@@ -15,6 +15,7 @@ PATTERNS: tuple[Pattern, ...] = (
     reductions.mean,
     reductions.softmax,
     reductions.log_softmax,
+    reductions.less_logsumexp,
     normalisation.batch_norm,
     activations.clip,
     activations.prelu,

@@ -15,9 +15,7 @@ def needless_reshape(m: Matcher, node: Node) -> str | None:
     """A reshape of a reshape, or to the shape that its input has."""
     if not isinstance(node.op, Reshape):
         return None
-    x = node.inputs[0]
-    while earlier := m.made_by(x, Reshape):
-        x = earlier.inputs[0]
+    x = m.behind_reshapes(node.inputs[0])
     if m.shape(x) == m.shape(node.output) and node.reads == node.inputs:
         return x
     return m.add(node.op, x) if x != node.inputs[0] else None

@@ -48,6 +48,11 @@ class Matcher:
             tensor, views = node.inputs[0], [node, *views]
         return tensor, views
 
+    def behind_reshapes(self, tensor: str) -> str:
+        while node := self.made_by(tensor, Reshape):
+            tensor = node.inputs[0]
+        return tensor
+
     def moved(self, array: Any, views: Iterable[Node]) -> np.ndarray:
         """An array of the example's shape, after these views."""
         for view in views:

@@ -9,7 +9,7 @@ import numpy as np
 from qjax.graph.graph import Node
 from qjax.graph.model import is_float
 from qjax.graph.op import Op
-from qjax.ops.arithmetic import Divide, Multiply, Subtract
+from qjax.ops.arithmetic import Add, Divide, Multiply, Subtract
 from qjax.ops.movement import Reshape
 from qjax.ops.pooling import AveragePool, Mean, ReduceMax, ReduceMin, Sum
 from qjax.ops.softmax import LogSoftmax, Softmax
@@ -104,6 +104,27 @@ def log_softmax(m: Matcher, node: Node) -> str | None:
     if found is None or node.inputs[0] != found[0]:
         return None
     return m.add(LogSoftmax(found[1]), _unshifted(m, *found))
+
+
+def less_logsumexp(m: Matcher, node: Node) -> str | None:
+    """`x - (log(sum(exp(x - shift))) + shift)`, as `jax.nn.logsumexp` spells it, is a log softmax too."""
+    outer = m.made_by(m.behind_reshapes(node.inputs[1]), Add) if isinstance(node.op, Subtract) else None
+    if not outer or not (argument := m.argument_of(outer.inputs[0], "log")):
+        return None
+    total = m.made_by(m.argument_of(argument, "abs") or argument, Sum)
+    shifted = m.argument_of(total.inputs[0], "exp") if total and len(total.op.axes) == 1 else None
+    inner = m.made_by(shifted, Subtract) if shifted else None
+    x = node.inputs[0]
+    if (
+        not inner
+        or inner.inputs[0] != x
+        or m.behind_reshapes(inner.inputs[1]) != m.behind_reshapes(outer.inputs[1])
+    ):
+        return None
+    axis = total.op.axes[0] % len(m.shape(x))
+    kept = (*m.shape(x)[:axis], 1, *m.shape(x)[axis + 1 :])
+    fits = m.shape(node.inputs[1]) == m.shape(inner.inputs[1]) == kept
+    return m.add(LogSoftmax(axis), x) if fits else None
 
 
 def _sum_of_exponentials(m: Matcher, tensor: str) -> tuple[str, int] | None:

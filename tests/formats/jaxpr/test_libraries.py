@@ -193,6 +193,17 @@ def test_linen_attention_has_four_dense_layers_with_biases():
     ]
 
 
+def test_linen_recurrent_layer_lowers_with_each_weight_stored_once():
+    rnn, x = linen.RNN(linen.SimpleCell(3)), normal(4, 2, 4)
+    variables = random_variables(rnn, x)
+    model = traced(rnn.apply, variables, x)
+    jax.tree.map(np.testing.assert_array_equal, qjax.read_back(model, variables), variables)
+    sim = qjax.quantize(model, qjax.Recipe(ranges="minmax"), x)
+    integer = qjax.lower(sim)
+    assert not integer.float_ops
+    np.testing.assert_allclose(integer(x), model(x), atol=0.05)
+
+
 def test_equinox_mlp_with_functions_among_its_leaves():
     mlp = eqx.nn.MLP(4, 2, 4, 2, use_bias=False, key=jax.random.key(0))
     model = traced(lambda mlp, x: jax.vmap(mlp)(x), mlp, normal(3, 4))

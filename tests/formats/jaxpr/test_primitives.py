@@ -82,6 +82,8 @@ CASES = {
     "plain softmax": (lambda p, x: (e := jnp.exp(x)) / e.sum(-1, keepdims=True), ROWS, "softmax"),
     "softmax shifted along its axis": (lambda p, x: jax.nn.softmax(x - p["v"]), ROWS, "subtract softmax"),
     "log softmax": (lambda p, x: jax.nn.log_softmax(x), ROWS, "log_softmax"),
+    "logsumexp": (lambda p, x: jax.vmap(lambda row: row - jax.nn.logsumexp(row))(x), ROWS, "log_softmax"),
+    "variance": (lambda p, x: x.var(1), ROWS, "mean subtract elementwise mean"),
     "prelu": (lambda p, x: jnp.where(x > 0, x, p["v"] * x), ROWS, "prelu"),
     "prelu by parts": (lambda p, x: jnp.maximum(0, x) + p["v"] * jnp.minimum(x, 0), ROWS, "prelu"),
     "standardised": (lambda p, x: (x - p["v"]) / (p["v"] ** 2 + 1), ROWS, "subtract multiply"),

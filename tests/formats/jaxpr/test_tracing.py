@@ -178,7 +178,7 @@ def test_read_back_restores_stacked_layers_and_warns_of_folds():
         return x @ p["last"] * p["scale"]
 
     params = {"stack": normal(2, 4, 4), "last": W, "scale": B, "note": "text"}
-    sim = qjax.quantize(qjax.trace(fn, params, X), qjax.Recipe(ranges="static"))
+    sim = qjax.quantize(qjax.trace(fn, params, X), qjax.Recipe(ranges="static", input_ranges={"x": (-3, 3)}))
     sim = sim.replace(params=sim.params | {"weights": jax.tree.map(jnp.negative, sim.params["weights"])})
     with pytest.warns(qjax.QjaxWarning, match="as given: last, scale"):
         restored = qjax.read_back(sim, params)
