@@ -17,6 +17,7 @@ _READERS = {
     ".tflite": "tflite.reader:read",
 }
 _WRITERS = {
+    ".onnx": "onnx.writer:write",
     ".safetensors": "native:write",
     ".tflite": "tflite.writer:write",
 }

@@ -1,0 +1,135 @@
+"""An `.onnx` file in ONNX Runtime's CPU provider, as `verify` runs it."""
+
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qjax.errors import QjaxError, require
+from qjax.formats.onnx.emitter import onnx
+
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
+_BYTES = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
+# These convert or move values, and so are no arithmetic even where their tensors are floats.
+_NOT_ARITHMETIC = frozenset(
+    {
+        "DequantizeLinear",
+        "QuantizeLinear",
+        "Identity",
+        "Reshape",
+        "Transpose",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+    }
+    | {"Shape", "ReorderInput", "ReorderOutput"}
+)
+
+
+def open_session(source: str | bytes, *, int8: bool = False, optimized: Path | None = None) -> Any:
+    """A session with default optimizations. `int8` lets it fuse operators on signed activations."""
+    runtime = require("onnxruntime", "onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # failures come back as exceptions
+    # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which saturate. This avoids those
+    # kernels, and changes nothing on other processors.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # JAX needs the cores in between
+    if int8:
+        options.add_session_config_entry("session.qdqisint8allowed", "1")
+    if optimized is not None:
+        options.optimized_model_filepath = str(optimized)
+    return runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def has_int8_activations(graph: Any) -> bool:
+    """Whether most of the graph's QuantizeLinear nodes make signed codes. Ours do so at the outputs alone."""
+    signed = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT8}
+    outputs = {value.name for value in graph.output}
+    votes = [
+        node.input[-1] in signed
+        for node in graph.node
+        if node.op_type == "QuantizeLinear" and node.output[0] not in outputs
+    ]
+    return 2 * sum(votes) > len(votes)
+
+
+class Session:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = f"ONNX Runtime {require('onnxruntime', 'onnxruntime').__version__}"
+        with tempfile.TemporaryDirectory() as folder:
+            optimized = Path(folder) / "optimized.onnx"
+            try:
+                self._int8 = has_int8_activations(onnx.load(path, load_external_data=False).graph)
+                self._session = open_session(str(path), int8=self._int8, optimized=optimized)
+            except Exception as error:  # the runtime's errors share no narrower base
+                raise QjaxError(f"{self.name} cannot open {path}: {error}") from error
+            self.optimized = onnx.load(optimized, load_external_data=False)
+        self._inputs = self._session.get_inputs()
+        types = {value.name: value.type.tensor_type.elem_type for value in self.optimized.graph.input}
+        self.input_dtypes = [onnx.helper.tensor_dtype_to_np_dtype(types[x.name]) for x in self._inputs]
+        self.float_nodes = _float_nodes(self.optimized.graph)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._run(self._session, inputs)
+
+    def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        names = (value.name for value in self._exposed.get_outputs())
+        values = zip(names, self._run(self._exposed, inputs), strict=True)
+        return {name: value for name, value in values if value.dtype.kind in "iu"}
+
+    @cached_property
+    def _exposed(self) -> Any:
+        """A session that also returns every tensor of 8-bit codes."""
+        model = onnx.load(self.path)
+        outputs = {value.name for value in model.graph.output}
+        inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+        coded = {value.name for value in inferred if value.type.tensor_type.elem_type in _BYTES}
+        for node in model.graph.node:
+            name = node.output[0]
+            if name not in outputs and (name in coded or node.op_type.startswith("QLinear")):
+                model.graph.output.append(onnx.ValueInfoProto(name=name))
+        return open_session(model.SerializeToString(), int8=self._int8)
+
+    def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """A file with a fixed batch size is run on one such batch after another."""
+        wanted = self._inputs[0].shape[0] if self._inputs[0].shape else None
+        parts = max(len(inputs[0]) // wanted, 1) if isinstance(wanted, int) and wanted > 0 else 1
+        names = [value.name for value in self._inputs]
+        try:
+            results = [
+                session.run(None, dict(zip(names, part, strict=True)))
+                for part in zip(*(np.split(x, parts) for x in inputs), strict=True)
+            ]
+        except Exception as error:
+            raise QjaxError(f"{self.name} cannot run {self.path}: {error}") from error
+        if parts == 1:
+            return results[0]
+        return [np.concatenate([np.atleast_1d(x) for x in outputs]) for outputs in zip(*results, strict=True)]
+
+
+def _float_nodes(graph: Any) -> list[str]:
+    """The nodes of an optimized graph that read real values. ONNX cannot infer types across the runtime's own
+    operators, so this follows them from where they arise."""
+    real = {value.name for value in graph.input if value.type.tensor_type.elem_type in _FLOATS}
+    found = []
+    for node in graph.node:
+        if node.op_type == "Cast":
+            makes_real = (
+                next(attribute.i for attribute in node.attribute if attribute.name == "to") in _FLOATS
+            )
+        elif node.op_type == "QGemm":
+            makes_real = len(node.input) < 8 or not node.input[7]
+        else:
+            makes_real = node.op_type in ("DequantizeLinear", "MatMulIntegerToFloat") or (
+                node.op_type not in ("QuantizeLinear", "Shape", "ArgMax", "ArgMin")
+                and not real.isdisjoint(node.input)
+            )
+        if node.op_type not in _NOT_ARITHMETIC and not real.isdisjoint(node.input):
+            found.append(f"{node.name or node.output[0]} ({node.op_type})")
+        real.update(node.output if makes_real else ())
+    return found
