@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from qjax.graph.integer import IntegerModel as IntegerModel
     from qjax.graph.model import Model as Model
     from qjax.graph.simulated import SimulatedModel as SimulatedModel
+    from qjax.lab.diagnosis import diagnose as diagnose
+    from qjax.lab.history import record_ranges as record_ranges
     from qjax.lowering import lower as lower
+    from qjax.pipeline import allocate as allocate
     from qjax.pipeline import quantize as quantize
     from qjax.recipe import Recipe as Recipe
     from qjax.schemes import QuantParams as QuantParams
@@ -30,10 +33,13 @@ _MODULE_OF = {
     "Recipe": "recipe",
     "Scheme": "schemes",
     "SimulatedModel": "graph.simulated",
+    "diagnose": "lab.diagnosis",
     "load": "formats.files",
     "lower": "lowering",
+    "allocate": "pipeline",
     "quantize": "pipeline",
     "read_back": "formats.jaxpr",
+    "record_ranges": "lab.history",
     "save": "formats.files",
     "trace": "formats.jaxpr",
     "verify": "formats.verify",

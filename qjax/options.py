@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import pydantic
 
+from qjax.display import html_table
 from qjax.errors import QjaxError, unknown
 
 
@@ -34,6 +35,12 @@ class Options(pydantic.BaseModel):
 
     def __repr_args__(self) -> Any:
         return self.changed_fields().items()
+
+    def _repr_html_(self) -> str:
+        rows = [
+            (name, repr(value), "" if name in self.model_fields_set else "default") for name, value in self
+        ]
+        return html_table(type(self).__name__, ("field", "value", ""), sorted(rows, key=lambda row: row[2]))
 
 
 def explain(error: pydantic.ValidationError) -> str:

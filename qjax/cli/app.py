@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from qjax.cli import run
+from qjax.cli import report, run
 from qjax.cli.shared import say, warnings_shown_once
 from qjax.errors import QjaxError
 
@@ -15,6 +15,7 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(run.run)
+app.command()(report.report)
 
 
 def _print_version(asked: bool) -> None:

@@ -26,7 +26,9 @@ def with_plain_schemes(model: SimulatedModel | IntegerModel) -> SimulatedModel |
         own, stored = plan.scheme(name), plain.scheme(name)
         if own and stored and stored.levels and own != stored:
             values = np.asarray(own.format.decode(codes))
-            weights[name] = jnp.asarray(np.searchsorted(np.float32(stored.levels), values), stored.dtype)
+            weights[name] = jnp.asarray(
+                np.searchsorted(np.array(stored.levels, np.float32), values), stored.dtype
+            )
     return IntegerModel(plain, weights, model.scales, model.zero_points, model.constants)
 
 

@@ -11,6 +11,7 @@ from jax import Array
 
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, Input
+from qjax.graph.summary import summary_html
 
 Tensors = dict[str, Array]
 
@@ -44,6 +45,9 @@ class Reading:
         """Every input and computed tensor by name, as real values."""
         names = tuple(self.graph.activations)
         return dict(zip(names, compute(self, bind(self.graph, args, kwargs), names), strict=True))
+
+    def _repr_html_(self) -> str:
+        return summary_html(self)
 
 
 @partial(jax.jit, static_argnames="names")

@@ -13,8 +13,11 @@ import pandas as pd
 
 from qjax.errors import QjaxError
 from qjax.files import atomic_write, checked_file
+from qjax.lab.views.tables import report_html
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from qjax.graph.batches import Batches
     from qjax.graph.integer import IntegerModel
     from qjax.graph.model import Model
@@ -77,7 +80,23 @@ class Report:
         return [f"{_some(list(names))}: {message}" for message, names in recipes.items()]
 
     def __repr__(self) -> str:
-        return self.frame[list(COLUMNS[:10])].to_string(index=False)
+        frame = self.frame
+        return frame[[name for name in ("run", *COLUMNS[:10]) if name in frame]].to_string(index=False)
+
+    def _repr_html_(self) -> str:
+        return report_html(self)
+
+    def plot(self) -> "Figure":
+        """Each recipe's integer score against its size, with the Pareto front."""
+        from qjax.lab.views.tradeoff import tradeoff  # matplotlib is slow to import
+
+        return tradeoff(self.frame)
+
+    def write_html(self, path: str | os.PathLike[str], title: str = "qjax report") -> None:
+        """Writes one page that needs no network. It diagnoses the noisiest recipe whose model is here."""
+        from qjax.lab.views.page import write_page
+
+        write_page(self, path, title)
 
     def write_results(self, folder: str | os.PathLike[str]) -> None:
         """Writes results.json and results.csv. Each replaces an older file only once it is complete."""

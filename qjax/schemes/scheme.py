@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from qjax.display import html_table
 from qjax.errors import QjaxError, unknown
 from qjax.schemes import scaling
 from qjax.schemes.number_formats import Codebook, Grid, NumberFormat
@@ -190,3 +191,17 @@ class Scheme:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name})"
+
+    def _repr_html_(self) -> str:
+        cells = {
+            "bits": self.bits,
+            "codes": f"{self.qmin} to {self.qmax}",
+            "values": "evenly spaced" if self.uniform else "{:g} to {:g}".format(*self.format.value_range),
+            "zero point": scaling.centre(self) if self.symmetric else "fitted",
+            "scale per": f"{self.granularity} {self.group_size or ''}".replace(
+                "auto", "weight channel, else tensor"
+            ),
+            "scales": "powers of two" if self.power_of_two else "any",
+            "rounding": self.rounding,
+        }
+        return html_table(repr(self), list(cells), [list(cells.values())])

@@ -26,9 +26,9 @@ class ZooTraining(Options):
     The optimizer is AdamW. Its rate climbs to `learning_rate` and then falls to zero on a cosine.
     """
 
-    epochs: int | None = Field(None, gt=0)
-    batch_size: int | None = Field(None, gt=1)
-    learning_rate: float | None = Field(None, gt=0, allow_inf_nan=False)
+    epochs: int | None = Field(default=None, gt=0)
+    batch_size: int | None = Field(default=None, gt=1)
+    learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
 
 
 def fit(network: Network, data: Batches, options: ZooTraining, seed: int) -> Params:

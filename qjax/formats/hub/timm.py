@@ -25,6 +25,7 @@ def preprocessing(checkpoint: Checkpoint) -> dict[str, Any]:
     """timm's evaluation transform, with its defaults for what the config leaves out."""
     config, (height, width, channels) = _data_config(checkpoint), image_size(checkpoint)
     share, mode = config.get("crop_pct", 0.875), config.get("crop_mode", "center")
+    fit: dict[str, Any]
     if mode == "squash":
         fit = {"resize": (math.floor(height / share), math.floor(width / share)), "crop": (height, width)}
     elif mode == "center" and height == width:

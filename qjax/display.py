@@ -1,0 +1,43 @@
+"""HTML tables for notebooks and reports. Every cell is escaped, so that users' names stay text."""
+
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+# Styles are inline and name no text colour, since notebooks strip style sheets and may be dark.
+_CELL = "padding:3px 10px;border-bottom:1px solid #8884;text-align:"
+
+
+class Number(str):
+    """A number that is already formatted, and is still aligned as one."""
+
+
+def number(value: Any, style: str) -> Number:
+    """`format(value, style)`, or an empty cell for what was not measured."""
+    return Number("" if value is None or math.isnan(value) else format(value, style))
+
+
+def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """A table that scrolls once it is long."""
+    rows = list(rows)
+    numeric = [any(isinstance(row[index], Number) for row in rows) for index in range(len(header))]
+
+    def line(tag: str, cells: Sequence[Any]) -> str:
+        styles = (_CELL + ("right;white-space:nowrap" if right else "left") for right in numeric)
+        texts = (escape("" if cell is None else str(cell)) for cell in cells)
+        parts = (f'<{tag} style="{style}">{text}</{tag}>' for style, text in zip(styles, texts, strict=True))
+        return f"<tr>{''.join(parts)}</tr>"
+
+    return (
+        f"<p><b>{escape(caption)}</b></p>"
+        '<div style="max-height:42em;overflow:auto"><table style="border-collapse:collapse">'
+        f"<thead>{line('th', header)}</thead><tbody>{''.join(line('td', row) for row in rows)}</tbody>"
+        "</table></div>"
+    )
+
+
+def html_list(items: Iterable[str]) -> str:
+    """Bullet points, or nothing."""
+    points = "".join(f"<li>{escape(item)}</li>" for item in items)
+    return f"<ul>{points}</ul>" if points else ""

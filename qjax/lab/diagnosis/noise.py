@@ -1,0 +1,26 @@
+"""Signal and noise power, summed over batches that may be padded."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def total(values: Array, counted: Array) -> Array:
+    """The float32 sum over the rows that are `counted`, or over all of a tensor that has no batch axis."""
+    if values.ndim == 0 or len(values) % len(counted):
+        return values.sum(dtype=jnp.float32)
+    return jnp.where(counted, values.reshape(len(counted), -1).sum(axis=1, dtype=jnp.float32), 0).sum()
+
+
+def powers(exact: Array, noisy: Array, counted: Array) -> Array:
+    """`[sum(exact²), sum((noisy - exact)²)]`. Infinite values, such as a mask's, are left out."""
+    parts = (jnp.where(jnp.isfinite(exact), jnp.square(x), 0) for x in (exact, noisy - exact))
+    return jnp.stack([total(part, counted) for part in parts])
+
+
+def decibels(signal: Any, noise: Any) -> float:
+    """The SQNR, `10 log10(signal / noise)`: infinite without noise. Each bit is worth about 6 dB."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return float(10 * np.log10(np.float64(signal) / noise)) if noise else np.inf
