@@ -10,6 +10,7 @@ from qjax.graph.batches import Batches
 from qjax.graph.model import Model
 from qjax.graph.simulated import SimulatedModel
 from qjax.lowering import check_finite
+from qjax.methods.budget import Budgeted
 from qjax.passes.cautions import cautions
 from qjax.passes.fold import fold_batch_norm
 from qjax.passes.fuse import fuse_activations
@@ -18,7 +19,7 @@ from qjax.passes.place import place
 from qjax.passes.tidy import prune
 from qjax.ranges.task import Ranges, Task
 from qjax.recipe import Recipe
-from qjax.recipe.resolve import accumulator_limits, matching, resolve
+from qjax.recipe.resolve import accumulator_limits, matching, resolve, settled_schemes
 from qjax.targets import get_target
 from qjax.training.losses import objective
 from qjax.training.trainer import train as run_training
@@ -47,15 +48,31 @@ def quantize(
     if data is not None and _rereads_calibration(recipe, training is data):
         data.keep()
 
-    for method in recipe.methods:
-        rewritten = method.rewrite(task)
-        task = task.replace(model=rewritten, plan=task.plan.replace(graph=rewritten.graph))
+    if (allocated := allocate(model, recipe, data, seed)) is not recipe:
+        recipe, task = allocated, prepare(model, allocated, seed).replace(calibration=data)
+    task = _rewritten(task, recipe)
     sim = task.simulate(_choose_ranges(recipe, task))
     for method in recipe.methods:
         sim = method.refine(sim, task)
     if recipe.train is not None and training is not None:
         sim = run_training(sim, task.model, training, recipe.train, seed)
     return _finish(sim, task.model, seed)
+
+
+def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 0) -> Recipe:
+    """The recipe with its mixed-precision method, if it has one, replaced by the overrides that it chooses."""
+    budgeted = [method for method in recipe.methods if isinstance(method, Budgeted)]
+    if not budgeted:
+        return recipe
+    if len(budgeted) > 1:
+        raise QjaxError("A recipe takes one mixed-precision method: remove all but one from methods.")
+    data = None if calibration is None else Batches.of(model.graph, calibration, "calibration data")
+    task = prepare(model, recipe, seed).replace(calibration=data)
+    task.data.keep()
+    chosen = budgeted[0].allocate(_rewritten(task, recipe), settled_schemes(recipe, task.model))
+    overrides = {pattern: override.changed_fields() for pattern, override in recipe.overrides.items()}
+    overrides |= {name: overrides.get(name, {}) | fields for name, fields in chosen.items()}
+    return recipe.replace(overrides=overrides, methods=[m for m in recipe.methods if m is not budgeted[0]])
 
 
 def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
@@ -77,6 +94,13 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     plan = plan.replace(exact=exact, pinned=pinned, preserve_type=recipe.preserve_type)
     plan = plan.replace(accumulator_limits=accumulator_limits(recipe, prepared, plan))
     return Task(prepared, plan, model, seed=seed, input_ranges=recipe.input_ranges)
+
+
+def _rewritten(task: Task, recipe: Recipe) -> Task:
+    for method in recipe.methods:
+        model = method.rewrite(task)
+        task = task.replace(model=model, plan=task.plan.replace(graph=model.graph))
+    return task
 
 
 def _rereads_calibration(recipe: Recipe, trains_on_it: bool) -> bool:

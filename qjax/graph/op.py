@@ -123,7 +123,7 @@ class WeightedOp(AccumulatingOp):
         raise NotImplementedError
 
     def accumulator_reach(self, site: Site, operands: Sequence[Operand]) -> Array:
-        """Each channel's largest accumulator on any input, as float64. A negative sum -n counts as n - 1."""
+        """Each channel's largest accumulator on any input, as float64. A sum of -n counts as n - 1."""
         raise NotImplementedError
 
     def accumulator_bound(self, site: Site, operands: Sequence[Operand]) -> int:

@@ -1,9 +1,21 @@
 """Methods: passes that change weights so that they survive quantization."""
 
+from qjax.methods.adaround import AdaRound
 from qjax.methods.bias_correction import BiasCorrection
 from qjax.methods.equalize import Equalize
 from qjax.methods.gptq import GPTQ
+from qjax.methods.learned_widths import LearnedWidths
 from qjax.methods.method import Method
+from qjax.methods.mixed_precision import MixedPrecision
 from qjax.methods.tune import Tune
 
-__all__ = ["GPTQ", "BiasCorrection", "Equalize", "Method", "Tune"]
+__all__ = [
+    "GPTQ",
+    "AdaRound",
+    "BiasCorrection",
+    "Equalize",
+    "LearnedWidths",
+    "Method",
+    "MixedPrecision",
+    "Tune",
+]

@@ -62,7 +62,7 @@ def _quantized_layers(task: Task) -> list[Node]:
 
 
 def _output_sum(layer: Node, weight: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, int]:
-    """Each channel's sum before the bias, and the number of its terms. Being linear, the layer runs on a sum."""
+    """Each channel's sum before the bias, and its count. Being linear, the layer can run on a sum."""
     separate = x if x.ndim > 1 else x.reshape(-1, weight.shape[-2])
     rows = input_rows(layer, weight.shape, separate.sum(axis=0, keepdims=True))
     sums = rows.sum(axis=1, keepdims=True, dtype=np.float64) @ as_matrices(layer, weight)

@@ -132,7 +132,7 @@ def _cholesky(layer: Node, seen: _Moments, order: np.ndarray, damping: float) ->
     """L with `L Lᵀ` the damped Hessian, its terms in `order`."""
     if not np.isfinite(seen.hessian).all() or not np.isfinite(seen.cross).all():
         raise QjaxError(
-            f"The inputs of {layer.name!r} overflow float32 in GPTQ. Check the scaling of the calibration data."
+            f"The inputs of {layer.name!r} overflow float32 in GPTQ. Check the calibration data's scale."
         )
     factors = []
     for unsorted, terms in zip(seen.hessian, order, strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -54,7 +55,7 @@ def blocks(graph: Graph, *, single_layers: bool = False) -> list[tuple[Node, ...
         chosen = widths.index(min(widths))
         cuts.append(gaps[chosen][0])
         gaps = gaps[chosen + 1 :]
-    return [nodes[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+    return [nodes[start:stop] for start, stop in pairwise(cuts)]
 
 
 @dataclass(frozen=True)

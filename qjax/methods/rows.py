@@ -1,4 +1,4 @@
-"""Any layer as a matrix product for each group of channels: `rows [groups, n, terms] @ [groups, terms, out]`."""
+"""Any layer as one matrix product per group: `rows [groups, n, terms] @ [groups, terms, out]`."""
 
 import math
 

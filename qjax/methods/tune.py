@@ -1,4 +1,4 @@
-"""A short distillation of the whole network on the calibration data (Hubara et al. 2020, arXiv 2006.10518)."""
+"""A short distillation of the whole network on calibration data (Hubara et al. 2020, arXiv 2006.10518)."""
 
 from pydantic import NonNegativeFloat, PositiveInt
 

@@ -52,7 +52,8 @@ class Walk:
         self.reference = constant_values(task.model)
         self.qparams = dict(sim.qparams)
         self.groups = _read_examples(task, samples)
-        self._chunk = max(task.data.batch_size // (self.graph.inputs[0].shape[0] or 1), 1)
+        self.rows_per_example = self.graph.inputs[0].shape[0] or 1
+        self._chunk = max(task.data.batch_size // self.rows_per_example, 1)
         self._position = 0
         self._changed: set[str] = set()
 

@@ -58,6 +58,21 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
     return nodes, {name: settings(name, True) for name in graph.input_names}
 
 
+def settled_schemes(recipe: Recipe, model: Model) -> set[tuple[str, str]]:
+    """Each node and field that `edge_bits` or an override decides, which mixed precision leaves alone."""
+    edges = edge_nodes(model.graph, get_target(recipe.target)) if recipe.edge_bits else ((), ())
+    settled = {
+        (name, field)
+        for field, names in zip(("weights", "activations"), edges, strict=True)
+        for name in names
+    }
+    for pattern, override in recipe.overrides.items():
+        settled |= {
+            (name, field) for name in matching(pattern, model.graph) for field in override.model_fields_set
+        }
+    return settled
+
+
 def accumulator_limits(recipe: Recipe, model: Model, plan: Plan) -> dict[str, int]:
     """The limit of each layer that has an integer accumulator. `model` is the one before placement."""
     limits = {node.name: recipe.accumulator_bits for node in plan.graph.live_nodes}

@@ -7,8 +7,6 @@
 Offsets begin at zero, so whatever is not learned keeps every bit, and a scale stays positive.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -55,14 +53,18 @@ def moved(start: SimulatedModel, offsets: Offsets, keep_codes: bool = False) -> 
     for name, offset in offsets["weights"].items():
         rms = jnp.sqrt(jnp.square(weights[name]).mean())
         weights[name] = weights[name] + offset * (jnp.maximum(rms, _MIN_RMS) if offset.ndim < 2 else rms)
-    ranges: dict[str, Any] = {}
+    ranges = {name: moved_range(name, params, offsets) for name, params in start.params["ranges"].items()}
     for name, params in start.params["ranges"].items():
-        scheme, scale, zero_point = params.scheme, params.scale, params.zero_point
-        if name in offsets["scales"]:
-            scale = scale * jnp.exp(offsets["scales"][name])
-            if keep_codes and name in weights and not scheme.power_of_two:
-                weights[name] *= scaling.spread(scheme, scale / params.scale, weights[name].shape)
-        if name in offsets["zero_points"]:
-            zero_point = zero_point + (scheme.qmax - scheme.qmin) * offsets["zero_points"][name]
-        ranges[name] = QuantParams.tree_unflatten(scheme, (scale, zero_point))
+        if keep_codes and name in weights and not params.scheme.power_of_two:
+            growth = ranges[name].scale / params.scale
+            weights[name] *= scaling.spread(params.scheme, growth, weights[name].shape)
     return SimulatedModel(start.plan, {"weights": weights, "ranges": ranges})
+
+
+def moved_range(name: str, start: QuantParams, offsets: Offsets) -> QuantParams:
+    scheme, scale, zero_point = start.scheme, start.scale, start.zero_point
+    if name in offsets["scales"]:
+        scale = scale * jnp.exp(offsets["scales"][name])
+    if name in offsets["zero_points"]:
+        zero_point = zero_point + (scheme.qmax - scheme.qmin) * offsets["zero_points"][name]
+    return QuantParams.tree_unflatten(scheme, (scale, zero_point))
