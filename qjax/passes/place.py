@@ -34,7 +34,7 @@ def place(
     placer = _Placer(model, target)
     for name in model.inputs:
         readers = [settings[node.name] for node in model.graph.consumers(name)]
-        if inputs[name].requantize or not readers or any(reader.activations for reader in readers):
+        if inputs[name].requantize or not readers or any(r.activations and not r.skipped for r in readers):
             placer.own(name, inputs[name].activations)
     for node in model.graph.nodes:
         if model.graph.is_constant(node.output):
@@ -79,9 +79,9 @@ class _Placer:
 
     def add(self, node: Node, settings: Settings) -> None:
         form = self.target.forms.get(node.op.kind, node.op)
-        keeps = form.keeps_params(node.op) or settings.keep_params
+        keeps = (form.keeps_params(node.op) or settings.keep_params) and not settings.skipped
         inputs = tuple(self.operand(node, index, settings, keeps) for index in range(len(node.inputs)))
-        node, incoming = node.replace(inputs=inputs), self.scheme(inputs[0])
+        node, incoming = node.replace(inputs=inputs), self.scheme(inputs[0]) if inputs else None
         if node.output not in self.real or (keeps and incoming is None and inputs[0] in self.real):
             self.nodes.append(node)
         elif keeps and incoming is not None and has_integer_kernels(incoming):
@@ -116,7 +116,7 @@ class _Placer:
         runs_in_float = isinstance(node.op, FloatOp) or (
             isinstance(node.op, WeightedOp) and not settings.weights
         )
-        if scheme is None or self.scheme(name) is not None or keeps or runs_in_float:
+        if scheme is None or self.scheme(name) is not None or keeps or runs_in_float or settings.skipped:
             return name
         if (name, scheme) not in self.quantized_copies:
             self.quantized_copies[name, scheme] = self.insert(Requantize(), name, f"{name}:quantize")
