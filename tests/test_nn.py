@@ -6,7 +6,7 @@ from jax import lax
 
 import qjax
 from qjax import nn
-from tests.formats.jaxpr.checks import kinds, normal, traced
+from tests.formats.jaxpr.checks import assert_same, kinds, normal, traced
 
 IMAGE, SIGNAL = normal(3, 7, 6, 4), normal(3, 7, 4)
 NORM = {name: normal(4, seed=i) ** 2 + 0.1 for i, name in enumerate(nn.init_batch_norm(4))}
@@ -127,6 +127,16 @@ def test_training_batch_norm_uses_and_tracks_the_batch_statistics():
     np.testing.assert_allclose(
         running["variance"], 0.75 * NORM["variance"] + 0.25 * IMAGE.var((0, 1, 2)), 1e-5
     )
+
+
+def test_layers_trace_for_images_of_any_size():
+    def network(p, x):
+        return nn.global_avg_pool(nn.avg_pool(nn.depthwise_conv(p, nn.max_pool(x), stride=2)))
+
+    params, shape = product(3, 3, 1, 4), jax.export.symbolic_shape("b, 8*h, 8*w, 4")
+    model = qjax.trace(network, params, jax.ShapeDtypeStruct(shape, "float32"))
+    assert kinds(model) == ["max_pool", "conv", "average_pool", "mean"]
+    assert_same(model, network, params, normal(3, 8, 16, 4))
 
 
 def test_a_transformed_layer_is_not_mistaken_for_the_layer():

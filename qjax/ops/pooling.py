@@ -116,6 +116,8 @@ class AveragePool(Pool, Averaging):
 
     def count(self, shape: tuple[int, ...]) -> np.ndarray:
         sizes, counts = shape[1:-1], np.ones((), np.int64)
+        if set(self.pads(sizes)) == {(0, 0)}:
+            return np.asarray(math.prod(self.window))
         for axis, (before, after) in enumerate(self.pads(sizes)):
             taps = np.arange(self.window[axis]) * self.gaps[axis]
             positions = np.arange(-before, sizes[axis] + after - taps[-1], self.strides[axis])[:, None] + taps
