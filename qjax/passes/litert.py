@@ -27,10 +27,11 @@ def batch_norm_to_depthwise(model: Model) -> Model:
         return name
 
     for node in graph.nodes:
-        x, *statistics = node.inputs
-        if not isinstance(node.op, BatchNorm) or graph.is_constant(x) or not values.keys() >= set(statistics):
+        known = [name in values for name in node.inputs]
+        if not isinstance(node.op, BatchNorm) or known[0] or not all(known[1:]):
             nodes.append(node)
             continue
+        x, *statistics = node.inputs
         gamma, beta, mean, variance = (values[name] for name in statistics)
         *leading, channels = specs[x].shape
         axes = 1 if len(leading) == 2 else 2

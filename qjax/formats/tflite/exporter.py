@@ -136,6 +136,12 @@ class Exporter:
             return self.constant(sizes)
         return self.add("CONCATENATION", [self._size(size) for size in sizes], _vector(len(sizes)))
 
+    def scalar(self, size: Any) -> Tensor:
+        size = self.settled(size)
+        if not isinstance(size, Size):
+            return self.constant(size)
+        return self.add("SQUEEZE", [self._size(size)], Tensor("", (), "int32"), squeezeDims=[0])
+
     def _size(self, size: int | Size) -> Tensor:
         if not isinstance(size, Size):
             return self.constant([size])

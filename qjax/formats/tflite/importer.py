@@ -10,7 +10,7 @@ from qjax.errors import QjaxError
 from qjax.formats.tflite.flatbuffer import CLIPS, Operator, Tensor
 from qjax.graph.builder import Builder
 from qjax.graph.graph import unique_name
-from qjax.graph.op import Op
+from qjax.graph.op import ForwardingOp, Op
 from qjax.graph.size import Size
 
 # The size to try on a free axis that the file stores as 1, which is too small for most windows.
@@ -95,12 +95,14 @@ class Importer:
         clip: tuple[float, float] | None = None,
         name: str | None = None,
     ) -> Tensor:
-        """Adds a node, or works it out if it is shape arithmetic. Without `output`, its tensor is nameless."""
+        """Adds a node, or works it out if it is shape arithmetic. `output` defaults to a new tensor."""
         given = [tensor for tensor in inputs if tensor is not None]
         result = output or Tensor("")
         integers = all(t.data is not None and t.scale is None and t.data.dtype.kind in "iO" for t in given)
         if integers and op.kind in _ON_SIZES and (output is None or "int" in output.dtype):
             return self.define(result, _ON_SIZES[op.kind](op, *(tensor.data for tensor in given)))
+        if output is None and isinstance(op, ForwardingOp) and np.size(given[0].scale) == 1:
+            result = result.on_grid_of(given[0])
         names = [self.name(tensor) for tensor in given]
         self._record(
             result, self.builder.add(op, *names, name=name, output=output and output.name, clip=clip)

@@ -111,12 +111,9 @@ def _quantizers(model: Model, sources: Mapping[str, Tensor]) -> tuple[dict[str, 
                 qparams[name] = _weight(tensor)
             elif role is Role.ACTIVATION and tensor.scale.size == 1:
                 qparams[name] = _activation(tensor)
-        owner, result = shared.get(node.inputs[0], node.inputs[0]), sources[node.output]
-        if (
-            owner in qparams
-            and _keeps_params(node)
-            and (not result.name or result.has_grid_of(sources[owner]))
-        ):
+        owner = shared.get(node.inputs[0], node.inputs[0]) if node.inputs else None
+        result = sources[node.output]
+        if owner in qparams and _keeps_params(node) and result.has_grid_of(sources[owner]):
             shared[node.output] = owner
         elif result.scale is not None:
             qparams[node.output] = _activation(result)

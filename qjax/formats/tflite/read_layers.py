@@ -16,6 +16,7 @@ from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul
 from qjax.ops.discrete import ArgMax, Cast, Compare
 from qjax.ops.elementwise import Elementwise
+from qjax.ops.indexing import CumulativeSum
 from qjax.ops.movement import Reshape, Transpose
 from qjax.ops.normalize import LocalResponseNorm
 from qjax.ops.requantize import Requantize, Where
@@ -196,6 +197,12 @@ def _reduce(kind: type, graph: Importer, operator: Operator) -> None:
     graph.emit(op, x, output=operator.outputs[0])
 
 
+def _cumulative_sum(graph: Importer, operator: Operator) -> None:
+    if operator.options.get("exclusive") or operator.options.get("reverse"):
+        raise QjaxError("qjax takes a running sum only forwards and inclusively.")
+    graph.emit(CumulativeSum(known(operator.inputs[1])), operator.inputs[0], output=operator.outputs[0])
+
+
 def _arg_extreme(graph: Importer, operator: Operator) -> None:
     x, axis = operator.inputs
     op = ArgMax(int(np.ravel(known(axis))[0]), minimum=operator.code == "ARG_MIN")
@@ -287,6 +294,7 @@ CONVERTERS: dict[str, Converter] = {
     "RESIZE_NEAREST_NEIGHBOR": _resize,
     "LOCAL_RESPONSE_NORMALIZATION": _local_response_norm,
     "LOOKUP": _lookup,
+    "CUMSUM": _cumulative_sum,
     "ARG_MAX": _arg_extreme,
     "ARG_MIN": _arg_extreme,
     "SOFTMAX": _softmax,

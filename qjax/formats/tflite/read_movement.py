@@ -9,6 +9,8 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.formats.tflite.flatbuffer import MIRROR_MODES, Operator, Tensor
 from qjax.formats.tflite.importer import Converter, Importer, fused_clip, known
+from qjax.graph.size import Size
+from qjax.ops.indexing import Arange, GatherElements, TopIndices
 from qjax.ops.movement import Broadcast, Gather, Pad, Reshape, Slice, Transpose
 from qjax.ops.requantize import Concat
 
@@ -146,10 +148,11 @@ def _reverse(graph: Importer, operator: Operator) -> None:
 
 
 def _gather(graph: Importer, operator: Operator) -> None:
-    if operator.options.get("batchDims"):
-        raise QjaxError("qjax gathers only with batch_dims 0.")
-    inputs = operator.inputs if operator.code == "GATHER" else operator.inputs[::-1]
-    graph.emit(Gather(operator.options.get("axis", 0)), *inputs, output=operator.outputs[0])
+    x, indices = operator.inputs if operator.code == "GATHER" else operator.inputs[::-1]
+    axis, batch_axes = operator.options.get("axis", 0), operator.options.get("batchDims", 0)
+    if batch_axes and {axis + 1, batch_axes + 1, len(graph.shape(indices))} != {len(graph.shape(x))}:
+        raise QjaxError("qjax gathers with batch_dims only along the last axis.")
+    graph.emit((GatherElements if batch_axes else Gather)(axis), x, indices, output=operator.outputs[0])
 
 
 def _pad(graph: Importer, operator: Operator) -> None:
@@ -234,9 +237,16 @@ def _product(graph: Importer, operator: Operator) -> None:
 
 def _range(graph: Importer, operator: Operator) -> None:
     bounds = [_scalar(tensor) for tensor in operator.inputs]
-    if not all(isinstance(bound, int | float) for bound in bounds):
-        raise QjaxError("qjax counts only up to a constant. Convert the model with a fixed input shape.")
-    graph.define(operator.outputs[0], np.arange(*bounds).astype(operator.outputs[0].dtype))
+    if any(isinstance(bound, Size) for bound in bounds):
+        graph.emit(Arange(*bounds), output=operator.outputs[0])
+    else:
+        graph.define(operator.outputs[0], np.arange(*bounds).astype(operator.outputs[0].dtype))
+
+
+def _top_k(graph: Importer, operator: Operator) -> None:
+    x, (values, indices) = operator.inputs[0], operator.outputs
+    graph.emit(TopIndices(_scalar(operator.inputs[1])), x, output=indices)
+    graph.emit(GatherElements(-1), x, indices, output=values)
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -269,4 +279,5 @@ CONVERTERS: dict[str, Converter] = {
     "RANK": _shape,
     "REDUCE_PROD": _product,
     "RANGE": _range,
+    "TOPK_V2": _top_k,
 }

@@ -1,10 +1,11 @@
 """From arithmetic, reductions, softmax and normalizations to TFLite operators."""
 
+import warnings
 from functools import partial
 
 import numpy as np
 
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, QjaxWarning
 from qjax.formats.tflite.call import Call, Writer
 from qjax.formats.tflite.flatbuffer import INT32, Tensor
 from qjax.formats.tflite.read_layers import PLAIN, REDUCTIONS
@@ -12,6 +13,7 @@ from qjax.formats.tflite.write_movement import transpose
 from qjax.ops.weighted import code_span
 
 OPERATOR_OF = {op: code for code, op in PLAIN.items()}
+_WIDE_SOFTMAX = 512
 
 
 def _check_sum(call: Call, terms: int, *operands: int) -> None:
@@ -110,6 +112,14 @@ def _softmax(call: Call) -> Tensor:
     else:
         if x.dtype == "int8" and x.scale[0] <= 2**-26:  # the runtime would abort
             raise QjaxError(f"its input's scale, {x.scale[0]}, is too fine for LiteRT. Widen that range.")
+        if x.dtype == "int8" and x.shape[-1] >= _WIDE_SOFTMAX:
+            warnings.warn(
+                f"LiteRT's 8-bit reference kernel aborts on a row of {call.node.name!r} in which no "
+                f"probability exceeds 1/{_WIDE_SOFTMAX}. To rule that out, use overrides="
+                f"{{{call.node.name!r}: {{'activations': 'int16'}}}}.",
+                QjaxWarning,
+                stacklevel=6,
+            )
         scale, zero_point = (2**-8, -128) if x.dtype == "int8" else (2**-15, 0)
         prescribed = x.replace(scale=np.float32([scale]), zero_point=np.array([zero_point]))
         result = file.add("SOFTMAX", [x], prescribed, beta=1.0)
@@ -138,11 +148,16 @@ def _normalize(call: Call) -> Tensor:
 
 
 def _local_response_norm(call: Call) -> Tensor:
-    op = call.op
-    if op.size % 2 == 0:
-        raise QjaxError(f"LiteRT normalizes over an odd number of channels, not {op.size}.")
-    options = {"radius": op.size // 2, "bias": op.bias, "alpha": op.alpha, "beta": op.beta}
-    return call.file.add("LOCAL_RESPONSE_NORMALIZATION", [call.input()], call.output, **options)
+    """Spelled out, because LiteRT's reference kernel for it misses the last channel of each window."""
+    file, op, x = call.file, call.op, call.input()
+    channels = np.arange(x.shape[-1])
+    distances = channels - channels[:, None]
+    windows = (distances >= -((op.size - 1) // 2)) & (distances <= op.size // 2)
+    weight, bias = (
+        file.constant(v, "float32") for v in (op.alpha * windows, np.full(len(channels), op.bias))
+    )
+    energy = file.add("FULLY_CONNECTED", [file.add("SQUARE", [x], x), weight, bias], x, keepNumDims=True)
+    return file.add("MUL", [x, file.add("POW", [energy, file.constant(-op.beta, "float32")], x)], x)
 
 
 WRITERS: dict[str, Writer] = {
@@ -155,6 +170,9 @@ WRITERS: dict[str, Writer] = {
     "multiply": _multiply,
     "prelu": _prelu,
     "matmul": _matmul,
+    "cumulative_sum": lambda call: call.file.add(
+        "CUMSUM", [call.input(), call.file.constant(call.op.axis)], call.output
+    ),
     "argmax": _arg_max,
     "local_response_norm": _local_response_norm,
     "cast": lambda call: call.file.add("CAST", [call.input()], call.output),

@@ -84,6 +84,31 @@ def _gather(call: Call) -> Tensor:
     return call.kept(file.add("GATHER", [x, indices], call.output.on_grid_of(x), axis=axis))
 
 
+def _gather_elements(call: Call) -> Tensor:
+    """Along the last axis this is a GATHER in which every other axis counts as a batch."""
+    file, (x, indices) = call.file, call.inputs()
+    last = len(x.shape) - 1
+    if call.op.axis % len(x.shape) != last or x.shape[:-1] != indices.shape[:-1]:
+        raise QjaxError("it picks single values only along the last axis, and without broadcasting.")
+    return call.kept(file.add("GATHER", [x, indices], call.output.on_grid_of(x), axis=last, batchDims=last))
+
+
+def _top_indices(call: Call) -> Tensor:
+    file, op, x = call.file, call.op, call.input()
+    if not op.largest or op.axis % len(x.shape) != len(x.shape) - 1:
+        raise QjaxError("it ranks only the largest values along the last axis.")
+    indices = file.add("TOPK_V2", [x, file.scalar(op.count)], call.output)
+    file.operators[-1].outputs.insert(
+        0, call.output.on_grid_of(x).replace(name=file.fresh(f"{file.author}:values"))
+    )
+    return indices
+
+
+def _arange(call: Call) -> Tensor:
+    bounds = [call.file.scalar(bound) for bound in (call.op.start, call.op.stop, call.op.step)]
+    return call.file.add("RANGE", bounds, call.output)
+
+
 def _broadcast(call: Call) -> Tensor:
     file, x, rank = call.file, call.input(), len(call.output.shape)
     own, wanted = ([*(1,) * (rank - len(sizes)), *sizes] for sizes in (call.input_sizes(), call.op.shape))
@@ -111,6 +136,9 @@ WRITERS: dict[str, Writer] = {
     "slice": lambda call: call.kept(sliced(call.file, call.input(), call.op.bounds, call.output)),
     "pad": _pad,
     "gather": _gather,
+    "gather_elements": _gather_elements,
+    "top_indices": _top_indices,
+    "arange": _arange,
     "broadcast": _broadcast,
     "concat": _concat,
     "where": _where,

@@ -94,8 +94,8 @@ def _write_output(file: Exporter, name: str, float_edges: bool, edges: list[Tens
         tensor = file.add("RESHAPE", [tensor, shape], tensor)
     if all(edge.name != name for edge in edges):
         for operator in file.operators:
-            if operator.outputs[0].name == name:
-                operator.outputs[0].name += CODES_SUFFIX
+            if operator.outputs[-1].name == name:
+                operator.outputs[-1].name += CODES_SUFFIX
         tensor.name = name
     return tensor
 
