@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from qjax.cli import report, run
+from qjax.cli import report, run, verify
 from qjax.cli.shared import say, warnings_shown_once
 from qjax.errors import QjaxError
 
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(report.report)
+app.command()(verify.verify)
 
 
 def _print_version(asked: bool) -> None:

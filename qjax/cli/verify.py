@@ -1,0 +1,31 @@
+"""`qjax verify`: an exported file in its real runtime, beside the integer model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qjax.cli.shared import start_jax, stderr, stdout
+
+
+def verify(
+    file: Annotated[Path, typer.Argument(help="A quantized .onnx or .tflite file.")],
+    data: Annotated[
+        str | None, typer.Option(help="Inputs, such as an .npz file. By default, seeded random ones.")
+    ] = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(help="The integer model (.safetensors) to compare with. By default, FILE imported."),
+    ] = None,
+) -> None:
+    """Run a file in ONNX Runtime or LiteRT and compare it with the integer model. Exits with 1 on a mismatch."""
+    start_jax()
+    import qjax
+    from qjax.progress import show_progress
+
+    inputs = None if data is None else qjax.data.load(data)
+    with show_progress(stderr):
+        report = qjax.verify(file, inputs, None if model is None else qjax.load(model))
+    stdout.print(str(report), soft_wrap=True)
+    if report.mismatches:
+        raise typer.Exit(1)
