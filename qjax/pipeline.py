@@ -19,6 +19,7 @@ from qjax.passes.place import place
 from qjax.passes.tidy import prune
 from qjax.ranges.task import Ranges, Task
 from qjax.recipe import Recipe
+from qjax.recipe.biases import check_biases
 from qjax.recipe.resolve import accumulator_limits, matching, resolve, settled_schemes
 from qjax.targets import get_target
 from qjax.training.losses import objective
@@ -52,6 +53,7 @@ def quantize(
         recipe, task = allocated, prepare(model, allocated, seed).replace(calibration=data)
     task = _rewritten(task, recipe)
     sim = task.simulate(_choose_ranges(recipe, task))
+    check_biases(sim, recipe.bias_bits)
     for method in recipe.methods:
         sim = method.refine(sim, task)
     if recipe.train is not None and training is not None:

@@ -82,7 +82,7 @@ def make_plan(
     """Decides which nodes run on codes, and refuses what the target cannot run.
 
     Each quantized constant and each bias must have a single use. `skipped` gives the reason for nodes that
-    were deliberately left without schemes.
+    are to stay in float.
     """
     plan = Plan(model.graph, target, dict(schemes), dict(shared))
     real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
@@ -93,12 +93,12 @@ def make_plan(
         site = plan.site(node)
         if objection := target.objection(site):
             raise QjaxError(f"The {target.name} target cannot run {node.name!r}: {objection}")
-        reason = _why_float(node, site, real)
+        reason = (skipped or {}).get(node.name) or _why_float(node, site, real)
         source = model.graph.producers.get(node.inputs[0]) if node.op.kind == "requantize" else None
         if reason is None:
             integer_nodes.add(node.name)
         elif source is None or source.name not in float_ops:  # quantizing a float op's result is part of it
-            float_ops[node.name] = (skipped or {}).get(node.name, reason)
+            float_ops[node.name] = reason
     return plan.replace(integer_nodes=frozenset(integer_nodes), float_ops=float_ops)
 
 

@@ -1,7 +1,7 @@
 """Any function of one tensor that acts on each value alone. Its integer form is a lookup table."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -93,6 +93,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "lookup": _lookup,
 }
 
+_BOOLEAN = ("gt", "ge", "lt", "le", "eq", "ne", "and", "or", "not")
 _PROBE = np.concatenate([[-1e6, -1e5], np.linspace(-16, 16, 1025), [1e5, 1e6]]).astype(np.float32)
 
 
@@ -140,22 +141,50 @@ class Elementwise(Op):
         """Whether the two are the same function, however each is written."""
         return np.allclose(self.sample(_PROBE), other.sample(_PROBE), rtol=1e-5, atol=2e-6, equal_nan=True)
 
+    def image(self, lo: float, hi: float) -> Range | None:
+        """The least and the greatest result on `[lo, hi]`, where it is defined. None if that has a pole."""
+        values = self.sample(np.append(np.linspace(lo, hi, len(_PROBE) - 1), np.clip(0, lo, hi)))
+        values = values[~np.isnan(values)]
+        return (
+            (float(values.min()), float(values.max())) if values.size and np.isfinite(values).all() else None
+        )
+
     def static_range(self, *inputs: Range) -> Range | None:
-        """Arm NN's guesses for the ReLU family; the limits of a bounded function; else the image of the input."""
+        """Arm NN's guesses for the ReLU family; the limits of a bounded function; else the image of the input.
+
+        A chain that ends in one of that family has its range, as the last of several layers would.
+        """
         if bounds := self.as_clip():
             return clip_range(*bounds)
+        if guess := next(filter(None, (tail._guess() for tail in self._tails())), None):
+            return guess
+        if self.matches(Elementwise.of("exp")) or self.matches(Elementwise.of("rsqrt")):
+            return None  # as in Arm NN: the image of a guessed range would be far too wide
+        probed = self.sample(_PROBE)
+        if np.isfinite(probed).all() and probed[0] == probed[1] and probed[-1] == probed[-2]:
+            return float(probed.min()), float(probed.max())
+        return self.image(*inputs[0])
+
+    def _guess(self) -> Range | None:
+        if bounds := self.as_clip():
+            return clip_range(*bounds) if math.isfinite(bounds[0]) else None
         if self.matches(Elementwise.of("abs")) or self.matches(Elementwise.of("softplus")):
             return clip_range(0.0, math.inf)
         probed = self.sample(_PROBE)
         slope = float(probed[0] / _PROBE[0])
-        if 0 < slope < 1 and np.allclose(probed, np.maximum(_PROBE, slope * _PROBE), rtol=1e-5):
-            return -5.0, 15.0
-        if np.isfinite(probed).all() and probed[0] == probed[1] and probed[-1] == probed[-2]:
-            return float(probed.min()), float(probed.max())
-        lo, hi = inputs[0]
-        values = self.sample(np.append(np.linspace(lo, hi, len(_PROBE) - 1), np.clip(0, lo, hi)))
-        finite = values[np.isfinite(values)]
-        return (float(finite.min()), float(finite.max())) if finite.size else None
+        leaky = 0 < slope < 1 and np.allclose(probed, np.maximum(_PROBE, slope * _PROBE), rtol=1e-5)
+        return (-5.0, 15.0) if leaky else None
+
+    def _tails(self) -> Iterator["Elementwise"]:
+        """The program, then each ending of it that reads only the one real result before it."""
+        yield self
+        for cut in range(1, len(self.steps)):
+            names = {f"t{cut - 1}": "x"} | {f"t{i}": f"t{i - cut}" for i in range(cut, len(self.steps))}
+            read = {o for _, *operands in self.steps[cut:] for o in operands if isinstance(o, str)}
+            if read <= set(names) and self.steps[cut - 1][0] not in _BOOLEAN:
+                yield Elementwise(
+                    tuple((f, *(names.get(o, o) for o in rest)) for f, *rest in self.steps[cut:])
+                )
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         scheme = site.scheme(0)

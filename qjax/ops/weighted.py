@@ -10,7 +10,7 @@ from jax import Array
 from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
 from qjax.kernels import fixed_point, wide
 from qjax.schemes import QuantParams, Scheme, scaling
-from qjax.schemes.rounding import divide, divide_wide, round_values
+from qjax.schemes.rounding import Rounding, divide, divide_wide, round_values
 from qjax.targets.target import Codes, Constants, Operand, Site
 
 # The scale of each group is a multiple of 1 / 32767 of the largest in its channel. Scaled by that, the
@@ -64,7 +64,8 @@ class Product(WeightedOp):
     def encode_bias(self, site: Site, operands: Sequence[Operand]) -> Array:
         input_scale, weight_scale = (scale.astype(jnp.float64) for scale in self.scales(site, operands))
         limit = _bias_limit(site, operands[1].data.shape)
-        steps = round_values(divide_wide(operands[2].data, input_scale * weight_scale), "half_even")
+        ties: Rounding = "half_away" if site.scheme(1).rounding == "half_away" else "half_even"
+        steps = round_values(divide_wide(operands[2].data, input_scale * weight_scale), ties)
         return _stored(jnp.clip(steps, -limit, limit).astype(jnp.int64), as_words=limit >= 2**31)
 
     def accumulator_reach(self, site: Site, operands: Sequence[Operand]) -> Array:

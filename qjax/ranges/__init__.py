@@ -3,7 +3,8 @@
 from qjax.ranges.calibrated import MSE, MinMax, Percentile
 from qjax.ranges.kl import KL
 from qjax.ranges.learned import Learned
+from qjax.ranges.propagate import Propagate
 from qjax.ranges.static import Static
 from qjax.ranges.task import Task
 
-__all__ = ["KL", "MSE", "Learned", "MinMax", "Percentile", "Static", "Task"]
+__all__ = ["KL", "MSE", "Learned", "MinMax", "Percentile", "Propagate", "Static", "Task"]

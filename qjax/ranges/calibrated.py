@@ -36,18 +36,18 @@ class Clipping(RangePass):
     def bounds(self, scheme: Scheme, seen: Statistics) -> tuple[float, float]:
         raise NotImplementedError
 
-    def __call__(self, task: Task) -> Ranges:
+    def clipped(self, task: Task) -> list[str]:
+        """The activations that may lose their outliers."""
         graph = task.model.graph
         ends = (*graph.input_names, *graph.outputs, *(logits_of(graph, name) for name in graph.outputs))
         edges = set() if self.clip_edges else set(map(task.plan.owner, ends))
-        ranges = {}
+        return [name for name in task.activations if name not in edges or task.schemes[name].bits < 8]
+
+    def __call__(self, task: Task) -> Ranges:
+        ranges, clipped = {}, set(self.clipped(task))
         for name, seen in collect(task, histograms=True).items():
             scheme = task.schemes[name]
-            whole = (
-                (name in edges and scheme.bits >= 8)
-                or seen.lo.min() == seen.hi.max()
-                or not seen.bins()[2].size
-            )
+            whole = name not in clipped or seen.lo.min() == seen.hi.max() or not seen.bins()[2].size
             lo, hi = (-np.inf, np.inf) if whole else self.bounds(scheme, seen)
             ranges[name] = np.clip(seen.lo, lo, hi), np.clip(seen.hi, lo, hi)
         return ranges

@@ -9,7 +9,8 @@ import numpy as np
 from qjax.errors import QjaxWarning, unknown
 from qjax.graph.graph import Node
 from qjax.graph.model import constant_values
-from qjax.graph.op import DEFAULT_RANGE, OPS, Range, clip_range
+from qjax.graph.op import DEFAULT_RANGE, OPS, ForwardingOp, Range, clip_range
+from qjax.ops.requantize import Requantize
 from qjax.ranges.task import RangePass, Ranges, Task
 
 
@@ -33,24 +34,7 @@ class Static(RangePass):
         for key in self.rules:
             if key not in OPS and not any(fnmatchcase(name, key) or name == key for name in names):
                 raise unknown("op kind or node in a static rule:", key, [*names, *OPS])
-        constants = {name: np.asarray(value) for name, value in constant_values(task.model).items()}
-        ranges = {
-            name: (float(value.min()), float(value.max())) for name, value in constants.items() if value.size
-        }
-        guessed = [name for name in graph.input_names if name not in task.input_ranges]
-        ranges |= {name: task.input_ranges.get(name, self.default) for name in graph.input_names}
-        for node in graph.live_nodes:
-            found = self._rule(node, [ranges.get(name, (0.0, 0.0)) for name in node.inputs])
-            ranges[node.output] = self.default if found is None else found
-            guessed += [node.output] * (found is None)
-        if guessed := [name for name in guessed if name in task.schemes]:
-            warnings.warn(
-                f"No static rule gives a range for {guessed}, so each got the default {self.default}. "
-                "Set input_ranges or a rule, or calibrate on data.",
-                QjaxWarning,
-                stacklevel=2,
-            )
-        return {name: bounds for name, bounds in ranges.items() if not graph.is_constant(name)}
+        return follow_rule(task, self._rule, self.default)
 
     def _rule(self, node: Node, inputs: list[Range]) -> Range | None:
         keys = [
@@ -60,3 +44,26 @@ class Static(RangePass):
         if rule is not None:
             return rule(*inputs) if callable(rule) else rule
         return node.op.static_range(*inputs) if node.clip is None else clip_range(*node.clip)
+
+
+def follow_rule(task: Task, rule: Callable[[Node, list[Range]], Range | None], default: Range) -> Ranges:
+    """Applies a rule to each node in turn, and reports every quantizer that had to take the default."""
+    graph = task.model.graph
+    constants = {name: np.asarray(value) for name, value in constant_values(task.model).items()}
+    ranges = {name: (float(x.min()), float(x.max())) for name, x in constants.items() if x.size}
+    guessed = [name for name in graph.input_names if name not in task.input_ranges]
+    ranges |= {name: task.input_ranges.get(name, default) for name in graph.input_names}
+    for node in graph.live_nodes:
+        found = rule(node, [ranges.get(name, (0.0, 0.0)) for name in node.inputs])
+        ranges[node.output] = default if found is None else found
+        # A float tensor's guess first matters where it is passed on to a quantizer.
+        passed_on = isinstance(node.op, ForwardingOp | Requantize) and not task.plan.scheme(node.inputs[0])
+        guessed += [node.output] * (found is None or (passed_on and node.inputs[0] in guessed))
+    if guessed := [name for name in guessed if name in task.schemes]:
+        warnings.warn(
+            f"No static rule gives a range for {guessed}, so each got the default {default}. "
+            "Set input_ranges or a rule, or calibrate on data.",
+            QjaxWarning,
+            stacklevel=3,
+        )
+    return {name: bounds for name, bounds in ranges.items() if not graph.is_constant(name)}

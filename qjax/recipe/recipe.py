@@ -14,6 +14,7 @@ from qjax.options import Options
 from qjax.ranges import Percentile
 from qjax.ranges.task import AnyRangePass, RangePass
 from qjax.recipe.presets import preset_fields
+from qjax.recipe.select import Kinds, Select
 from qjax.schemes import Scheme
 from qjax.schemes.estimators import NamedEstimator
 from qjax.targets import get_target
@@ -39,6 +40,10 @@ def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 SchemeChoice = Annotated[Scheme | Literal["auto"] | None, PlainValidator(_scheme)]
+ConstantsChoice = Annotated[
+    Scheme | Literal["auto", "weights"] | None,
+    PlainValidator(lambda choice: choice if choice == "weights" else _scheme(choice)),
+]
 
 
 class Override(Options):
@@ -46,7 +51,7 @@ class Override(Options):
 
     weights: SchemeChoice = "auto"
     activations: SchemeChoice = "auto"
-    constants: SchemeChoice = "auto"
+    constants: ConstantsChoice = "auto"
     ranges: AnyRangePass | None = None
     accumulator_bits: int | None = Field(None, ge=8, le=48)
 
@@ -58,9 +63,13 @@ class Recipe(Options):
         weights, activations: "auto" is the target's 8-bit choice.
         constants: constant operands that are not weights. "auto" is the activations' scheme with at least
             8 bits, and leaves batch norm's vectors as they are; any other scheme quantizes those too.
+            "weights" is the weights' scheme, per tensor.
         ranges: a range pass, its name, or `{name: options}`.
         input_ranges: `{input: (lo, hi)}`. These win over any pass.
         overrides: `{glob on node or input names: {field: value}}`. Later ones win.
+        select: which nodes are quantized: a `Select` or its fields. An override that gives a scheme wins.
+        keep_input_range: op kinds whose output takes its input's scale and zero point, not its own.
+        bias_bits: refuses a bias that needs more bits. With None, its weight's scale grows until it fits.
         edge_bits: the least width of the first and last weighted layers, their inputs, and the outputs.
         accumulator_bits: the signed width that no dense layer's or convolution's sum may exceed on any input.
         methods: passes that change weights, in order.
@@ -72,10 +81,13 @@ class Recipe(Options):
 
     weights: SchemeChoice = "auto"
     activations: SchemeChoice = "auto"
-    constants: SchemeChoice = "auto"
+    constants: ConstantsChoice = "auto"
     ranges: AnyRangePass = Percentile()
     input_ranges: dict[str, Annotated[tuple[float, float], AfterValidator(_ascending)]] = {}  # noqa: RUF012
     overrides: dict[str, Override] = {}  # noqa: RUF012
+    select: Select = Select()
+    keep_input_range: Kinds = ()
+    bias_bits: int | None = Field(None, ge=8, le=32)
     edge_bits: int | None = Field(None, ge=2, le=16)
     accumulator_bits: int | None = Field(None, ge=8, le=48)
     methods: tuple[AnyMethod, ...] = ()
@@ -90,7 +102,7 @@ class Recipe(Options):
 
     @classmethod
     def preset(cls, name: str, /, **changes: Any) -> "Recipe":
-        """A named recipe, with any fields changed."""
+        """A named recipe, with any fields changed: "w8a8", "w8a16", "armnn", "mindspore", and so on."""
         return cls(**preset_fields(name, changes))
 
     def to_config(self) -> dict[str, Any]:

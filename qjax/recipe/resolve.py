@@ -1,16 +1,18 @@
 """Applies a recipe to a graph: the schemes of each node, from the defaults, the edges and the overrides."""
 
+import dataclasses
 from fnmatch import fnmatchcase
 from typing import Any
 
 from qjax.errors import QjaxError, unknown
-from qjax.graph.graph import Graph
-from qjax.graph.model import Model
+from qjax.graph.graph import Graph, Node
+from qjax.graph.model import Model, infer_specs
 from qjax.graph.op import WeightedOp
 from qjax.graph.plan import Plan
 from qjax.passes.edges import edge_nodes
 from qjax.passes.place import Settings
 from qjax.recipe.recipe import Recipe
+from qjax.recipe.select import kinds_of
 from qjax.schemes import Scheme
 from qjax.targets import get_target
 
@@ -35,27 +37,50 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
         for name in matching(pattern, graph):
             overridden[name] = overridden.get(name, {}) | override.changed_fields()
 
-    def settings(name: str, output_at_edge: bool) -> Settings:
+    def settings(name: str, output_at_edge: bool, weight_rank: int = 0) -> Settings:
         own = overridden.get(name, {})
 
         def scheme(field: str, auto: Scheme | None, at_edge: bool) -> Scheme | None:
             choice = own.get(field, getattr(recipe, field))
             chosen = auto if choice == "auto" else choice
+            if choice == "weights":
+                chosen = weights and weights.replace(granularity="tensor", group_size=None)
+            chosen = chosen and chosen.for_rank(weight_rank if field == "weights" else 0)
             return widened(chosen, recipe.edge_bits) if at_edge and field not in own else chosen
 
+        weights = scheme("weights", target.weights, name in edge_weights)
         activations = scheme("activations", target.activations, output_at_edge)
         activations = activations and target.adapt(activations)
         constants = scheme("constants", widened(activations, 8), False)
         return Settings(
-            weights=scheme("weights", target.weights, name in edge_weights),
+            weights=weights,
             activations=activations,
             constants=constants,
             parameters=None if own.get("constants", recipe.constants) == "auto" else constants,
             requantize="activations" in own,
         )
 
-    nodes = {node.name: settings(node.name, node.name in edge_outputs) for node in graph.live_nodes}
-    return nodes, {name: settings(name, True) for name in graph.input_names}
+    specs, nodes = infer_specs(model), {}
+    # Backwards, because a skipped node's output is quantized only if something wants it so.
+    for node in reversed(graph.live_nodes):
+        rank = specs[node.inputs[1]].ndim if isinstance(node.op, WeightedOp) else 0
+        own = settings(node.name, node.name in edge_outputs, rank)
+        own = dataclasses.replace(own, keep_params=not kinds_of(node).isdisjoint(recipe.keep_input_range))
+        asked_for = any(overridden.get(node.name, {}).get(field) for field in ("weights", "activations"))
+        if not asked_for and (reason := recipe.select.objection(node, graph, specs)):
+            activations = own.activations if _wanted_as_codes(node, graph, nodes, recipe) else None
+            own = Settings(weights=None, activations=activations, constants=None, skipped=reason)
+        nodes[node.name] = own
+    inputs = {name: settings(name, True) for name in graph.input_names}
+    if not recipe.preserve_type:
+        inputs = {name: dataclasses.replace(own, requantize=True) for name, own in inputs.items()}
+    return nodes, inputs
+
+
+def _wanted_as_codes(node: Node, graph: Graph, later: dict[str, Settings], recipe: Recipe) -> bool:
+    if node.output in graph.outputs and not recipe.preserve_type:
+        return True
+    return any(not later[reader.name].skipped for reader in graph.consumers(node.output))
 
 
 def settled_schemes(recipe: Recipe, model: Model) -> set[tuple[str, str]]:

@@ -63,7 +63,9 @@ def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
     lo, hi = xp.minimum(lo, 0), xp.maximum(hi, 0)
     hi = xp.where(hi == lo, 1, hi)
     lowest, highest = scheme.format.value_range
-    if scheme.symmetric:
+    if scheme.symmetric and scheme.zero_point_first:
+        scale = 2 * xp.maximum(-lo, hi) / (highest - lowest)
+    elif scheme.symmetric:
         sides = (highest - centre(scheme), centre(scheme) - lowest)
         scale = xp.maximum(-lo, hi) / (min(sides) if scheme.uniform else max(sides))
     else:
@@ -86,7 +88,7 @@ def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
 
 def blocks(scheme: "Scheme", x: Array, pad_mode: str = "edge") -> Array:
     """Rearranges `x` to `[values that share a scale, *the scale's shape]`. A short last group is padded."""
-    if scheme.granularity == "channel" and x.ndim >= 1:
+    if scheme.for_rank(x.ndim).granularity == "channel" and x.ndim >= 1:
         return x.reshape(-1, x.shape[-1])
     if scheme.group_size is None:
         return x.reshape(-1)

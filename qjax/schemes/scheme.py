@@ -20,7 +20,7 @@ from qjax.schemes.rounding import Rounding
 if TYPE_CHECKING:
     from qjax.schemes.params import QuantParams
 
-Granularity = Literal["auto", "tensor", "channel", "group"]
+Granularity = Literal["auto", "tensor", "channel", "filter", "group"]
 
 _FAMILIES: dict[str, dict[str, Any]] = {
     "uint{}": {"signed": False, "symmetric": False, "narrow": False},
@@ -38,9 +38,23 @@ _NAMED |= {name: {**_NAMED[ours], "rounding": "half_away"} for name, ours in _AR
 _MODIFIERS: dict[str, dict[str, Any]] = {
     "tensor": {"granularity": "tensor"},
     "channel": {"granularity": "channel"},
+    "filter": {"granularity": "filter"},
     "pow2": {"power_of_two": True},
     **{rounding: {"rounding": rounding} for rounding in get_args(Rounding)},
 }
+
+
+def modified_fields(name: str) -> dict[str, Any]:
+    """The fields that are set by the parts of a short name that follow its first."""
+    fields: dict[str, Any] = {}
+    for modifier in (part.strip() for part in name.split("/")[1:]):
+        if group := re.fullmatch(r"group(\d+)", modifier):
+            fields |= {"granularity": "group", "group_size": int(group[1])}
+        elif modifier in _MODIFIERS:
+            fields |= _MODIFIERS[modifier]
+        else:
+            raise unknown(f"part of the scheme {name!r}:", modifier, [*_MODIFIERS, "group128"])
+    return fields
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,9 +68,11 @@ class Scheme:
         narrow: gives up the lowest code, so that a signed grid is its own negative.
         granularity: one scale per "tensor", per "channel" (the last axis), or per "group" of `group_size`
             rows (the second-last axis) in each channel. "auto" is per channel for weights, else per tensor.
+            "filter" is per channel for a tensor of four axes, else per tensor, as in MindSpore Lite.
         power_of_two: rounds scales up to a power of two.
         rounding: the rule for values between two codes.
-        zero_point_first: adds the zero point before rounding, in float64, as MindSpore Lite does.
+        zero_point_first: adds the zero point before rounding, in float64, and spreads a symmetric range
+            over all codes, as MindSpore Lite does.
         limits: explicit `(qmin, qmax)`, in place of what `bits`, `signed` and `narrow` give.
         levels: a codebook of ascending values, in place of the integer grid. It has no integer kernels.
 
@@ -114,26 +130,24 @@ class Scheme:
         """The scheme with a short name, such as "uint8", "int4/group128" or "int8/tensor/pow2/floor"."""
         if isinstance(name, Scheme):
             return name
-        base, *modifiers = (part.strip() for part in str(name).split("/"))
+        base = str(name).split("/")[0].strip()
         if base not in _NAMED:
             if re.fullmatch(r"u?int\d+(-asym|-full)?", base):
                 raise QjaxError(
                     f"Unknown scheme {base!r}: a scheme has 2 to 16 bits, as in 'int8' or 'int16'."
                 )
             raise unknown("scheme", base, [*_ARM_NN, *(name for name in _NAMED if name not in _ARM_NN)])
-        fields = dict(_NAMED[base])
-        for modifier in modifiers:
-            if group := re.fullmatch(r"group(\d+)", modifier):
-                fields |= {"granularity": "group", "group_size": int(group[1])}
-            elif modifier in _MODIFIERS:
-                fields |= _MODIFIERS[modifier]
-            else:
-                raise unknown(f"part of the scheme {name!r}:", modifier, [*_MODIFIERS, "group128"])
-        return Scheme(**fields)
+        return Scheme(**_NAMED[base] | modified_fields(name))
 
     def replace(self, **changes: Any) -> "Scheme":
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+    def for_rank(self, rank: int) -> "Scheme":
+        """The scheme with the granularity "filter" settled for a tensor with this many axes."""
+        if self.granularity != "filter":
+            return self
+        return self.replace(granularity="channel" if rank == 4 else "tensor")
 
     @property
     def _storable(self) -> tuple[int, int]:

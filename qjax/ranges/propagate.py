@@ -1,0 +1,224 @@
+"""Ranges without data, from batch-norm statistics and the weights (after Nagel et al. 2019, arXiv 1906.04721).
+
+A batch norm states the mean and the deviation of each channel of its output. The paper carries those through
+the next layer by formula. Here random samples carry them, through any op and with the correlations between
+pixels and channels that the formulas leave out. The samples start as noise in the inputs' ranges, and are
+shifted and scaled to the stated statistics at every batch norm, folded or not.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from pydantic import PositiveFloat
+
+from qjax.graph.graph import Graph, Node
+from qjax.graph.model import Model, constant_values, infer_specs, is_float
+from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
+from qjax.graph.reading import Tensors
+from qjax.ops.arithmetic import Add
+from qjax.ops.batch_norm import BatchNorm
+from qjax.ops.elementwise import Elementwise
+from qjax.ops.movement import Gather
+from qjax.ops.pooling import Averaging
+from qjax.passes.tidy import prune
+from qjax.ranges.static import follow_rule
+from qjax.ranges.task import RangePass, Ranges, Task
+
+# How far beyond its samples the image of a range may reach. Near a pole, it would have no limit.
+_MAX_STRETCH = 8
+
+
+class Moments(NamedTuple):
+    """A node's result before its clip: mean and deviation by channel (the last axis), and its extremes."""
+
+    mean: Array
+    deviation: Array
+    lo: Array
+    hi: Array
+
+
+class Propagate(RangePass):
+    """Each channel's mean ± `sigmas` deviations, wherever a range does not follow from the inputs' ranges.
+
+    Attributes:
+        default: the range of an input that is not in the recipe's `input_ranges`. Each use is reported.
+    """
+
+    name = "propagate"
+
+    sigmas: PositiveFloat = 6.0
+    default: Range = DEFAULT_RANGE
+
+    def __call__(self, task: Task) -> Ranges:
+        if not task.activations:
+            return {}
+        source = prune(task.source)
+        inputs = _noise(task, self.default)
+        moments = jax.device_get(_propagate(task.model, source, inputs, _normalized(task.model, source)))
+        return follow_rule(task, lambda node, ranges: self._rule(node, ranges, moments), self.default)
+
+    def _rule(self, node: Node, inputs: list[Range], moments: dict[str, Moments]) -> Range | None:
+        if node.name not in moments:
+            return None
+        seen = moments[node.name]
+        if isinstance(node.op, Elementwise):
+            found = node.op.image(*inputs[0])
+            if found and not node.op.as_clip() and (reach := _MAX_STRETCH * max(-seen.lo, seen.hi)):
+                found = max(found[0], min(-reach, 0)), min(found[1], reach)
+        else:
+            found = None if _is_guess(node) else node.op.static_range(*inputs)
+        if found is None:
+            lo, hi = (
+                np.min(seen.mean - self.sigmas * seen.deviation),
+                np.max(seen.mean + self.sigmas * seen.deviation),
+            )
+            one_sided = seen.lo >= 0 and not isinstance(node.op, WeightedOp | BatchNorm)
+            found = 0.0 if one_sided else lo, hi
+        lo, hi = np.clip(found, *(node.clip or (-np.inf, np.inf)))
+        return float(lo), float(hi)
+
+
+def _is_guess(node: Node) -> bool:
+    """Whether the op's static rule is a fixed guess, not a bound."""
+    return isinstance(node.op, Add) or node.op.static_range(*[(0.0, 1.0)] * len(node.inputs)) == DEFAULT_RANGE
+
+
+def _normalized(model: Model, source: Model) -> tuple[tuple[str, Node], ...]:
+    """Each batch norm of the source, with the name of the node that now computes its result."""
+    nodes, found = {node.name: node for node in model.graph.live_nodes}, []
+    for norm in source.graph.live_nodes:
+        if isinstance(norm.op, BatchNorm) and all(map(source.graph.is_constant, norm.inputs[1:])):
+            node: Node | None = norm
+            while node and node.name not in nodes:  # a folded layer keeps the product's name
+                live = [name for name in node.inputs if not source.graph.is_constant(name)]
+                node = source.graph.producers.get(live[0]) if live else None
+            found += [(node.name, norm)] if node else []
+    return tuple(found)
+
+
+def _noise(task: Task, default: Range) -> Tensors:
+    """`[samples, *shape]` for each input, centred in its range with a quarter of that as its deviation."""
+    graph, random = task.model.graph, np.random.default_rng(task.seed)
+    shapes = {
+        spec.name: (min(spec.example[0], 2), *spec.example[1:]) if spec.shape[:1] == (None,) else spec.example
+        for spec in graph.inputs
+    }
+    count = int(np.clip(2**19 // sum(map(math.prod, shapes.values())), 8, 256))
+    sizes = {name: spec.shape for name, spec in infer_specs(task.model).items()}
+    inputs = {}
+    for spec in graph.inputs:
+        shape = (count, *shapes[spec.name])
+        if jnp.issubdtype(spec.dtype, jnp.floating) or spec.name in task.input_ranges:
+            lo, hi = task.input_ranges.get(spec.name, default)
+            x = np.clip((lo + hi) / 2 + (hi - lo) / 4 * _unit_noise(random, shape), lo, hi)
+        else:  # any row of the table that it indexes; or a mask that hides nothing
+            rows = _table_rows(graph, spec.name, sizes)
+            x = random.integers(rows, size=shape) if rows else np.ones(shape)
+        inputs[spec.name] = jnp.asarray(x.astype(spec.dtype))
+    return inputs
+
+
+def _unit_noise(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """White noise for rows of features. For images and signals, equal power in every octave, as in nature."""
+    x, axes = random.standard_normal(shape), tuple(axis for axis in range(2, len(shape)) if shape[axis] > 4)
+    if len(shape) < 4 or not axes:
+        return x
+    grid = np.meshgrid(
+        *(np.fft.fftfreq(n) if i in axes else [0] for i, n in enumerate(shape)), indexing="ij", sparse=True
+    )
+    frequency = np.maximum(np.sqrt(sum(part**2 for part in grid)), 1 / max(shape[axis] for axis in axes))
+    x = np.fft.ifftn(np.fft.fftn(x, axes=axes) / frequency ** (len(axes) / 2), axes=axes).real
+    return x / x.std()
+
+
+def _table_rows(graph: Graph, indices: str, shapes: dict[str, tuple[int, ...]]) -> int | None:
+    for node in graph.consumers(indices):
+        if isinstance(node.op, Gather) and node.inputs[1] == indices:
+            return shapes[node.inputs[0]][node.op.axis]
+        passed_on = node.op.kind == "cast" or node.op.keeps_params(node.op)
+        if passed_on and (rows := _table_rows(graph, node.output, shapes)):
+            return rows
+    return None
+
+
+@partial(jax.jit, static_argnames="normalized")
+def _propagate(
+    model: Model, source: Model, inputs: Tensors, normalized: tuple[tuple[str, Node], ...]
+) -> dict[str, Moments]:
+    stated, constants = _stated_moments(model, source, inputs, normalized), constant_values(model)
+    samples, moments = dict(inputs), {}
+    for node in model.graph.live_nodes:
+        x = _unclipped(node, constants, samples)
+        if is_float(x):
+            if node.name in stated:
+                x = _rescaled(x, *stated[node.name])
+            elif isinstance(node.op, Averaging) and _last_axis(x) == _last_axis(samples[node.inputs[0]]) > 1:
+                # Noise averages out far more than the features of real examples do. Take it that they do not.
+                before = _moments(samples[node.inputs[0]])
+                x = jnp.clip(_rescaled(x, _moments(x).mean, before.deviation), before.lo, before.hi)
+            moments[node.name] = _moments(x)
+        samples[node.output] = node.clipped(x)
+    return moments
+
+
+def _stated_moments(
+    model: Model, source: Model, inputs: Tensors, normalized: tuple[tuple[str, Node], ...]
+) -> dict[str, tuple[Array, Array]]:
+    """The mean and the deviation that batch norms state, by the name of the node in `model`.
+
+    Folding and methods such as equalization may have scaled and shifted a channel since. Both models run on
+    the same inputs, so a regression of one on the other finds by how much.
+    """
+    if not normalized:
+        return {}
+    ours, theirs, constants, stated = _run(model, inputs), _run(source, inputs), constant_values(source), {}
+    for name, norm in normalized:
+        if ours[name].shape == theirs[norm.name].shape:
+            assert isinstance(norm.op, BatchNorm)
+            gamma, beta, _, variance = (constants[tensor] for tensor in norm.inputs[1:])
+            x, y = _channels(theirs[norm.name]), _channels(ours[name])
+            spread = x.var(axis=0)
+            covariance = ((x - x.mean(axis=0)) * (y - y.mean(axis=0))).mean(axis=0)
+            slope = jnp.where(spread > 1e-8 * jnp.square(x).mean(axis=0), covariance / spread, 1)
+            deviation = jnp.abs(slope * norm.op.factor(gamma, variance)) * jnp.sqrt(variance)
+            stated[name] = y.mean(axis=0) + slope * (beta - x.mean(axis=0)), deviation
+    return stated
+
+
+def _run(model: Model, inputs: Tensors) -> Tensors:
+    """Each node's samples before its clip, by the node's name."""
+    samples, constants, results = dict(inputs), constant_values(model), {}
+    for node in model.graph.live_nodes:
+        results[node.name] = _unclipped(node, constants, samples)
+        samples[node.output] = node.clipped(results[node.name])
+    return results
+
+
+def _unclipped(node: Node, constants: Tensors, samples: Tensors) -> Array:
+    live = {name: samples[name] for name in node.reads if name in samples}
+    return jax.vmap(lambda one: node.replace(clip=None).apply(constants | one))(live)
+
+
+def _last_axis(samples: Array) -> int:
+    return samples.shape[-1] if samples.ndim > 1 else 1
+
+
+def _channels(samples: Array) -> Array:
+    """`[values, channels]`. Noise may stray outside an op's domain; such results count as zero."""
+    return jnp.where(jnp.isfinite(samples), samples, 0).reshape(-1, _last_axis(samples))
+
+
+def _moments(samples: Array) -> Moments:
+    x = _channels(samples)
+    return Moments(x.mean(axis=0), x.std(axis=0), x.min(), x.max())
+
+
+def _rescaled(samples: Array, mean: Array, deviation: Array) -> Array:
+    own = _moments(samples)
+    varies = own.deviation > 1e-4 * jnp.abs(own.mean)
+    return (samples - own.mean) * jnp.where(varies, deviation / own.deviation, 0) + mean

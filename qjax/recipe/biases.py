@@ -1,0 +1,23 @@
+"""The limit that `Recipe.bias_bits` puts on biases."""
+
+import numpy as np
+
+from qjax.errors import QjaxError
+from qjax.graph.derive import biased_nodes
+from qjax.graph.model import run_float
+from qjax.graph.simulated import SimulatedModel
+
+
+def check_biases(sim: SimulatedModel, bits: int | None) -> None:
+    """Refuses a bias that needs more bits at the scales that the range pass chose."""
+    if bits is None:
+        return
+    floats, ranges = run_float(sim.graph.constant_nodes, sim.params["weights"]), sim.params["ranges"]
+    for node, _ in biased_nodes(sim.plan):
+        x, weight = (np.asarray(ranges[sim.plan.owner(name)].scale, np.float64) for name in node.inputs[:2])
+        largest = np.max(np.abs(np.asarray(floats[node.inputs[2]])) / (x * np.atleast_2d(weight).max(axis=0)))
+        if largest >= 2 ** (bits - 1):
+            raise QjaxError(
+                f"The bias of {node.name!r} overflows int{bits}: it is {largest:.3g} times the product of its "
+                "input's and its weight's scale. Use narrower activations, or set bias_bits=None."
+            )
