@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from qjax.cli import report, run, verify
+from qjax.cli import inspect, quantize, report, run, verify
 from qjax.cli.shared import say, warnings_shown_once
 from qjax.errors import QjaxError
 
@@ -15,6 +15,8 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(run.run)
+app.command()(quantize.quantize)
+app.command()(inspect.inspect)
 app.command()(report.report)
 app.command()(verify.verify)
 

@@ -37,7 +37,12 @@ def load(source: str | os.PathLike[str]) -> Any:
 def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
     """Writes a model, replacing any file of that name only once the new one is complete."""
     path = Path(path).expanduser()
-    _handler(_WRITERS, path)(model, path, **options)
+    writer(path)(model, path, **options)
+
+
+def writer(path: Path) -> Callable[..., Any]:
+    """The function that writes such a file. Asking for it checks the suffix and any optional package."""
+    return _handler(_WRITERS, path)
 
 
 def _handler(handlers: Mapping[str, str], path: Path) -> Callable[..., Any]:

@@ -1,0 +1,77 @@
+"""`qjax inspect`: what a model file holds, node by node."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from qjax.cli.shared import start_jax, stdout
+
+_COLUMNS = ("node", "op", "scheme", "range", "scale", "zero point", "shape", "bytes", "in float because")
+
+
+def inspect(
+    file: Annotated[str, typer.Argument(help="A float, simulated or integer model that qjax can load.")],
+) -> None:
+    """Print each node's scheme, range, scale, zero point and size, with its weights below it."""
+    start_jax()
+    import qjax
+
+    model = qjax.load(file)
+    rows = [[_printable(cell) for cell in row] for row in _rows(model)]
+    shown = len(_COLUMNS) - (not any(row[-1] for row in rows))
+    table = Table(*_COLUMNS[:shown], box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row[:shown])
+    stdout.print(repr(model), soft_wrap=True)
+    # At its natural width, so that no name or number is cut short.
+    lines = stdout.render_lines(table, stdout.options.update_width(sys.maxsize), pad=False)
+    stdout.print("\n".join("".join(part.text for part in line).rstrip() for line in lines), soft_wrap=True)
+
+
+def _rows(model: Any) -> Iterator[tuple[str, ...]]:
+    """An activation's shape is that of one example; only constants take bytes in a file."""
+    import jax
+
+    from qjax.graph.integer import IntegerModel
+
+    graph, qparams = model.graph, jax.device_get(getattr(model, "qparams", {}))
+    reasons = model.plan.float_ops if hasattr(model, "plan") else {}
+    example = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}
+    specs = jax.eval_shape(lambda model, inputs: dict(model.forward(inputs)), model, example)
+
+    def cells(tensor: str) -> tuple[str, ...]:
+        spec, constant = specs[tensor], graph.is_constant(tensor)
+        shape = "x".join(map(str, spec.shape if constant else spec.shape[1:])) or "1"
+        size = ""
+        if constant:
+            stored = isinstance(model, IntegerModel)
+            size = f"{model.weight_bytes(tensor) if stored else spec.size * spec.dtype.itemsize:,}"
+        if tensor not in qparams:
+            return str(spec.dtype), "", "", "", shape, size
+        params = qparams[tensor]
+        lo, hi = params.range
+        bounds = f"[{lo.min():.6g}, {hi.max():.6g}]"
+        return params.scheme.name, bounds, _span(params.scale), _span(params.zero_point), shape, size
+
+    for name in graph.input_names:
+        yield name, "input", *cells(name), ""
+    for node in graph.live_nodes:
+        op = node.op.kind + (" + clip({:g}, {:g})".format(*node.clip) if node.clip else "")
+        yield node.name, op, *cells(node.output), reasons.get(node.name, "")
+        for index, name in enumerate(node.inputs):
+            if graph.is_constant(name):
+                role = node.op.role(index).value.replace("activation", "constant")
+                yield "", role, *cells(name), ""
+
+
+def _span(values: Any) -> str:
+    """One value, or the least and the greatest of several."""
+    return "..".join(dict.fromkeys(f"{bound:.6g}" for bound in (values.min(), values.max())))
+
+
+def _printable(text: str) -> str:
+    """A name in a file may hold control characters, which a terminal would act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

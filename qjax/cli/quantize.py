@@ -1,0 +1,140 @@
+"""`qjax quantize`: one model and one recipe, with no config."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import typer
+
+from qjax.cli.shared import Device, start_jax, stdout
+from qjax.errors import QjaxError, unknown
+
+# The runtime that reads each format, whose arithmetic the model should then have.
+_TARGETS = {".onnx": "onnxruntime", ".tflite": "litert"}
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A float model: .onnx, .tflite, .safetensors or hf:NAME.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The .safetensors, .onnx or .tflite to write.")],
+    preset: Annotated[
+        str | None, typer.Option(help="armnn, mindspore, mindspore-weights, w8a16, ...")
+    ] = None,
+    weights: Annotated[str | None, typer.Option(help="A scheme such as int4/group128, or float.")] = None,
+    activations: Annotated[str | None, typer.Option(help="A scheme such as QSymmS16, or float.")] = None,
+    ranges: Annotated[
+        str | None,
+        typer.Option(help="A range pass. By default the preset's; with none and no data, propagate."),
+    ] = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(help="A .npz or .npy file, a folder of images, an Arm NN list or a named data set."),
+    ] = None,
+    input_range: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]LO,HI", help="An input's range. Repeat it for several inputs."),
+    ] = None,
+    preserve_type: Annotated[bool, typer.Option(help="Floats in and out, or codes.")] = True,
+    target: Annotated[str | None, typer.Option(help="By default the runtime of the output's format.")] = None,
+    bit_order: Annotated[str | None, typer.Option(help="Of packed codes: little or mindspore.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
+    device: Device = None,
+) -> None:
+    """Quantize one model and save its integer form."""
+    out = out.expanduser()
+    _check_output(out, force)
+    bounds = [_parse_range(text) for text in input_range or ()]
+    start_jax(device)
+    import qjax
+
+    options = _save_options(out, bit_order)
+    flags = {"weights": weights, "activations": activations, "ranges": ranges}
+    changes: dict[str, Any] = {
+        field: None if value in ("float", "none") else value
+        for field, value in flags.items()
+        if value is not None
+    }
+    changes |= {
+        "preserve_type": preserve_type,
+        "target": target or _TARGETS.get(out.suffix.lower(), "generic"),
+    }
+    recipe = _recipe(preset, changes, calibrated=calibration is not None)
+
+    source = qjax.load(model)
+    if not isinstance(source, qjax.Model):
+        raise QjaxError(f"{model} is quantized already. Name the float model that it was made from.")
+    recipe = recipe.replace(input_ranges=_by_input(bounds, source.inputs))
+    shapes = {spec.name: spec.shape for spec in source.graph.inputs}
+    data = None if calibration is None else qjax.data.load(calibration, inputs=shapes)
+    integer = qjax.lower(qjax.quantize(source, recipe, data))
+    _check_output(out, force)
+    qjax.save(integer, out, **options)
+    stdout.print(f"Wrote {out} ({out.stat().st_size:,} bytes)", soft_wrap=True)
+    if integer.float_ops:
+        count = f"{len(integer.float_ops)} of {len(integer.graph.live_nodes)}"
+        stdout.print(f"{count} nodes compute in float. `qjax inspect` says why.", soft_wrap=True)
+
+
+def _check_output(out: Path, force: bool) -> None:
+    if out.is_dir():
+        raise QjaxError(f"The output {out} is a folder. Name a file.")
+    if out.exists() and not force:
+        raise QjaxError(f"The output {out} exists. Name another file, or replace it with --force.")
+    folder = next(parent for parent in out.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise QjaxError(f"Cannot write {out}: {folder} is not a folder that can be written to.")
+
+
+def _save_options(out: Path, bit_order: str | None) -> dict[str, str]:
+    from qjax.formats.files import writer
+    from qjax.schemes.packing import BitOrder
+
+    writer(out)
+    if bit_order is None:
+        return {}
+    if bit_order not in get_args(BitOrder):
+        raise unknown("--bit-order", bit_order, get_args(BitOrder))
+    if out.suffix.lower() != ".safetensors":
+        raise QjaxError(f"--bit-order is for .safetensors files; {out.suffix} has an order of its own.")
+    return {"bit_order": bit_order}
+
+
+def _recipe(preset: str | None, changes: dict[str, Any], calibrated: bool) -> Any:
+    """Unless --ranges is given, data turns static ranges into observed ones, as Arm NN's list does."""
+    from qjax.ranges import Propagate, Static
+    from qjax.recipe import Recipe
+
+    recipe = Recipe(**changes) if preset is None else Recipe.preset(preset, **changes)
+    if "ranges" not in changes and calibrated and isinstance(recipe.ranges, Static):
+        recipe = recipe.replace(ranges="minmax")
+    if "ranges" not in recipe.model_fields_set and not calibrated:
+        recipe = recipe.replace(ranges="propagate")
+    data_free = isinstance(recipe.ranges, Static | Propagate)
+    if calibrated and data_free:
+        raise QjaxError(f"--ranges {changes['ranges']} reads no data. Leave out either it or --calibration.")
+    if not (calibrated or data_free or recipe.activations is None):
+        raise QjaxError("These ranges need data. Pass --calibration, or --ranges static or propagate.")
+    return recipe
+
+
+def _parse_range(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, numbers = text.rpartition("=")
+    try:
+        lo, hi = map(float, numbers.split(","))
+    except ValueError:
+        raise QjaxError(f"--input-range takes LO,HI or NAME=LO,HI, such as 0,255, not {text!r}.") from None
+    if not -float("inf") < lo <= hi < float("inf"):
+        raise QjaxError(f"--input-range must be finite, with its minimum first, but got {text!r}.")
+    return name.strip(), (lo, hi)
+
+
+def _by_input(
+    bounds: list[tuple[str, tuple[float, float]]], inputs: tuple[str, ...]
+) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for name, pair in bounds:
+        if not name and len(inputs) > 1:
+            raise QjaxError(f"The model has the inputs {list(inputs)}. Say which: --input-range NAME=LO,HI.")
+        if (name := name or inputs[0]) in ranges:
+            raise QjaxError(f"--input-range is given twice for {name!r}.")
+        ranges[name] = pair
+    return ranges
