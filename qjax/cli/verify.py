@@ -23,9 +23,11 @@ def verify(
     import qjax
     from qjax.progress import show_progress
 
-    inputs = None if data is None else qjax.data.load(data)
+    integer = qjax.load(model or file)
+    shapes = {spec.name: spec.shape for spec in integer.graph.inputs}
+    inputs = None if data is None else qjax.data.load(data, inputs=shapes)
     with show_progress(stderr):
-        report = qjax.verify(file, inputs, None if model is None else qjax.load(model))
+        report = qjax.verify(file, inputs, integer)
     stdout.print(str(report), soft_wrap=True)
     if report.mismatches:
         raise typer.Exit(1)

@@ -75,14 +75,12 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     if suffix not in _RUNTIMES:
         raise unknown(f"format to verify {str(path)!r} in:", suffix, _RUNTIMES)
     file = checked_file(path, "model")
-    if model is None:
-        model = load(file)
-        if not isinstance(model, IntegerModel):
-            raise QjaxError(
-                f"{file} holds a float model. Quantize it, lower it and save it, then verify that."
-            )
-    elif not isinstance(model, IntegerModel):
-        raise QjaxError(f"verify takes the IntegerModel from qjax.lower, not {type(model).__name__}.")
+    model = load(file) if model is None else model
+    if not isinstance(model, IntegerModel):
+        raise QjaxError(
+            f"verify compares {file} with an IntegerModel, but has a {type(model).__name__}. "
+            "Quantize the model, lower it and save it, then verify that file."
+        )
     batches = Batches.of(model.graph, _random_inputs(model) if data is None else data, "data")
     runtime: Runtime = importlib.import_module(f"qjax.formats.{_RUNTIMES[suffix]}").Session(file)
     if len(runtime.input_dtypes) != len(model.inputs):

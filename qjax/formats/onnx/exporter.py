@@ -130,6 +130,10 @@ class Exporter(Emitter):
             )
         return self._quantizers[owner]
 
+    def zero(self, tensor: str) -> str | None:
+        """What to pad a held tensor with; None for the default, which is a real zero."""
+        return self.quantizer(tensor)[1] if self.is_coded(tensor) else None
+
     def stored(self, tensor: str, order: Order | None = None) -> str:
         """A tensor as it is held, with its axes in `order`. Missing leading axes are added."""
         order = tuple(range(self.rank(tensor))) if order is None else order

@@ -13,9 +13,11 @@ from qjax.errors import QjaxError
 from qjax.formats.onnx import arithmetic, layers, movement, resizing  # noqa: F401 (they fill OPERATORS)
 from qjax.formats.onnx.context import OPERATORS, Context, Converter
 from qjax.formats.onnx.parse import DEFAULT_DOMAINS, graphs_in, opset_of, parse
+from qjax.formats.onnx.unfuse import QUANTIZED_OPERATORS
 from qjax.formats.onnx.values import Unsupported, Value, array_of, dtype_of, listed, refuse_if
 from qjax.graph.graph import unique_name
 from qjax.graph.model import Model
+from qjax.graph.reading import Reading
 from qjax.ops.movement import Identity
 from qjax.passes.free_batch import free_batch
 from qjax.passes.layout import channels_last
@@ -31,10 +33,14 @@ _MAX_NAME = 64
 _MAIN_KINDS = ("conv", "dense", "matmul", "softmax")
 
 
-def read(path: Path) -> Model:
-    """The float model in an ONNX file."""
+def read(path: Path) -> Reading:
+    """The model in an ONNX file: a float one, or an integer one if the file is quantized."""
     proto = parse(path)
     try:
+        if any(node.op_type in QUANTIZED_OPERATORS for node in proto.graph.node):
+            from qjax.formats.onnx.read_integer import import_quantized  # which builds on this module
+
+            return import_quantized(proto)
         return import_model(proto)
     except QjaxError as error:
         raise QjaxError(f"Cannot import {path}: {error}") from error

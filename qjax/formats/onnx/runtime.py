@@ -27,6 +27,7 @@ _NOT_ARITHMETIC = frozenset(
     }
     | {"Shape", "ReorderInput", "ReorderOutput"}
 )
+_DISCRETE = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape")
 
 
 def open_session(source: str | bytes, *, int8: bool = False, optimized: Path | None = None) -> Any:
@@ -126,10 +127,9 @@ def _float_nodes(graph: Any) -> list[str]:
             makes_real = len(node.input) < 8 or not node.input[7]
         else:
             makes_real = node.op_type in ("DequantizeLinear", "MatMulIntegerToFloat") or (
-                node.op_type not in ("QuantizeLinear", "Shape", "ArgMax", "ArgMin")
-                and not real.isdisjoint(node.input)
+                node.op_type not in ("QuantizeLinear", *_DISCRETE) and not real.isdisjoint(node.input)
             )
         if node.op_type not in _NOT_ARITHMETIC and not real.isdisjoint(node.input):
             found.append(f"{node.name or node.output[0]} ({node.op_type})")
-        real.update(node.output if makes_real else ())
+        real.update(node.output[: 1 if node.op_type == "TopK" else None] if makes_real else ())
     return found

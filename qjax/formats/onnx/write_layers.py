@@ -104,9 +104,8 @@ def _spread(file: Exporter, tensor: str, x: str, gaps: tuple[int, ...]) -> str:
     """Puts `gap - 1` zeros after each pixel of a channels-first tensor."""
     batch, *spatial, channels = file.sizes(tensor)
     after = [0, 0, *(count for gap in gaps for count in (0, gap - 1))]
-    zero = file.quantizer(tensor)[1] if file.is_coded(tensor) else None
     x = file.op("Unsqueeze", x, int64s(range(3, len(after), 2)))
-    x = file.op("Pad", x, int64s([0] * len(after) + after), zero)
+    x = file.op("Pad", x, int64s([0] * len(after) + after), file.zero(tensor))
     return file.reshape(x, [batch, channels, *(size * gap for size, gap in zip(spatial, gaps, strict=True))])
 
 
@@ -128,7 +127,17 @@ def _pool(file: Exporter, node: Node, op: Any) -> None:
     if op.kind == "max_pool":
         file.moved(node, file.op("MaxPool", file.movable(node, order), **attributes), order)
         return
-    y = file.op("AveragePool", file.real(x, order), count_include_pad=int(op.count_padding), **attributes)
+    held, counts_padding = file.stored(x, order), op.count_padding
+    if op.ceil_mode and op.count_padding and pads is not None:
+        # QLinearAveragePool would count a last window's overhang as well, so the padding becomes input.
+        sizes = file.specs[x].shape[1:-1]
+        if all(extent.fixed for extent in file.shapes[x][1:-1]) and op.pads(sizes) == pads:
+            attributes["ceil_mode"] = 0
+        else:
+            widths = int64s([n for side in (0, 1) for n in (0, 0, *(pair[side] for pair in pads))])
+            held, counts_padding = file.op("Pad", held, widths, file.zero(x)), False
+            del attributes["pads"]
+    y = file.op("AveragePool", file.dequantized(x, held), count_include_pad=int(counts_padding), **attributes)
     file.finish(node, y, order)
 
 

@@ -99,13 +99,39 @@ def _argmax(file: Exporter, node: Node, op: Any) -> None:
     file.keep(node, file.cast(file.named(node, index), np.int32), result_order)
 
 
+def _top_indices(file: Exporter, node: Node, op: Any) -> None:
+    values = file.op(
+        "TopK", file.real(node.inputs[0]), file.vector([op.count]), axis=op.axis, largest=int(op.largest)
+    )
+    file.nodes[values].output.append(indices := file.fresh(f"{values}/indices"))
+    file.named(node, values)
+    file.keep(node, file.cast(indices, np.int32))
+
+
+def _gather_elements(file: Exporter, node: Node, op: Any) -> None:
+    file.moved(node, file.op("GatherElements", file.movable(node), file.real(node.inputs[1]), axis=op.axis))
+
+
+def _arange(file: Exporter, node: Node, op: Any) -> None:
+    bounds = (file.op("Squeeze", file.vector([bound])) for bound in (op.start, op.stop, op.step))
+    file.keep(node, file.cast(file.named(node, file.op("Range", *bounds)), np.int32))
+
+
+def _cumulative_sum(file: Exporter, node: Node, op: Any) -> None:
+    file.finish(node, file.op("CumSum", file.real(node.inputs[0]), np.int64(op.axis)))
+
+
 WRITERS: dict[str, Writer] = {
+    "arange": _arange,
     "argmax": _argmax,
     "broadcast": _broadcast,
+    "cumulative_sum": _cumulative_sum,
     "gather": _gather,
+    "gather_elements": _gather_elements,
     "identity": _identity,
     "pad": _pad,
     "reshape": _reshape,
     "slice": _slice,
+    "top_indices": _top_indices,
     "transpose": _transpose,
 }

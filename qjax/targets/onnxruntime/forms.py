@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from qjax.kernels.windows import pad_spatial, tap_offsets, window_starts
 from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes.rounding import divide_wide
 from qjax.targets.onnxruntime.float32 import fused_multiply_add, nearest, over, ratio, single, times, wide
 from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
 
@@ -195,28 +196,27 @@ class Sum(IntegerForm):
 class Softmax(Scaled):
     """QLinearSoftmax: `round(t * floor(1 / sy) / sum(t)) + zy`, with `t` from a float32 table of exp.
 
-    The table is scaled up to near the largest float32, by an amount that depends on the row's length.
+    The table is scaled up to near the largest float32, by an amount that depends on the row's length. The
+    sum is taken in float32, from left to right, and the rest in float64.
     """
 
     def supports(self, site: Site) -> bool:
         return site.output is not None and len(site.inputs) == 1
 
     def fixed_output(self, op: Any, scheme: Scheme) -> tuple[float, int]:
-        """The kernel truncates `1 / sy`, and overflows if that is large, so the range is always 0 to 1."""
+        """The range 0 to 1, with a scale whose reciprocal the kernel's truncation leaves alone."""
         zero_point = scaling.centre(scheme) if scheme.symmetric else scheme.qmin
         return 2.0 ** -math.ceil(math.log2(scheme.qmax - zero_point + 1)), zero_point
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         x = jnp.moveaxis(inputs[0].values.astype(jnp.int32), site.op.axis, 0)
         scale = wide(constants["scales"][0])
-        headroom = max(0.0, math.log(_LARGEST_FLOAT / np.float32(len(x))) - 5)
+        headroom = max(0.0, float(np.float32(math.log(_LARGEST_FLOAT / np.float32(len(x))))) - 5)
         table = lax.exp((headroom / scale - lax.iota(jnp.float64, 256)) * scale).astype(jnp.float32)
         powers = jnp.take(lax.optimization_barrier(table), x.max(axis=0) - x, mode="clip")
         total, _ = lax.scan(lambda total, row: (total + row, None), jnp.zeros_like(powers[0]), powers)
-        steps = over(times(powers, lax.floor(over(1, constants["output_scale"]))), total)
-        # The product overflows in a row of one, and x86 converts infinity to an integer whose low bits are 0.
-        codes = nearest(jnp.where(jnp.isinf(steps), 0, steps)) + constants["zero_point"]
-        return jnp.moveaxis(codes, 0, site.op.axis)
+        steps = divide_wide(wide(powers) * lax.floor(over(1, constants["output_scale"])), total)
+        return jnp.moveaxis(nearest(steps) + constants["zero_point"], 0, site.op.axis)
 
 
 class InFloat(IntegerForm):
