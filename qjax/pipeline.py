@@ -16,7 +16,7 @@ from qjax.passes.fold import fold_batch_norm
 from qjax.passes.fuse import fuse_activations
 from qjax.passes.legalize import legalize
 from qjax.passes.place import place
-from qjax.passes.tidy import prune
+from qjax.passes.tidy import embed_indices, prune
 from qjax.ranges.task import Ranges, Task
 from qjax.recipe import Recipe
 from qjax.recipe.biases import check_biases
@@ -89,7 +89,7 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     target, prepared = get_target(recipe.target), prune(model)
     prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared
     prepared = fuse_activations(prepared) if recipe.fuse_activations else prepared
-    prepared = legalize(prepared, target)
+    prepared = embed_indices(legalize(prepared, target))
     check_finite(prepared.params, "After folding (is a variance negative?), weight")
     prepared, plan = place(prepared, *resolve(recipe, prepared), target)
     exact, pinned = recipe.simulation == "exact", frozenset(recipe.input_ranges)

@@ -28,7 +28,9 @@ def random_model(seed, layers=LAYERS, depth=6, batch=5):
     rng, builder = graph.rng, graph.builder
     shape = (None, graph.pick(5, 6, 8), graph.pick(5, 7), graph.pick(2, 3, 4))
     graph.tensors = [builder.input(name, shape) for name in ("a", "b")[: graph.pick(1, 1, 2)]]
-    inputs = {name: rng.normal(rng.normal(), 1, (batch, *shape[1:])).astype(np.float32) for name in graph.tensors}
+    inputs = {
+        name: rng.normal(rng.normal(), 1, (batch, *shape[1:])).astype(np.float32) for name in graph.tensors
+    }
     x = graph.tensors[0] if len(inputs) == 1 else builder.add(Add(), *graph.tensors)
     for layer in rng.choice(layers, depth, replace=depth > len(layers)):
         graph.tensors.append(x := getattr(graph, layer)(x))
@@ -85,7 +87,12 @@ class _RandomGraph:
 
     def batch_norm(self, x):
         size = self.shape(x)[-1]
-        vectors = self.vector(size, -1.5, 1.5), self.vector(size), self.vector(size), self.vector(size, 0.5, 2)
+        vectors = (
+            self.vector(size, -1.5, 1.5),
+            self.vector(size),
+            self.vector(size),
+            self.vector(size, 0.5, 2),
+        )
         return self.node(BatchNorm(), x, *vectors)
 
     def relu(self, x):

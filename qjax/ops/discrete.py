@@ -1,8 +1,10 @@
 """Ops whose result is a boolean or an index, and casts."""
 
-from dataclasses import dataclass
+import base64
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from qjax.graph.op import FloatOp, Op
@@ -52,3 +54,23 @@ class Cast(FloatOp):
 
     def apply(self, x: Array) -> Array:
         return x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Literal(FloatOp):
+    """Indices or a mask, held in the graph so that all the weights of a simulated model take gradients."""
+
+    kind = "literal"
+
+    shape: tuple[int, ...]
+    dtype: str
+    data: str = field(repr=False)  # little-endian bytes, in base64
+
+    @staticmethod
+    def of(value: np.ndarray) -> "Literal":
+        data = value.astype(value.dtype.newbyteorder("<")).tobytes()
+        return Literal(value.shape, value.dtype.name, base64.b64encode(data).decode())
+
+    def apply(self) -> Array:
+        values = np.frombuffer(base64.b64decode(self.data), np.dtype(self.dtype).newbyteorder("<"))
+        return jnp.asarray(values.astype(self.dtype).reshape(self.shape))

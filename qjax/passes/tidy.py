@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 import jax
 import numpy as np
 
-from qjax.graph.graph import Node
+from qjax.graph.graph import Node, unique_name
 from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.op import WeightedOp
 from qjax.ops.arithmetic import Add
+from qjax.ops.discrete import Literal
 from qjax.ops.movement import Identity, Reshape, Transpose
 from qjax.passes.chains import merge_chains
 
@@ -84,6 +85,15 @@ def fold_constants(model: Model) -> Model:
         else:
             params[node.output] = value
     return rebuild(Model(graph.replace(origins=tuple(origins.values())), params), nodes)
+
+
+def embed_indices(model: Model) -> Model:
+    """Moves the constants that are not floats out of the weights and into the graph."""
+    whole = {name: np.asarray(value) for name, value in model.params.items() if not is_float(value)}
+    names = {node.name for node in model.graph.nodes}
+    literals = [Node(unique_name(name, names), Literal.of(value), (), name) for name, value in whole.items()]
+    floats = {name: value for name, value in model.params.items() if name not in whole}
+    return rebuild(Model(model.graph, floats), [*literals, *model.graph.nodes])
 
 
 def join_elementwise(model: Model) -> Model:

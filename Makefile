@@ -1,0 +1,31 @@
+# Every target sets up a virtual environment with what it needs. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+
+.PHONY: demo test lint notebooks
+
+demo: $(VENV)/.base
+	$(BIN)/qjax run digits --out runs/digits
+
+test: $(VENV)/.test
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+# One stamp for each extra in pyproject.toml.
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[$*]"
+	touch $@

@@ -1,0 +1,78 @@
+"""What a researcher adds from a notebook works end to end, with no change to the package."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import qjax
+from qjax import QjaxError, Recipe, Scheme
+from tests.small_models import perceptron, squared_error
+
+
+@dataclass(frozen=True, repr=False)
+class Headroom(Scheme):
+    """Leaves room for values twice as large as any seen."""
+
+    def params(self, lo, hi):
+        return super().params(2 * lo, 2 * hi)
+
+
+def three_sigma(task):
+    tensors = task.model.capture(next(iter(task.data)).inputs)
+    return {name: (-3 * tensors[name].std(), 3 * tensors[name].std()) for name in task.activations}
+
+
+def through_a_file(sim, folder):
+    qjax.save(qjax.lower(sim), folder / "model.safetensors")
+    loaded = qjax.load(folder / "model.safetensors")
+    np.testing.assert_array_equal(loaded(perceptron()[1]["x"]), sim(perceptron()[1]["x"]))
+    return loaded
+
+
+def test_a_scheme_and_a_range_pass(tmp_path):
+    model, data = perceptron()
+    recipe = Recipe(weights=Scheme(2, limits=(-1, 1)), activations=Headroom(10), ranges=three_sigma)
+    integer = through_a_file(qjax.quantize(model, recipe, data), tmp_path)
+    assert integer.float_ops == ()
+    assert set(np.unique(integer.weights["middle/weight"])) == {-1, 0, 1}
+    assert integer.qparams["x"].scale == pytest.approx(6 * data["x"][:128].std() / 511)
+
+
+def test_a_codebook_is_simulated_stored_and_reported_as_float(tmp_path):
+    model, data = perceptron()
+    powers = Scheme(4, levels=sorted([0, *(sign * 2.0**-k for k in range(7) for sign in (1, -1))]))
+    integer = through_a_file(qjax.quantize(model, Recipe(weights=powers), data), tmp_path)
+    params = integer.qparams["last/weight"]
+    assert set(np.unique(params.dequantize(integer.weights["last/weight"]) / params.scale)) <= set(
+        powers.levels
+    )
+    assert integer.float_ops == ("first", "middle", "last")
+    assert squared_error(integer) < 0.2 * np.square(model(data["x"])).mean()
+
+
+def test_a_pass_that_forgets_a_tensor_is_told_which():
+    with pytest.raises(QjaxError, match=r"no range for \['x'"):
+        qjax.quantize(perceptron()[0], Recipe(ranges=lambda task: {}))
+
+
+def test_an_optax_loop(tmp_path):
+    model, data = perceptron()
+    start = qjax.quantize(model, Recipe(weights="int3", activations="uint4", ranges="minmax"), data)
+    optimizer, wanted = optax.adam(3e-3), model(data["x"])
+
+    @jax.jit
+    def step(params, state):
+        gradients = jax.grad(lambda params: jnp.square(start.apply(params, data["x"]) - wanted).mean())(
+            params
+        )
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(params, updates), state
+
+    params, state = start.params, optimizer.init(start.params)
+    for _ in range(200):
+        params, state = step(params, state)
+    assert squared_error(through_a_file(start.replace(params=params), tmp_path)) < 0.5 * squared_error(start)

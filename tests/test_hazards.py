@@ -1,0 +1,235 @@
+"""Ways in which quantizers are known to fail, each on the smallest input that shows it."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import qjax
+from qjax import QjaxError, QjaxWarning, QuantParams, Recipe, Scheme, nn
+from qjax.kernels import fixed_point
+from qjax.ranges import statistics
+from tests.jaxprs import float_primitives
+
+
+def f32(values):
+    return np.asarray(values, np.float32)
+
+
+def affine(params, x):
+    return x @ params["w"] + params["b"] if "b" in params else x @ params["w"]
+
+
+def both(model, data, **fields):
+    sim = qjax.quantize(model, Recipe(**{"ranges": "minmax", **fields}), data)
+    return sim, qjax.lower(sim)
+
+
+def step_of(model, output=0):
+    return float(model.qparams[model.outputs[output]].scale)
+
+
+def test_an_all_zero_channel_has_a_positive_scale_exact_zeros_and_finite_gradients():
+    x = f32([[1, 0], [0.5, -1]])
+    model = qjax.trace(affine, {"w": f32([[0, 1], [0, -1]]), "b": f32([0, 0])}, x)
+    sim, integer = both(model, x)
+    assert (sim.qparams["w"].scale > 0).all()
+    assert integer(x)[:, 0].tolist() == [0, 0]
+    gradients = jax.grad(lambda params: sim.apply(params, x).sum())(sim.params)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+
+    tiny, scheme = np.full(4, 1e-6, np.float16), Scheme.parse("int8")
+    np.testing.assert_allclose(scheme.params(*scheme.observe(tiny)).fake_quantize(tiny), f32(tiny), rtol=1e-6)
+
+
+@pytest.mark.parametrize("weights", ["int8", "uint8/tensor", "int8/pow2"])
+def test_tiny_weights_do_not_clip_the_bias(weights):
+    x = f32([[0, 127.5], [127.5, 0]])  # an input scale of 0.5
+    model = qjax.trace(affine, {"w": np.full((2, 2), 1e-7, np.float32), "b": f32([5, -4.5])}, x)
+    _, integer = both(model, x, weights=weights)
+    np.testing.assert_allclose(integer(x), [[5, -4.5]] * 2, atol=step_of(integer))
+
+
+@pytest.mark.parametrize(("weights", "flattens"), [([1, 1e-10, 1], False), ([1, 1, 1], True)])
+def test_folding_a_dead_batch_norm_channel(weights, flattens):
+    x = f32([[1], [-2]])
+    norm = {**nn.init_batch_norm(3), "variance": f32([1, 1e-14, 1]), "gamma": f32([1, 1, 0])}
+    model = qjax.trace(
+        lambda p, x: nn.batch_norm(p["norm"], x @ p["w"]), {"w": f32([weights]), "norm": norm}, x
+    )
+    folded, _ = both(model, x, weights=None, activations=None)
+    assert [node.op.kind for node in folded.graph.nodes] == ["dense"]
+    np.testing.assert_allclose(folded(x), model(x), rtol=1e-6)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", QjaxWarning)
+        _, integer = both(model, x, weights="int8/tensor")
+    assert np.isfinite(integer(x)).all()
+    assert any("flattens" in str(w.message) and "[0]" in str(w.message) for w in caught) == flattens
+
+
+def test_a_scale_pushed_past_zero_stays_positive_and_exports(tmp_path):
+    x = f32([[0], [0.255]])
+    sim, _ = both(qjax.trace(affine, {"w": f32([[1]])}, x), x)
+    assert step_of(sim) == pytest.approx(1e-3)
+    gradients = {
+        "weights": jax.tree.map(jnp.zeros_like, sim.params["weights"]),
+        "ranges": jax.tree.map(jnp.ones_like, sim.params["ranges"]),
+    }
+    updates, _ = optax.sgd(0.1).update(gradients, optax.sgd(0.1).init(sim.params))
+    sim = sim.replace(params=optax.apply_updates(sim.params, updates))
+    assert all((params.scale > 0).all() for params in sim.qparams.values())
+    qjax.save(qjax.lower(sim), tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(qjax.load(tmp_path / "model.safetensors")(x), sim(x))
+
+
+@pytest.mark.parametrize("ranges", ["minmax", "percentile"])
+def test_a_non_finite_value_in_calibration_is_named_with_its_batch(ranges):
+    model = qjax.trace(lambda _, x: jnp.exp(x), None, f32([[0, 1]]))
+    with pytest.raises(QjaxError, match=r"'x' \(batch 1"):
+        both(model, [f32([[0, 1]]), f32([[np.nan, np.inf]])], ranges=ranges)
+    with pytest.raises(QjaxError, match=f"'{model.outputs[0]}'.* batch 2"):
+        both(model, [f32([[0, 1]]), f32([[0, 1]]), f32([[0, 1000]])], ranges=ranges)
+
+
+def test_calibration_streams_with_a_state_of_constant_size(monkeypatch):
+    example = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, n, 8"), np.float32)
+    model, sizes, update = (
+        qjax.trace(affine, {"w": np.eye(8, dtype=np.float32)}, example),
+        [],
+        statistics._update,
+    )
+
+    def measured(model, state, *rest):
+        sizes.append(sum(leaf.nbytes for leaf in jax.tree.leaves(state)))
+        return update(model, state, *rest)
+
+    def batches():
+        for index in range(10_000):
+            assert len(sizes) >= index - 1  # each batch is used before the next is made
+            yield np.full((1, (3, 5)[index % 2], 8), index, np.float32)
+
+    monkeypatch.setattr(statistics, "_update", measured)
+    sim, _ = both(model, batches(), ranges="percentile")
+    assert (len(sizes), len(set(sizes))) == (10_000, 1)
+    assert step_of(sim) == pytest.approx(9_999 / 255)
+
+
+def test_concat_of_different_scales():
+    data = {
+        "a": np.linspace(0, 1, 50, dtype=np.float32)[:, None],
+        "b": np.linspace(-6, 6, 50, dtype=np.float32)[:, None],
+    }
+    model = qjax.trace(lambda _, a, b: jnp.concatenate([a, b], -1), None, data["a"], data["b"])
+    _, integer = both(model, data)
+    np.testing.assert_allclose(integer(**data), model(**data), atol=step_of(integer))
+
+
+def test_a_tied_weight_is_one_parameter_with_a_bias_scale_per_use():
+    rng = np.random.default_rng(0)
+    x, params = f32(rng.normal(size=(16, 3))), {"w": f32(rng.normal(size=(3, 3))), "b": f32([1, -2, 3])}
+    model = qjax.trace(lambda p, x: (x @ p["w"] + p["b"], (100 * x) @ p["w"].T + p["b"]), params, x)
+    sim, integer = both(model, x)
+    assert sorted(sim.params["weights"]) == ["b", "w"]
+    first, second = (
+        integer.weights[node.inputs[2]] for node in integer.graph.live_nodes if node.op.kind == "dense"
+    )
+    assert (np.abs(first) > 20 * np.abs(second)).all()
+    for index, (ours, theirs) in enumerate(zip(integer(x), model(x), strict=True)):
+        np.testing.assert_allclose(ours, theirs, atol=3 * step_of(integer, index))
+
+    def gradient(weights):
+        total = lambda p: sum(w * y.sum() for w, y in zip(weights, sim.apply(p, x), strict=True))  # noqa: E731
+        return np.asarray(jax.grad(total)(sim.params)["weights"]["w"])
+
+    assert gradient((1.0, 0.0)).all() and gradient((0.0, 1.0)).all()
+    np.testing.assert_allclose(gradient((1.0, 1.0)), gradient((1.0, 0.0)) + gradient((0.0, 1.0)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("activations", ["uint8", "uint16"])
+def test_padding_is_the_zero_point(activations):
+    x = np.zeros((1, 4, 4, 1), np.float32)
+    model = qjax.trace(
+        lambda p, x: nn.conv(p, x, padding="SAME"), {"weight": np.ones((3, 3, 1, 1), np.float32)}, x
+    )
+    _, integer = both(model, None, ranges="static", activations=activations, input_ranges={"x": (-1, 3)})
+    assert integer.qparams["x"].zero_point > 0
+    assert not np.asarray(integer(x)).any()
+
+
+@pytest.mark.parametrize(("terms", "bias", "bits"), [(516, None, 32), (517, None, 33), (517, 1.0, 33)])
+def test_a_sum_past_32_bits_is_right(terms, bias, bits):
+    x = np.ones((1, terms), np.float32)
+    params = {"w": np.ones((terms, 1), np.float32)} | ({"b": f32([bias])} if bias else {})
+    sim, integer = both(qjax.trace(affine, params, x), np.vstack([x, -x]), activations="int16")
+    assert list(integer.plan.accumulator_bits.values()) == [bits]
+    assert integer.run_codes(np.full((1, terms), 32767, np.int16)).item() == 32767
+    assert integer(x).item() == sim(x).item() == pytest.approx(terms + (bias or 0))
+
+
+def test_average_pooling_rounds_and_does_not_overflow():
+    x = np.full((1, 17, 17, 1), 32767, np.float32)
+    model = qjax.trace(lambda _, x: nn.avg_pool(x, 17), None, x)
+    assert both(model, x, activations="int16")[1].run_codes(x.astype(np.int16)).item() == 32767
+
+    pairs = f32([[1, 2], [-1, -2], [127, 127]])
+    model = qjax.trace(lambda _, x: x.mean(axis=1), None, pairs)
+    assert both(model, pairs, activations="int8")[1](pairs).tolist() == [2, -2, 127]
+
+
+def test_rounding_once_and_twice_differ():
+    with jax.enable_x64(True):
+        accumulator, multiplier, shift = jnp.int32(7984), jnp.int32(1583594044), jnp.int8(31 + 9)
+        assert fixed_point.multiply_rounding_twice(accumulator, multiplier, shift) == 12
+        assert fixed_point.multiply(accumulator, multiplier, shift, "half_even") == 11
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_ties_round_alike_in_training_and_conversion(dtype):
+    params, x = QuantParams("uint8", 1.0, 1), jnp.asarray([0.5, 1.5, 2.5, -0.5], dtype)
+    assert params.quantize(x).tolist() == (params.fake_quantize(x) + 1).tolist() == [1, 3, 3, 1]
+
+
+def test_thirty_layers_agree_at_every_one():
+    rng = np.random.default_rng(0)
+    x, layers = f32(rng.normal(size=(64, 32))), [{"w": f32(rng.normal(0, 0.25, (32, 32)))} for _ in range(30)]
+
+    def deep(layers, x):
+        for layer in layers:
+            x = jax.nn.relu(affine(layer, x))
+        return x
+
+    sim, integer = both(qjax.trace(deep, layers, x), x)
+    simulated, executed = sim.capture(x), integer.capture(x)
+    assert len(executed) == 31 and np.asarray(executed[integer.outputs[0]]).any()
+    jax.tree.map(np.testing.assert_array_equal, simulated, executed)
+
+
+@pytest.mark.parametrize("terms", [2, 519])
+def test_sums_neither_saturate_nor_pass_through_float32(terms):
+    """255 * 127 * 2 is past int16; 255 * 127 * 519 is odd and past 2^24. The bias leaves the last bits."""
+    x, total = np.full((1, terms), 255, np.float32), 255 * 127 * terms
+    bias = 100 - total + total % 2  # even, so that float32 holds it
+    model = qjax.trace(affine, {"w": np.full((terms, 1), 127, np.float32), "b": f32([bias])}, x)
+    sim, integer = both(model, None, ranges=lambda task: dict.fromkeys(task.activations, (0, 255)))
+    assert integer(x).item() == sim(x).item() == total + bias
+
+
+def test_a_whole_network_runs_without_floats():
+    keys, x = jax.random.split(jax.random.key(0), 2), f32(np.random.default_rng(0).normal(size=(4, 6, 6, 3)))
+    params = {
+        "conv": nn.init_conv(keys[0], 3, 3, 3),
+        "norm": nn.init_batch_norm(3),
+        "head": nn.init_dense(keys[1], 3, 2),
+    }
+
+    def network(p, x):
+        y = nn.add(x, nn.relu(nn.batch_norm(p["norm"], nn.conv(p["conv"], x, padding="SAME"))))
+        return nn.softmax(nn.dense(p["head"], nn.global_avg_pool(nn.max_pool(y, 2))))
+
+    _, integer = both(qjax.trace(network, params, x), x)
+    assert integer.float_ops == ()
+    assert float_primitives(integer.run_codes, integer.qparams["x"].quantize(x)) == set()
+    assert float_primitives(integer, x)
