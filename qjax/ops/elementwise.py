@@ -150,7 +150,7 @@ class Elementwise(Op):
         )
 
     def static_range(self, *inputs: Range) -> Range | None:
-        """Arm NN's guesses for the ReLU family; the limits of a bounded function; else the image of the input.
+        """Arm NN's guesses for the ReLU family; the limits of a bounded function; else the input's image.
 
         A chain that ends in one of that family has its range, as the last of several layers would.
         """

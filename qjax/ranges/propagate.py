@@ -1,4 +1,4 @@
-"""Ranges without data, from batch-norm statistics and the weights (after Nagel et al. 2019, arXiv 1906.04721).
+"""Ranges without data, from batch-norm statistics and the weights (Nagel et al. 2019, arXiv 1906.04721).
 
 A batch norm states the mean and the deviation of each channel of its output. The paper carries those through
 the next layer by formula. Here random samples carry them, through any op and with the correlations between
@@ -31,6 +31,8 @@ from qjax.ranges.task import RangePass, Ranges, Task
 
 # How far beyond its samples the image of a range may reach. Near a pole, it would have no limit.
 _MAX_STRETCH = 8
+# Noise averages out far more than the features of real examples, which keep up to this share of deviation.
+_POOLED_DEVIATION = 0.5
 
 
 class Moments(NamedTuple):
@@ -158,9 +160,9 @@ def _propagate(
             if node.name in stated:
                 x = _rescaled(x, *stated[node.name])
             elif isinstance(node.op, Averaging) and _last_axis(x) == _last_axis(samples[node.inputs[0]]) > 1:
-                # Noise averages out far more than the features of real examples do. Take it that they do not.
-                before = _moments(samples[node.inputs[0]])
-                x = jnp.clip(_rescaled(x, _moments(x).mean, before.deviation), before.lo, before.hi)
+                before, after = _moments(samples[node.inputs[0]]), _moments(x)
+                deviation = jnp.maximum(after.deviation, _POOLED_DEVIATION * before.deviation)
+                x = jnp.clip(_rescaled(x, after.mean, deviation), before.lo, before.hi)
             moments[node.name] = _moments(x)
         samples[node.output] = node.clipped(x)
     return moments
