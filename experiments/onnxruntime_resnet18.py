@@ -1,4 +1,4 @@
-"""ResNet-18 at W8A8 in ONNX Runtime: equal bits, and the file's speed beside that of the runtime's own quantizer.
+"""ResNet-18 at W8A8 in ONNX Runtime: equal bits, and speed beside a file from the runtime's quantizer.
 
 python experiments/onnxruntime_resnet18.py CALIBRATION_IMAGES --check EVALUATION_IMAGES --time
 """
@@ -17,6 +17,7 @@ from timing import median_with_spread, time_in_turn
 
 import qjax
 from qjax.formats.hub import preprocessing
+from qjax.formats.onnx.runtime import exactness_options
 from qjax.graph.batches import Batches
 
 MODEL = "hf:timm/resnet18.a1_in1k"
@@ -46,12 +47,13 @@ def session_options(threads: int) -> onnxruntime.SessionOptions:
     options.intra_op_num_threads = threads
     # Otherwise one session's idle threads would spin while the other is timed.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    for key in exactness_options():
+        options.add_session_config_entry(key, "1")
     return options
 
 
 def quantized_by_runtime(model: qjax.Model, sample: np.ndarray, folder: Path) -> Path:
-    """The same network and edges, with batch norm folded, through `quantize_static` in its fastest setting."""
+    """The same network, with batch norm folded, through `quantize_static` with uint8 activations."""
     floats, file = folder / "float.onnx", folder / "theirs.onnx"
     recipe = qjax.Recipe(weights=None, activations=None, ranges="static", target="onnxruntime")
     qjax.save(qjax.lower(qjax.quantize(model, recipe)), floats)

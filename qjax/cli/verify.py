@@ -18,7 +18,7 @@ def verify(
         typer.Option(help="The integer model (.safetensors) to compare with. By default, FILE imported."),
     ] = None,
 ) -> None:
-    """Run a file in ONNX Runtime or LiteRT and compare it with the integer model. Exits with 1 on a mismatch."""
+    """Run a file in ONNX Runtime or LiteRT beside the integer model. Exits with 1 on a mismatch."""
     start_jax()
     import qjax
     from qjax.progress import show_progress

@@ -27,7 +27,7 @@ def warn_of_other_target(model: IntegerModel, target: Target, runtime: str, path
     if model.plan.target is not target:
         warnings.warn(
             f"This model has the arithmetic of the {model.plan.target.name} target, so the bits that "
-            f'{runtime} computes from {path} may differ. Quantize with target="{target.name}" for equal ones.',
+            f'{runtime} computes from {path} may differ. Quantize with target="{target.name}" to fix it.',
             QjaxWarning,
             stacklevel=4,
         )

@@ -65,7 +65,7 @@ def import_quantized(proto: onnx.ModelProto) -> IntegerModel:
         inexact.append("its 4- or 16-bit types or per-channel zero points")
     if inexact := inexact + list(plan.float_ops):
         warnings.warn(
-            f"qjax does not reproduce ONNX Runtime's arithmetic here, so codes may differ: {', '.join(inexact)}.",
+            f"Codes may differ from ONNX Runtime's, whose kernels are not reproduced for: {', '.join(inexact)}.",
             QjaxWarning,
             stacklevel=4,
         )
@@ -189,7 +189,7 @@ class _Placer:
         return last is not None and (len(shape) < last or shape[-last] == 1)
 
     def constant(self, node: Node, index: int) -> str:
-        """A copy of a constant for this use alone, with the file's grid if an integer kernel can take that."""
+        """A copy of a constant for this use alone, with the file's grid if a kernel can take that."""
         source, role = node.inputs[index], node.op.role(index)
         value = np.asarray(self.values[source])
         name = unique_name(source, self.constants)

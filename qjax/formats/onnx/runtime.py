@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +30,33 @@ _NOT_ARITHMETIC = frozenset(
 _DISCRETE = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape")
 
 
+@cache
+def saturates() -> bool:
+    """Whether this processor adds pairs of uint8 × int8 products in 16 bits, as x86 without VNNI does."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 19]> '
+        "probe (uint8[1, 2] x) => (int32[1, 1] y) <int8[2, 1] w = {127, 127}> { y = MatMulInteger (x, w) }"
+    )
+    runtime = require("onnxruntime", "onnxruntime")
+    session = runtime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    return session.run(None, {"x": np.full((1, 2), 255, np.uint8)})[0].item() != 2 * 255 * 127
+
+
+def exactness_options(int8: bool = False) -> list[str]:
+    """The session options that the integer model's bits need here. `int8` is for signed activations."""
+    if int8:  # the other option makes weights unsigned, which these kernels refuse
+        return ["session.qdqisint8allowed"]
+    return ["session.x64quantprecision"] if saturates() else []
+
+
 def open_session(source: str | bytes, *, int8: bool = False, optimized: Path | None = None) -> Any:
-    """A session with default optimizations. `int8` lets it fuse operators on signed activations."""
+    """A session with default optimizations, which it writes out to `optimized`."""
     runtime = require("onnxruntime", "onnxruntime")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # failures come back as exceptions
-    # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which saturate. This avoids those
-    # kernels, and changes nothing on other processors.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # JAX needs the cores in between
-    if int8:
-        options.add_session_config_entry("session.qdqisint8allowed", "1")
+    for key in exactness_options(int8):
+        options.add_session_config_entry(key, "1")
     if optimized is not None:
         options.optimized_model_filepath = str(optimized)
     return runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -70,6 +86,7 @@ class Session:
             except Exception as error:  # the runtime's errors share no narrower base
                 raise QjaxError(f"{self.name} cannot open {path}: {error}") from error
             self.optimized = onnx.load(optimized, load_external_data=False)
+        self.name += "".join(f" with {key}=1" for key in exactness_options(self._int8))
         self._inputs = self._session.get_inputs()
         types = {value.name: value.type.tensor_type.elem_type for value in self.optimized.graph.input}
         self.input_dtypes = [onnx.helper.tensor_dtype_to_np_dtype(types[x.name]) for x in self._inputs]
@@ -129,7 +146,8 @@ def _float_nodes(graph: Any) -> list[str]:
             makes_real = node.op_type in ("DequantizeLinear", "MatMulIntegerToFloat") or (
                 node.op_type not in ("QuantizeLinear", *_DISCRETE) and not real.isdisjoint(node.input)
             )
-        if node.op_type not in _NOT_ARITHMETIC and not real.isdisjoint(node.input):
+        moves = node.op_type in _NOT_ARITHMETIC or (node.op_type == "Max" and len(node.input) == 1)
+        if not moves and not real.isdisjoint(node.input):
             found.append(f"{node.name or node.output[0]} ({node.op_type})")
         real.update(node.output[: 1 if node.op_type == "TopK" else None] if makes_real else ())
     return found

@@ -176,7 +176,7 @@ class _Stripper:
         return Grid(tuple(scale.tolist()), tuple(zero_point.tolist()), given.dtype.name)
 
     def grid_ahead(self, name: str, dtype: np.dtype) -> Grid | None:
-        """The grid of codes that no QuantizeLinear made, from where they are dequantized or leave the graph."""
+        """The grid of codes that no QuantizeLinear made, from where they are read or leave the graph."""
         if dtype.name not in _CODE_TYPES:
             return None
         if edge := self.edges.get(name):

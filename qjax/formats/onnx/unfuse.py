@@ -1,4 +1,4 @@
-"""Rewrites QLinear operators as the DequantizeLinear, float operator and QuantizeLinear that each stands for."""
+"""Rewrites each QLinear operator as DequantizeLinear, a float operator and QuantizeLinear."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

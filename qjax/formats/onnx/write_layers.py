@@ -38,13 +38,27 @@ def _bias(file: Exporter, node: Node, op: Any) -> str | None:
     return file.op("DequantizeLinear", codes, scale, axis=0 if unit.ndim else None)
 
 
+def _input(file: Exporter, node: Node, held: str) -> str:
+    """The real values of a layer's first input.
+
+    Between two quantizers, the runtime would quantize a float layer's weights itself, and fail to load a
+    dilated average pool. It removes an Identity that stands in the way, but not the maximum of one tensor.
+    """
+    x = file.dequantized(node.inputs[0], held)
+    between_quantizers = node.inputs[0] in file.qparams and node.output in file.qparams
+    return file.op("Max", x) if between_quantizers and not file.is_integer(node) else x
+
+
 def _dense(file: Exporter, node: Node, op: Any) -> None:
     """Only Gemm adds a bias to its accumulator, and it takes matrices alone."""
     x, weight = node.inputs[:2]
     if file.rank(x) == 2:
-        file.finish(node, file.op("Gemm", file.real(x), file.real(weight), _bias(file, node, op)))
+        file.finish(
+            node,
+            file.op("Gemm", _input(file, node, file.stored(x)), file.real(weight), _bias(file, node, op)),
+        )
         return
-    rows = file.dequantized(x, file.reshape(file.stored(x), [-1, file.size(weight, 0)]))
+    rows = _input(file, node, file.reshape(file.stored(x), [-1, file.size(weight, 0)]))
     product = file.named(node, file.op("Gemm", rows, file.real(weight), _bias(file, node, op)))
     sizes = [*file.sizes(x)[:-1], file.size(weight, 1)]
     file.keep(node, file.reshape(file.quantized(node.output, product, node.clip), sizes))
@@ -88,7 +102,7 @@ def _conv(file: Exporter, node: Node, op: Any) -> None:
         held = _crop(file, held, pads)
     y = file.op(
         "Conv",
-        file.dequantized(x, held),
+        _input(file, node, held),
         file.real(weight, (rank - 1, rank - 2, *range(rank - 2))),
         _bias(file, node, op),
         kernel_shape=window,
@@ -137,7 +151,7 @@ def _pool(file: Exporter, node: Node, op: Any) -> None:
             widths = int64s([n for side in (0, 1) for n in (0, 0, *(pair[side] for pair in pads))])
             held, counts_padding = file.op("Pad", held, widths, file.zero(x)), False
             del attributes["pads"]
-    y = file.op("AveragePool", file.dequantized(x, held), count_include_pad=int(counts_padding), **attributes)
+    y = file.op("AveragePool", _input(file, node, held), count_include_pad=int(counts_padding), **attributes)
     file.finish(node, y, order)
 
 

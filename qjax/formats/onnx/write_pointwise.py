@@ -69,6 +69,11 @@ def _call(file: Exporter, function: str, *operands: Any) -> _Value:
     """One of an elementwise program's functions on tensors and numbers, with JAX's promotion of types."""
     if function in _COMPOSED:
         return _COMPOSED[function](lambda *arguments: _call(file, *arguments), *operands)
+    if function == "lookup":
+        x, start, step, *values = operands
+        place = _call(file, "round", _call(file, "div", _call(file, "sub", x, start), step))
+        index = _typed(file, _call(file, "clip", place, 0.0, len(values) - 1.0), np.int32)
+        return _Value(file.op("Gather", np.asarray(values, np.float32), index), np.dtype(np.float32))
     if function not in _OPERATORS:
         raise QjaxError(f"ONNX has no function {function!r}.")
     conditions = len(operands) if function in _LOGICAL else int(function == "where")

@@ -1,0 +1,81 @@
+import numpy as np
+import onnx
+import pytest
+
+import qjax
+from qjax.cli import main
+from qjax.graph.builder import Builder
+from qjax.ops.conv import Conv
+
+DATA = np.random.default_rng(0).normal(size=(300, 4, 5, 3)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def floats():
+    builder, rng = Builder(), np.random.default_rng(0)
+    x = builder.input("x", (None, 4, 5, 3))
+    for name in ("first", "second", "third"):
+        x = builder.add(
+            Conv(), x, builder.constant(f"{name}_weight", rng.normal(size=(1, 1, 3, 3))), name=name
+        )
+    return builder.build(x)
+
+
+@pytest.fixture(scope="module")
+def integer(floats):
+    recipe = qjax.Recipe(target="onnxruntime", activations="int8", ranges="minmax")
+    return qjax.lower(qjax.quantize(floats, recipe, DATA[:8]))
+
+
+@pytest.fixture
+def good(integer, tmp_path):
+    qjax.save(integer, tmp_path / "good.onnx")
+    return tmp_path / "good.onnx"
+
+
+@pytest.fixture
+def damaged(good, tmp_path):
+    model = onnx.load(good)
+    weight = next(tensor for tensor in model.graph.initializer if tensor.name == "second_weight")
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) // 2, weight.name))
+    onnx.save(model, tmp_path / "damaged.onnx")
+    return tmp_path / "damaged.onnx"
+
+
+def test_each_value_counts_once(good, integer):
+    report = qjax.verify(good, DATA, integer)
+    assert (report.mismatches, report.compared, report.first_difference) == (0, DATA.size, None)
+    assert "0 mismatches in 18,000" in str(report)
+
+
+def test_the_first_tensor_that_differs_is_found(damaged, integer):
+    report = qjax.verify(damaged, DATA, integer)
+    assert report.first_difference == "second"
+    assert 0 < report.mismatches <= report.compared and report.largest_difference > 1
+
+
+def test_bad_requests_are_refused(good, floats, integer, tmp_path):
+    with pytest.raises(qjax.QjaxError, match=r"Unknown format.*\.tflite"):
+        qjax.verify("model.safetensors")
+    with pytest.raises(qjax.QjaxError, match="does not exist"):
+        qjax.verify(tmp_path / "missing.onnx")
+    with pytest.raises(qjax.QjaxError, match="but has a Model"):
+        qjax.verify(good, model=floats)
+    with pytest.raises(qjax.QjaxError, match="must have the shape"):
+        qjax.verify(good, DATA[..., :2], integer)
+    good.write_bytes(good.read_bytes()[:100])
+    with pytest.raises(qjax.QjaxError, match=r"cannot open .*good\.onnx"):
+        qjax.verify(good, model=integer)
+
+
+def test_the_command_exits_with_1_on_a_mismatch(good, damaged, integer, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("qjax.cli.verify.start_jax", lambda: None)  # it would set this process's environment
+    qjax.save(integer, model := tmp_path / "model.safetensors")
+    np.savez(data := tmp_path / "data.npz", x=DATA)
+    for arguments, code, text in (
+        ([good], 0, ": 0 mismatches"),
+        ([damaged, "--model", model, "--data", data], 1, "First tensor that differs: second"),
+    ):
+        with pytest.raises(SystemExit) as stopped:
+            main(["verify", *map(str, arguments)])
+        assert stopped.value.code == code and text in capsys.readouterr().out
