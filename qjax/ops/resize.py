@@ -93,10 +93,17 @@ class Resize(Op):
             x = x + old / 2 * (1 - new / (scale * old))
         return x if self.coordinates in ("asymmetric", "tf_half_pixel_for_nn") else x - 0.5
 
+    def nearest_pixels(self, positions: np.ndarray) -> np.ndarray:
+        """The input pixel that stands for each position."""
+        if not self.reciprocal:  # ONNX Runtime takes what is this close to a tie for one
+            ties = np.floor(positions) + 0.5
+            positions = np.where(np.abs(positions - ties) <= 1e-6, ties, positions)
+        return NEAREST[self.nearest](positions)
+
     def apply(self, x: Array) -> Array:
         for axis, positions in self.positions(x.shape[1:-1]):
             if self.mode == "nearest":
-                x = _take(x, NEAREST[self.nearest](positions), axis)
+                x = _take(x, self.nearest_pixels(positions), axis)
             else:
                 before, after, share = _neighbours(x, positions, axis)
                 x = before * (1 - share).astype(x.dtype) + after * share.astype(x.dtype)

@@ -146,16 +146,16 @@ class _Conversion:
     def run(self, batch: int, size: int) -> Model:
         builder, free = self.context.builder, _free_axes(self.graph)
         for info in _inputs(self.graph):
-            tensor = info.type.tensor_type
+            declared = info.type.tensor_type
             refuse_if(
-                not tensor.HasField("shape"), f"the input {info.name!r}, which is no tensor of known rank,"
+                not declared.HasField("shape"), f"the input {info.name!r}, which is no tensor of known rank,"
             )
             example, shape = [], []
-            for axis, dim in enumerate(tensor.shape.dim):
+            for axis, dim in enumerate(declared.shape.dim):
                 is_batch = free.get((info.name, axis))
                 example.append(dim.dim_value if is_batch is None else batch if is_batch else size)
                 shape.append(example[-1] if is_batch is None or example[-1] == 1 else None)
-            dtype = dtype_of(tensor.elem_type)
+            dtype = dtype_of(declared.elem_type)
             builder.input(info.name, shape, dtype, example)
             self.values[info.name] = Value(info.name, tuple(example), dtype, tensor=info.name)
         self.convert_graph(self.graph)
