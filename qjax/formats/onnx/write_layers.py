@@ -13,7 +13,6 @@ from qjax.formats.onnx.exporter import Exporter, channels_first
 from qjax.graph import derive
 from qjax.graph.graph import Node
 from qjax.graph.size import Size
-from qjax.ops.resize import NEAREST
 from qjax.ops.weighted import bias_integers
 from qjax.ops.window import Padding, Pads, explicit_padding, spans
 from qjax.passes.layout import reordered
@@ -203,7 +202,7 @@ def _resize(file: Exporter, node: Node, op: Any) -> None:
     fixed = not any(isinstance(size, Size) for size in (*old, *(op.sizes or ())))
     if fixed and op.mode == "nearest" and _picks_other_pixels(op, old):
         for axis, positions in op.positions(old):
-            x = file.op("Gather", x, int64s(NEAREST[op.nearest](positions)), axis=axis + 1)
+            x = file.op("Gather", x, int64s(op.nearest_pixels(positions)), axis=axis + 1)
         file.moved(node, x, order)
         return
     scales = op.scales
@@ -219,7 +218,7 @@ def _resize(file: Exporter, node: Node, op: Any) -> None:
 def _picks_other_pixels(op: Any, sizes: Any) -> bool:
     """Whether ONNX's Resize, which divides by its scale, would take other pixels than this op does."""
     ours, theirs = (
-        [NEAREST[op.nearest](positions).tolist() for _, positions in candidate.positions(sizes)]
+        [candidate.nearest_pixels(positions).tolist() for _, positions in candidate.positions(sizes)]
         for candidate in (op, dataclasses.replace(op, reciprocal=False))
     )
     return ours != theirs or op.coordinates == "tf_half_pixel_for_nn"  # which ONNX has dropped
