@@ -67,11 +67,13 @@ def test_a_page_with_nothing_to_plot_is_still_written(rows, tmp_path):
 
 
 def test_plotting_leaves_pyplot_alone():
-    script = (
-        "import sys, matplotlib; from qjax.lab.report import Report; before = dict.copy(matplotlib.rcParams);"
-        f"Report([{row('a', 0.5, 100)}]).plot()._repr_png_();"
-        "assert 'matplotlib.pyplot' not in sys.modules and dict.copy(matplotlib.rcParams) == before"
-    )
+    script = f"""
+import sys, matplotlib
+before = list(dict.items(matplotlib.rcParams))  # any other way to read them imports pyplot
+from qjax.lab.report import Report
+Report([{row("a", 0.5, 100)}]).plot()._repr_png_()
+assert "matplotlib.pyplot" not in sys.modules and list(dict.items(matplotlib.rcParams)) == before
+"""
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

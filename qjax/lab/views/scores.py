@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-_SHARES = ("accuracy", "top5", "agreement")
-_HIGHER_IS_BETTER = dict.fromkeys((*_SHARES, "sqnr"), True) | dict.fromkeys(("mse", "perplexity"), False)
+_SHARES = ("accuracy", "top-5", "agreement")
+_HIGHER_IS_BETTER = dict.fromkeys((*_SHARES, "sqnr"), True) | dict.fromkeys(("mse", "mae", "perplexity"), False)
 
 
 def is_share(metric: str | None) -> bool:
