@@ -58,7 +58,7 @@ class Percentile(Clipping):
 
     name = "percentile"
 
-    percentile: float = Field(99.999, gt=50, le=100)
+    percentile: float = Field(default=99.999, gt=50, le=100)
 
     def bounds(self, scheme: Scheme, seen: Statistics) -> tuple[float, float]:
         left, right, counts = seen.bins()

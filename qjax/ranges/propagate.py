@@ -70,8 +70,12 @@ class Propagate(RangePass):
         seen = moments[node.name]
         if isinstance(node.op, Elementwise):
             found = node.op.image(*inputs[0])
-            if found and not node.op.as_clip() and (reach := _MAX_STRETCH * max(-seen.lo, seen.hi)):
-                found = max(found[0], min(-reach, 0)), min(found[1], reach)
+            if (
+                found
+                and not node.op.as_clip()
+                and (reach := _MAX_STRETCH * float(np.maximum(-seen.lo, seen.hi)))
+            ):
+                found = max(found[0], -reach), min(found[1], reach)
         else:
             found = None if _is_guess(node) else node.op.static_range(*inputs)
         if found is None:

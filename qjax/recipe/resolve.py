@@ -60,7 +60,8 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
             requantize="activations" in own,
         )
 
-    specs, nodes = infer_specs(model), {}
+    specs = infer_specs(model)
+    nodes: dict[str, Settings] = {}
     # Backwards, because a skipped node's output is quantized only if something wants it so.
     for node in reversed(graph.live_nodes):
         rank = specs[node.inputs[1]].ndim if isinstance(node.op, WeightedOp) else 0

@@ -282,3 +282,22 @@ def test_a_layer_in_plain_jax_gets_its_range(name):
     model = qjax.trace(lambda params, x: function(x), {}, np.ones((2, 4, 4, 2), np.float32))
     _, ranges, _ = planned(model, Recipe.preset("armnn", input_ranges={model.inputs[0]: (-3, 7)}))
     assert ranges[model.outputs[0]] == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "method", "antialias", "recognised"),
+    [
+        (7, "linear", True, True),
+        (3, "linear", False, True),
+        (3, "linear", True, False),
+        (7, "cubic", True, False),
+    ],
+)
+def test_only_plain_linear_resizing_is_the_resize_layer(size, method, antialias, recognised):
+    def resize(params, x):
+        return jax.image.resize(x, (x.shape[0], size, size, 2), method, antialias)
+
+    x = np.random.default_rng(0).normal(size=(2, 4, 4, 2)).astype(np.float32)
+    model = qjax.trace(resize, {}, x)
+    assert ([node.op.kind for node in model.graph.nodes] == ["resize"]) == recognised
+    np.testing.assert_allclose(model(x), jax.jit(resize)({}, x), atol=1e-5)

@@ -50,11 +50,13 @@ def test_params(case):
 def test_quantize(case):
     params = qjax.QuantParams(scheme_of(case), case["scale"], case["zero_point"])
     values = np.float32(case["values"]).astype(np.float64)
+    codes = params.quantize(values)
     # qjax stores the scale in float32. Only where that moves a value across a tie may a code differ.
-    exact, stored = (np.floor(values / float(scale) + 0.5) for scale in (case["scale"], params.scale))
-    moved = stored - exact
-    assert np.allclose((values / case["scale"])[moved != 0] % 1, 0.5, atol=1e-6)
-    np.testing.assert_array_equal(params.quantize(values), case["q"] + moved)
+    shifted = values / case["scale"] + case["zero_point"]
+    at_tie = (np.abs(shifted % 1 - 0.5) < 1e-6) & (float(params.scale) != case["scale"])
+    stored = values / float(params.scale) + case["zero_point"]
+    nearest = np.clip(np.trunc(stored + np.copysign(0.5, stored)), params.scheme.qmin, params.scheme.qmax)
+    np.testing.assert_array_equal(codes, np.where(at_tie, nearest, case["q"]))
 
 
 @each(MINDSPORE["filters"])

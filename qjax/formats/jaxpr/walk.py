@@ -11,6 +11,7 @@ from qjax.formats.jaxpr import indexing, pointwise, products  # noqa: F401  (the
 from qjax.formats.jaxpr.calls import body_and_constants, called_jaxpr
 from qjax.formats.jaxpr.movement import stack, take_one
 from qjax.formats.jaxpr.opaque import is_key, write_opaque
+from qjax.formats.jaxpr.resizing import linear_resize
 from qjax.formats.jaxpr.writer import BROADCASTING, RULES, Writer, output_shape
 from qjax.ops.marked import marked_op
 
@@ -78,6 +79,7 @@ class Walker:
     def _layer(self, equation: Any, inputs: list[str]) -> list[str] | None:
         """The node for a call to a layer of `qjax.nn`. A derivative of one has its name, but is not it."""
         op = marked_op(equation.params.get("name", ""), tuple(v.aval.ndim for v in equation.invars))
+        op = op or linear_resize(equation)
         if op is None or any("jvp(" in part for part in self.w.scope):
             return None
         return [self.w.add(op, *self.expanded(inputs, equation.invars), shape=output_shape(equation))]
