@@ -8,8 +8,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter
 
 import qjax
+from qjax.formats.tflite.interpreter import invoke
 
 BATCH = 250
 
@@ -32,6 +34,19 @@ def official_files(models: Path, images: np.ndarray) -> None:
         x = images if "Resnet" in name else np.asarray(model.qparams[spec.name].dequantize(codes))
         result = qjax.verify(path, batches(x), model)
         print(f"{name}: {result.mismatches} mismatches in {result.compared} codes", flush=True)
+
+
+def default_kernels(path: Path, images: np.ndarray) -> None:
+    """How far LiteRT's default kernels, which hand most operators to XNNPACK, are from the reference."""
+    codes, interpreter = (images - 128).astype(np.int8), Interpreter(str(path))
+    model = qjax.load(path)
+    parts = np.split(codes, len(codes) // BATCH)
+    ours = np.concatenate([model.run_codes(part) for part in parts]).astype(int)
+    theirs = np.concatenate([invoke(interpreter, [part])[0] for part in parts])
+    print(
+        f"{path.stem} in the default kernels: {np.sum(ours != theirs)} of {ours.size} codes differ, "
+        f"by at most {np.abs(ours - theirs).max()}, and {np.sum(ours.argmax(-1) != theirs.argmax(-1))} predictions"
+    )
 
 
 def our_files(data: Path, test: dict[str, np.ndarray]) -> None:
@@ -58,3 +73,4 @@ if __name__ == "__main__":
     test = labelled(data / "cifar10" / "test.npz")
     our_files(data, test)
     official_files(data / "mlperf-tiny", test["input_1"])
+    default_kernels(data / "mlperf-tiny" / "pretrainedResnet_quant.tflite", test["input_1"])

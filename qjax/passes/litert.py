@@ -4,6 +4,7 @@ import numpy as np
 
 from qjax.graph.graph import Node, unique_name
 from qjax.graph.model import Model, constant_values, infer_specs, is_float
+from qjax.graph.reading import Tensors
 from qjax.graph.size import Size
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.conv import Conv
@@ -20,7 +21,8 @@ _NAMED = [
 def batch_norm_to_depthwise(model: Model) -> Model:
     """LiteRT has no batch norm. A depthwise 1×1 convolution keeps a scale per channel and a wide offset."""
     graph, specs, values = model.graph, infer_specs(model), constant_values(model)
-    taken, params, nodes = {*graph.tensors, *(node.name for node in graph.nodes)}, {}, []
+    taken, nodes = {*graph.tensors, *(node.name for node in graph.nodes)}, []
+    params: Tensors = {}
 
     def fresh(wanted: str) -> str:
         taken.add(name := unique_name(wanted, taken))
@@ -62,7 +64,7 @@ def name_activations(model: Model) -> Model:
             return node
         if not (is_float(specs[node.inputs[0]]) and is_float(specs[node.output])):
             return node
-        slope = -float(op.sample(np.float32([-1]))[0])
+        slope = -float(op.sample(-np.ones(1))[0])
         candidates = [*_NAMED, *([Elementwise.of("leaky_relu", slope)] if 0 < slope < 1 else [])]
         return node.replace(op=next((known for known in candidates if op.matches(known)), op))
 

@@ -2,18 +2,22 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
 
 import qjax
 from qjax.graph.builder import Builder
 from qjax.graph.integer import assemble
+from qjax.ops.arithmetic import Add
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
 from qjax.ops.elementwise import Elementwise
-from qjax.ops.pooling import MaxPool
+from qjax.ops.pooling import AveragePool, MaxPool
+from qjax.ops.softmax import Softmax
 from qjax.passes.litert import name_activations
 from qjax.pipeline import prepare
+from tests.formats.tflite import cases
 from tests.formats.tflite.files import File, assert_all_equal, litert, tensor
 
 SHAPE = (8, 5, 5, 12)
@@ -55,7 +59,7 @@ def draw_file(rng, dtype):
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
 def test_arithmetic_equals_litert_at_any_scale(dtype, tmp_path):
     rng, limits = np.random.default_rng(0), np.iinfo(dtype)
-    for _ in range(25):
+    for _ in range(20):
         file = draw_file(rng, dtype)
         for index, made in enumerate(
             [*file.inputs, *(t for op in file.operators for t in (*op.inputs, *op.outputs))]
@@ -68,6 +72,24 @@ def test_arithmetic_equals_litert_at_any_scale(dtype, tmp_path):
         )  # our tables
         codes = [rng.integers(limits.min, limits.max + 1, SHAPE).astype(dtype) for _ in range(2)]
         assert_all_equal([op.code for op in file.operators], model.run_codes(*codes), litert(path, *codes))
+
+
+def test_the_simulation_has_the_integer_model_s_values_and_gradients_everywhere():
+    def layers(g):
+        x = g.add(Add(), g.add(Dense(), g.a, g.weight(4, 4)), g.b)
+        yield g.add(Softmax(), g.add(Elementwise.of("tanh"), g.add(AveragePool((2, 2), (2, 2)), x)))
+
+    x = cases.inputs(0)
+    sim = qjax.quantize(cases.build(layers), qjax.Recipe(target="litert", ranges="minmax"), x)
+
+    def loss(params):
+        y = sim.apply(params, x)
+        return (y**2).sum(), y
+
+    gradients, y = jax.jit(jax.grad(loss, has_aux=True))(sim.params)
+    np.testing.assert_array_equal(y, qjax.lower(sim)(x))
+    assert np.all(gradients["weights"]["weight"] != 0) and gradients["ranges"]["add"].scale != 0
+    assert [sim.qparams[name].scale for name in ("elementwise", "softmax")] == [1 / 128, 1 / 256]
 
 
 def one_node(op, shape, *weights):

@@ -25,6 +25,7 @@ class Call:
     def __init__(self, file: Exporter, node: Node) -> None:
         self.file, self.node, self.site = file, node, file.plan.site(node)
         self.op: Any = node.op
+        self.sized_op: Any = node.sized_op(file.specs)  # at the shapes that the file stores
         self.dtype = self._kernel_type()
         self.output = file.describe(node.output, self.dtype)
         self.within = type_limits(self.output)

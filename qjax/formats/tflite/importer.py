@@ -17,7 +17,7 @@ from qjax.graph.size import Size
 _EXAMPLE_SIZE = 256
 
 # Arrays that hold sizes are NumPy object arrays. The other ops of shape arithmetic take those as they are.
-_ON_SIZES: dict[str, Callable[..., Any]] = {
+_ON_SIZES: dict[str, Any] = {
     "concat": lambda op, *parts: np.concatenate(parts, op.axis),
     "gather": lambda op, x, indices: np.take(x, indices, op.axis),
     "maximum": lambda op, a, b: np.frompyfunc(partial(_extreme, max), 2, 1)(a, b),
@@ -104,9 +104,7 @@ class Importer:
         if output is None and isinstance(op, ForwardingOp) and np.size(given[0].scale) == 1:
             result = result.on_grid_of(given[0])
         names = [self.name(tensor) for tensor in given]
-        self._record(
-            result, self.builder.add(op, *names, name=name, output=output and output.name, clip=clip)
-        )
+        self._record(result, self.builder.add(op, *names, name=name, output=result.name, clip=clip))
         return result
 
     def _record(self, tensor: Tensor, name: str) -> None:

@@ -31,7 +31,7 @@ def fold_edges(subgraph: Subgraph) -> Subgraph:
     inputs, outputs, operators = list(subgraph.inputs), list(subgraph.outputs), []
     read = [*(tensor for operator in subgraph.operators for tensor in operator.inputs), *outputs]
     for operator in subgraph.operators:
-        x, y = (operator.inputs or [None])[0], (operator.outputs or [None])[0]
+        x, y = next(iter(operator.inputs), None), next(iter(operator.outputs), None)
         if x is None or y is None or x.data is not None or (x.scale is None) == (y.scale is None):
             operators.append(operator)
         elif operator.code == "QUANTIZE" and x in inputs and read.count(x) == 1 and y not in outputs:
@@ -98,7 +98,8 @@ def integer_model(model: Model, sources: Mapping[str, Tensor], subgraph: Subgrap
 
 def _quantizers(model: Model, sources: Mapping[str, Tensor]) -> tuple[dict[str, QuantParams], dict[str, str]]:
     """The tensors with parameters of their own, and those that take another's."""
-    graph, shared = model.graph, {}
+    graph = model.graph
+    shared: dict[str, str] = {}
     qparams = {
         name: _activation(sources[name]) for name in graph.input_names if sources[name].scale is not None
     }

@@ -121,7 +121,7 @@ def _softmax(call: Call) -> Tensor:
                 stacklevel=6,
             )
         scale, zero_point = (2**-8, -128) if x.dtype == "int8" else (2**-15, 0)
-        prescribed = x.replace(scale=np.float32([scale]), zero_point=np.array([zero_point]))
+        prescribed = x.replace(scale=np.array([scale], np.float32), zero_point=np.array([zero_point]))
         result = file.add("SOFTMAX", [x], prescribed, beta=1.0)
     return file.convert(
         result if order[-1] == len(order) - 1 else transpose(file, result, order), call.output

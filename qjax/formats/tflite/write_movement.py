@@ -48,7 +48,7 @@ def take(file: Exporter, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
 def _pad(call: Call) -> Tensor:
     file, op, x = call.file, call.op, call.input()
     if op.mode not in ("constant", *MIRROR_MODES):
-        for axis, pair in enumerate(call.node.sized_op(file.specs).widths):
+        for axis, pair in enumerate(call.sized_op.widths):
             x = take(file, x, np.pad(np.arange(x.shape[axis]), pair, op.mode), axis) if any(pair) else x
         return call.kept(x)
     widths = file.sizes([width for pair in op.widths for width in pair])

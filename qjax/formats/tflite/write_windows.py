@@ -203,7 +203,7 @@ def _pool(call: Call, x: Tensor, output: Tensor) -> Tensor:
 
 def _resize(call: Call) -> Tensor:
     """Nearest neighbours that no flag of LiteRT's picks are gathered."""
-    op, old = call.node.sized_op(call.file.specs), call.file.specs[call.node.inputs[0]].shape[1:-1]
+    op, old = call.sized_op, call.file.specs[call.node.inputs[0]].shape[1:-1]
     if op.mode == "linear":
         flags = {
             "alignCorners": op.coordinates == "align_corners",

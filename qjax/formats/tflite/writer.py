@@ -51,7 +51,8 @@ def write(model: Any, path: Path, *, edges: str | None = None) -> None:
 
 
 def _content(model: IntegerModel, float_edges: bool) -> bytes:
-    file, authors = Exporter(model), []
+    file = Exporter(model)
+    authors: list[str] = []  # the node that each operator came from
     inputs = [_write_input(file, name, float_edges) for name in model.inputs]
     for node in model.graph.live_nodes:
         try:

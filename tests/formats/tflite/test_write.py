@@ -117,7 +117,8 @@ def test_free_image_sizes_stay_free(tmp_path):
     model, x = lowered(cases.build(layers, shape=(None, None, None, 4))), cases.inputs(1, (3, 9, 4, 4))
     path = saved(model, tmp_path)
     assert parse(path).inputs[0].free == (0, 1, 2)
-    assert_all_equal(model.outputs, model(x), litert(path, *x.values()))
+    assert_all_equal(model.outputs, qjax.load(path)(x), theirs := litert(path, *x.values()))
+    assert_all_equal(model.outputs, model(x), theirs)
 
 
 def test_float_nodes_are_written_and_reported(tmp_path):
