@@ -22,8 +22,9 @@ def test_kernels_equal_the_runtime_near_ties(tmp_path, scheme):
     builder = Builder()
     a, b = builder.input("a", SHAPE), builder.input("b", SHAPE)
     unary = (Mean((1, 2)), AveragePool((2, 3), (1, 1)), Softmax())
+    spread = builder.add(Add(), builder.add(Mean((3,), keepdims=True), b), a)
     model = builder.build(
-        builder.add(Add(), a, b), builder.add(Multiply(), a, b), *(builder.add(op, a) for op in unary)
+        spread, builder.add(Add(), a, b), builder.add(Multiply(), a, b), *(builder.add(op, a) for op in unary)
     )
     plan = prepare(model, qjax.Recipe(target="onnxruntime", activations=scheme)).plan
     rng, lowest = np.random.default_rng(0), qjax.Scheme.parse(scheme).qmin

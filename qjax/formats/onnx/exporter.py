@@ -25,6 +25,7 @@ from qjax.graph.size import Size
 from qjax.passes.axes import ONE, extents
 from qjax.passes.layout import Order
 from qjax.schemes import Scheme
+from qjax.schemes.params import encode
 from qjax.targets.onnxruntime.forms import byte_shift
 
 _SIZE_OPS = {
@@ -207,8 +208,7 @@ class Exporter(Emitter):
 
     def _limits(self, tensor: str, clip: tuple[float, float] | None) -> np.ndarray:
         params = self.qparams[tensor]
-        nearest = params.tree_unflatten(params.scheme.replace(rounding="half_even"), jax.tree.leaves(params))
-        return np.asarray(nearest.quantize(np.float32(clip)) if clip else params.scheme.format.code_range)
+        return np.asarray(encode(params, jnp.float32(clip)) if clip else params.scheme.format.code_range)
 
     def _clip(self, x: str, bounds: Any, whole: tuple[float, float]) -> str:
         if tuple(bounds) == whole:

@@ -56,8 +56,9 @@ def import_quantized(proto: onnx.ModelProto) -> IntegerModel:
     model, qparams = placer.run()
     schemes = {name: params.scheme for name, params in qparams.items()}
     inexact = list(stripped.inexact)
+    signed = {scheme.signed for name, scheme in schemes.items() if not model.graph.is_constant(name)}
+    target = ONNXRUNTIME_INT8 if has_int8_activations(proto.graph) or signed == {True} else ONNXRUNTIME
     try:
-        target = ONNXRUNTIME_INT8 if has_int8_activations(proto.graph) else ONNXRUNTIME
         plan = make_plan(model, target, schemes, placer.shared)
     except QjaxError:  # schemes that the runtime has no integer kernels for
         plan = make_plan(model, GENERIC, schemes, placer.shared)
@@ -65,7 +66,7 @@ def import_quantized(proto: onnx.ModelProto) -> IntegerModel:
         inexact.append("its 4- or 16-bit types or per-channel zero points")
     if inexact := inexact + list(plan.float_ops):
         warnings.warn(
-            f"Codes may differ from ONNX Runtime's, whose kernels are not reproduced for: {', '.join(inexact)}.",
+            f"Codes may differ, since qjax does not reproduce ONNX Runtime for: {', '.join(inexact)}.",
             QjaxWarning,
             stacklevel=4,
         )
@@ -78,8 +79,8 @@ def import_quantized(proto: onnx.ModelProto) -> IntegerModel:
 def _converters(stripped: Stripped) -> dict[str, Any]:
     def round_(g: Context, x: Value) -> Value:
         name = g.node.output[0]
-        if x.constant:  # moved constant codes, which take this node's name and so its grid
-            return Value.known(x.data)
+        if x.constant:  # the result takes this node's name, and so its grid
+            return Value.known(np.asarray(stripped.grids[name].params().fake_quantize(np.asarray(x.data))))
         return g.add(_Round(stripped.grids[name], stripped.clips.get(name)), x)
 
     def look_up(g: Context, x: Value, *, start: float, step: float, values: list[float]) -> Value:

@@ -49,9 +49,8 @@ def run(path, inputs):
 
 
 def test_every_op_has_a_writer():
-    assert {kind for kind, op in OPS.items() if op.__module__.startswith("qjax.")} - set(WRITERS) == {
-        "opaque"
-    }
+    own = {kind for kind, op in OPS.items() if op.__module__.startswith("qjax.")}
+    assert own - set(WRITERS) == {"opaque", "literal"}  # a literal is a constant, and so an initializer
 
 
 def test_every_op_equals_the_runtime_and_imports_again(tmp_path):
