@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import numpy as np
 from jax import Array
 
 from qjax import nn
@@ -32,8 +34,20 @@ def build(name: str, train_data: Any, options: ZooTraining | None = None, seed: 
         raise QjaxError(f"The zoo model {name!r} is trained on the spot, so it needs labelled training data.")
     signature = Graph((Input("x", shape, (2, *network.image)),), nodes=(), outputs=())
     data = Batches.of(signature, train_data, "training data")
+    return _traced(name, fit(network, data, options or ZooTraining(), seed))
+
+
+def outline(name: str) -> Model:
+    """The model's graph with placeholder weights, to check recipes and data on before training."""
+    inputs(name)
+    shapes = jax.eval_shape(NETWORKS[name].init, jax.random.key(0))
+    return _traced(name, jax.tree.map(lambda spec: np.full(spec.shape, 0.01, spec.dtype), shapes))
+
+
+def _traced(name: str, params: Params) -> Model:
+    network = NETWORKS[name]
 
     def predict(params: Params, x: Array) -> Array:
         return network.logits(params, x, lambda norm, x: nn.batch_norm(params[norm], x))
 
-    return trace(predict, fit(network, data, options or ZooTraining(), seed), data.example.inputs["x"])
+    return trace(predict, params, np.zeros((2, *network.image), np.float32))

@@ -26,6 +26,7 @@ class Network:
     epochs: int
     batch_size: int
     learning_rate: float
+    generator: str = "threefry2x32"  # of the initial weights
 
 
 def _init(key: Array, features: int, **convolutions: dict[str, Any]) -> Params:
@@ -77,7 +78,10 @@ def _fashion(params: Params, x: Array, normalize: Normalize) -> Array:
 
 
 NETWORKS = {
-    "digits-cnn": Network((8, 8, 1), _init_digits, _digits, epochs=12, batch_size=64, learning_rate=0.01),
+    # JAX's default generator takes longer to compile than this network takes to train.
+    "digits-cnn": Network(
+        (8, 8, 1), _init_digits, _digits, epochs=12, batch_size=64, learning_rate=0.01, generator="rbg"
+    ),
     "fashion-cnn": Network(
         (28, 28, 1), _init_fashion, _fashion, epochs=6, batch_size=128, learning_rate=0.006
     ),

@@ -52,7 +52,7 @@ def fit(network: Network, data: Batches, options: ZooTraining, seed: int) -> Par
         params = optax.apply_updates(params, updates)
         return {name: layer | running.get(name, {}) for name, layer in params.items()}, state
 
-    params, state = start(jax.random.key(seed))
+    params, state = start(jax.random.key(seed, impl=network.generator))
     for batch in track(islice(data.shuffled(batch_size, seed), steps), "Training the float model", steps):
         params, state = step(params, state, batch.inputs["x"], np.asarray(batch.labels, np.int32))
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):

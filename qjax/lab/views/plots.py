@@ -17,13 +17,15 @@ Names = str | Sequence[str] | None
 _DEFAULT_PANELS = 6
 _MAX_LAYERS = 60
 _BINS = 100
+# Above this SQNR only float32's own rounding is left, and drawing it would squash the axis.
+_EXACT_DB = 120
 
 
 def errors(tensors: pd.DataFrame, layers: pd.DataFrame) -> Plot:
     """A row for each layer that adds error, in running order. Of a deep model, the worst sixty."""
     rows = tensors[tensors["role"] != "weight"].drop_duplicates("layer", keep="last").set_index("layer")
     rows = rows.assign(alone=layers["sqnr"].astype(float))
-    adds_error = rows[(rows["local_sqnr"] < np.inf) | (rows["alone"] < np.inf)]
+    adds_error = rows[(rows["local_sqnr"] < _EXACT_DB) | (rows["alone"] < _EXACT_DB)]
     rows = adds_error if len(adds_error) else rows
     worst = rows.sort_values(["alone", "local_sqnr"]).index[:_MAX_LAYERS]
     rows = rows[rows.index.isin(worst)].replace([np.inf, -np.inf], np.nan)
