@@ -43,9 +43,10 @@ def default_kernels(path: Path, images: np.ndarray) -> None:
     parts = np.split(codes, len(codes) // BATCH)
     ours = np.concatenate([model.run_codes(part) for part in parts]).astype(int)
     theirs = np.concatenate([invoke(interpreter, [part])[0] for part in parts])
+    changed = np.sum(ours.argmax(-1) != theirs.argmax(-1))
     print(
         f"{path.stem} in the default kernels: {np.sum(ours != theirs)} of {ours.size} codes differ, "
-        f"by at most {np.abs(ours - theirs).max()}, and {np.sum(ours.argmax(-1) != theirs.argmax(-1))} predictions"
+        f"by at most {np.abs(ours - theirs).max()}, and {changed} predictions"
     )
 
 

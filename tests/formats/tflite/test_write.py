@@ -71,9 +71,8 @@ def test_random_graphs(seed, recipe, tmp_path):
 
 
 def test_every_op_can_be_written():
-    assert {kind for kind, op in OPS.items() if op.__module__.startswith("qjax.")} - WRITERS.keys() == {
-        "opaque"
-    }
+    kinds = {kind for kind, op in OPS.items() if op.__module__.startswith("qjax.")}
+    assert kinds - WRITERS.keys() == {"opaque", "literal"}  # one is refused, the other a constant
 
 
 def test_activations_use_native_operators_and_come_back_equal(tmp_path):
