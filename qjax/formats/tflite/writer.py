@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
-from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.errors import QjaxError
 from qjax.files import atomic_write
+from qjax.formats.exporting import has_float_edges, warn_of_other_target
 from qjax.formats.tflite import write_elementwise, write_math, write_movement, write_windows
 from qjax.formats.tflite.call import Call, type_limits
 from qjax.formats.tflite.exporter import Exporter
@@ -19,7 +19,6 @@ from qjax.graph.integer import IntegerModel
 from qjax.targets.litert import LITERT
 
 WRITERS = write_windows.WRITERS | write_movement.WRITERS | write_math.WRITERS | write_elementwise.WRITERS
-_EDGES = ("float", "integer")
 
 
 def write(model: Any, path: Path, *, edges: str | None = None) -> None:
@@ -27,25 +26,12 @@ def write(model: Any, path: Path, *, edges: str | None = None) -> None:
 
     By default it does as the model does: floats, unless its recipe had `preserve_type=False`.
     """
-    if not isinstance(model, IntegerModel):
-        raise QjaxError(
-            f"A .tflite file holds the IntegerModel from qjax.lower, not a {type(model).__name__}. "
-            "Save other models as .safetensors."
-        )
-    edges = _EDGES[not model.plan.preserve_type] if edges is None else edges
-    if edges not in _EDGES:
-        raise unknown("edges", edges, _EDGES)
+    float_edges = has_float_edges(model, path, edges)
     try:
-        content = _content(model, float_edges=edges == "float")
+        content = _content(model, float_edges)
     except QjaxError as error:
         raise QjaxError(f"Cannot write {path}: {error}") from error
-    if model.plan.target is not LITERT:
-        warnings.warn(
-            f"This model has the arithmetic of the {model.plan.target.name} target, so the bits that LiteRT "
-            f'computes from {path} may differ. Quantize with target="litert" for equal ones.',
-            QjaxWarning,
-            stacklevel=3,
-        )
+    warn_of_other_target(model, LITERT, "LiteRT", path)
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)
 
