@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qjax.errors import QjaxError, unknown
+from qjax.graph import sharding
 from qjax.graph.graph import Graph
 from qjax.graph.reading import check_shape
 
@@ -77,6 +78,15 @@ class Batches:
             shapes = tuple(array.shape[1:] for array in arrays.values())
             sizes[shapes] = max(sizes.get(shapes, 0), _length(arrays))
             yield self._padded(arrays, sizes[shapes])
+
+    def sample(self, count: int) -> Batch:
+        """Up to `count` rows, spread over a data set; of a stream, which is not read again, the first."""
+        if self._rows is None:
+            arrays = {name: array[:count] for name, array in self._first.items()}
+        else:
+            indices = np.linspace(0, len(self._rows) - 1, min(count, len(self._rows))).astype(int)
+            arrays = self._checked(self._rows.take(indices), 0)
+        return self._padded(arrays, _length(arrays))
 
     def keep(self) -> None:
         """Holds a one-shot iterator's batches in memory, for work that goes over them more than once."""
@@ -186,8 +196,8 @@ class Batches:
         return arrays
 
     def _multiple(self, size: int) -> int:
-        """The next batch size that the graph can take."""
-        unit = self.graph.inputs[0].shape[0] or 1
+        """The next batch size that the graph can take, on each device."""
+        unit = (self.graph.inputs[0].shape[0] or 1) * sharding.device_count()
         return -(-size // unit) * unit
 
     def _padded(self, arrays: Arrays, size: int) -> Batch:

@@ -11,8 +11,8 @@ from qjax.graph.model import Model, infer_specs
 from qjax.graph.simulated import SimulatedModel
 from qjax.methods.method import Method
 from qjax.methods.pieces import layers
-from qjax.methods.rows import as_matrices, input_rows
 from qjax.methods.walk import Walk
+from qjax.passes.rows import as_matrices, input_rows
 from qjax.ranges.task import Task
 
 

@@ -16,8 +16,8 @@ from qjax.graph.reading import Tensors, compute
 from qjax.methods.bias_correction import with_biases
 from qjax.methods.channels import Link, find_links
 from qjax.methods.method import Method
-from qjax.methods.rows import as_matrices, group_count
 from qjax.ops.conv import Conv
+from qjax.passes.rows import as_matrices, group_count
 from qjax.progress import track
 from qjax.ranges.task import Task
 
@@ -26,6 +26,8 @@ _SWEEPS = 20
 _FLOOR = 1e-3
 # A channel that is quiet on the calibration data may not be so on other data.
 _ACTIVATION_FLOOR = 1 / 16
+# Errors of weights add up over positions and those of activations do not, so per-tensor weights count more.
+_BESIDE_WEIGHTS = 1 / 8
 _KEEPS_OFFSETS = frozenset({"identity", "requantize", "max_pool", "mean", "reshape", "transpose"})
 
 
@@ -150,9 +152,9 @@ def _balance(
     for link, scale in itertools.chain.from_iterable([list(zip(links, scales, strict=True))] * _SWEEPS):
         observed = [name for name in link.tensors if name in seen and task.plan.scheme(name)]
         made = [_relative(seen[name].reach / scale, _ACTIVATION_FLOOR) for name in observed]
-        for layer in link.producers:
-            if not observed or _is_per_tensor(task, layer):
-                made.append(_relative(_output_range(layer, sizes, params[layer.inputs[1]].shape), _FLOOR))
+        if layers := [layer for layer in link.producers if not observed or _is_per_tensor(task, layer)]:
+            ranges = (_output_range(layer, sizes, params[layer.inputs[1]].shape) for layer in layers)
+            made = [*(_relative(own, _FLOOR) for own in ranges), *(own * _BESIDE_WEIGHTS for own in made)]
         read = [_relative(_input_range(task, layer, sizes, link), _FLOOR) for layer in link.consumers]
         step = np.sqrt(np.max(made, axis=0) / np.max(read, axis=0))
         step /= np.median(step)

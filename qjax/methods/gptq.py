@@ -14,8 +14,8 @@ from qjax.graph.graph import Node
 from qjax.graph.simulated import SimulatedModel
 from qjax.methods.method import Method
 from qjax.methods.pieces import layers
-from qjax.methods.rows import as_matrices, from_matrices, input_rows
 from qjax.methods.walk import Walk
+from qjax.passes.rows import as_matrices, from_matrices, input_rows
 from qjax.ranges.task import Task
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import fake_quantize, make_valid

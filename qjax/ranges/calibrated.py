@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from pydantic import Field
 
 from qjax.ranges.statistics import Statistics, collect
 from qjax.ranges.task import RangePass, Ranges, Task
-from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.ranges.weight_search import search_weight_ranges
+from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.params import decode, encode
 from qjax.training.losses import logits_of
 
@@ -72,14 +73,13 @@ class Percentile(Clipping):
 
 
 _FRACTIONS = np.geomspace(1, 1 / 64, 96)
-_WEIGHT_FRACTIONS = np.linspace(1, 0.25, 31)
 _POINTS = 4096
 
 
 class MSE(Clipping):
     """The range with the least squared quantization error, by search (Nagel et al. 2021, arXiv 2106.08295).
 
-    With `weights`, their ranges are searched too. That lowers their error, but often the accuracy as well.
+    With `weights`, those of fewer than 8 bits get the range with the least error in their layer's output.
     """
 
     name = "mse"
@@ -87,8 +87,7 @@ class MSE(Clipping):
     weights: bool = False
 
     def __call__(self, task: Task) -> Ranges:
-        searched = {name: search_weight_range(task, name) for name in task.weights if self.weights}
-        return {**super().__call__(task), **searched}
+        return {**super().__call__(task), **(search_weight_ranges(task) if self.weights else {})}
 
     def bounds(self, scheme: Scheme, seen: Statistics) -> tuple[float, float]:
         left, right, counts = seen.bins()
@@ -114,33 +113,9 @@ class MSE(Clipping):
         return lo, hi
 
 
-def _squared_error(params: QuantParams, x: Array, unit: Array) -> Array:
-    return jnp.square((decode(params, encode(params, x)) - x) / unit)
-
-
 @jax.jit
 def _histogram_errors(candidates: QuantParams, points: Array, counts: Array) -> Array:
-    return jax.vmap(lambda params: _squared_error(params, points, jnp.abs(points).max()) @ counts)(candidates)
+    def error(params: QuantParams) -> Array:
+        return jnp.square((decode(params, encode(params, points)) - points) / jnp.abs(points).max()) @ counts
 
-
-@jax.jit
-def _weight_errors(candidates: QuantParams, weight: Array) -> Array:
-    unit = jnp.maximum(jnp.abs(weight).max(), scaling.MIN_SCALE)
-    return lax.map(
-        lambda params: scaling.blocks(params.scheme, _squared_error(params, weight, unit), "constant").sum(
-            axis=0
-        ),
-        candidates,
-    )
-
-
-def search_weight_range(task: Task, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The fraction of each channel's or group's extremes that gives it the least squared error."""
-    lo, hi = task.extremes(name)
-    candidates = task.schemes[name].params(
-        *(np.multiply.outer(_WEIGHT_FRACTIONS, bound) for bound in (lo, hi))
-    )
-    fraction = _WEIGHT_FRACTIONS[
-        np.argmin(np.asarray(_weight_errors(candidates, task.weights[name])), axis=0)
-    ]
-    return lo * fraction, hi * fraction
+    return jax.vmap(error)(candidates)

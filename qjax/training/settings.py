@@ -1,6 +1,7 @@
 """The options of learning."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import optax
@@ -24,7 +25,12 @@ class LSQ(NamedEstimator):
 
 
 ESTIMATORS = {estimator.name: estimator for estimator in (LSQ, PACT, EWGS)}
-OPTIMIZERS: dict[str, Callable[..., Any]] = {"adam": optax.adam, "adamw": optax.adamw, "sgd": optax.sgd}
+# Gradients shrink fast in the first steps. With a long memory of them, Adam would then hardly move.
+OPTIMIZERS: dict[str, Callable[..., Any]] = {
+    "adam": partial(optax.adam, b2=0.99),
+    "adamw": partial(optax.adamw, b2=0.99),
+    "sgd": optax.sgd,
+}
 LOSSES = ("distill", "labels")
 
 

@@ -9,6 +9,7 @@ from qjax.ops.movement import Transpose
 from qjax.ops.requantize import Requantize
 from qjax.pipeline import prepare
 from qjax.ranges import KL, MSE, Percentile, statistics
+from tests.small_models import perceptron, squared_error
 
 X = np.random.default_rng(0).laplace(0.5, 1, (1000, 100)).astype(np.float32)
 
@@ -103,3 +104,13 @@ def test_input_ranges_win(model):
 def test_bad_data_is_named(model, data, message):
     with pytest.raises(QjaxError, match=message):
         qjax.quantize(model, Recipe(), data)
+
+
+@pytest.mark.parametrize("weights", ["int3", "uint3/tensor", "int3/group8"])
+def test_searching_weight_ranges_lowers_the_error_of_the_output(weights):
+    model, data = perceptron()
+    plain, searched = (
+        squared_error(qjax.quantize(model, Recipe(weights=weights, ranges=MSE(weights=on)), data))
+        for on in (False, True)
+    )
+    assert searched < 0.9 * plain

@@ -1,0 +1,73 @@
+"""Chooses each weight's range by the error that it leaves in its layer's output.
+
+A layer's inputs are strongly correlated, so of many nearly equal scales a few round the weights in a way
+whose errors cancel. The weights' own squared error cannot see that. AIMET calls this "sequential MSE".
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from qjax.graph.graph import Node
+from qjax.graph.op import WeightedOp
+from qjax.graph.reading import compute
+from qjax.passes.rows import input_rows
+from qjax.progress import track
+from qjax.ranges.task import Ranges, Task
+from qjax.schemes import QuantParams, scaling
+from qjax.schemes.params import decode, encode
+
+# Of a channel's extremes. A range wider than they are may round better too.
+_FRACTIONS = np.linspace(0.4, 1.2, 257)
+_EXAMPLES = 64
+# A layer is judged on this many output positions: fewer where it has so many inputs that each is costly.
+_ROWS, _ROWS_IF_WIDE, _WIDE = 16384, 1024, 1024
+
+
+def search_weight_ranges(task: Task) -> Ranges:
+    """Ranges for the weights of dense layers and convolutions that have fewer than 8 bits."""
+    layers = [
+        node
+        for node in task.model.graph.live_nodes
+        if isinstance(node.op, WeightedOp) and node.inputs[1] in task.weights
+        if task.schemes[node.inputs[1]].bits < 8
+    ]
+    if not layers:
+        return {}
+    names = tuple(layer.inputs[0] for layer in layers)
+    inputs = compute(task.model, task.data.sample(_EXAMPLES).inputs, names)
+    pairs = track(zip(layers, inputs, strict=True), "Searching weight ranges", len(layers))
+    return {layer.inputs[1]: _search(task, layer, np.asarray(x)) for layer, x in pairs}
+
+
+def _search(task: Task, layer: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    name = layer.inputs[1]
+    weight, scheme, (lo, hi) = task.weights[name], task.schemes[name], task.extremes(name)
+    terms = weight.size // weight.shape[-1]
+    rows = input_rows(layer, weight.shape, x, _ROWS if terms <= _WIDE else _ROWS_IF_WIDE, task.seed)
+    rows = rows / max(np.linalg.norm(rows), scaling.MIN_SCALE)
+    # The weights' own error counts too, the more so the fewer rows there are to judge by.
+    damping = 1 / (len(rows) * terms * np.sqrt(rows.shape[1]))
+    if rows.shape[1] > terms:  # the same norms from fewer rows
+        rows = np.linalg.qr(rows, mode="r")
+    candidates = scheme.params(*(np.multiply.outer(_FRACTIONS, bound) for bound in (lo, hi)))
+    fraction = _FRACTIONS[np.argmin(np.asarray(_errors(candidates, weight, rows, damping)), axis=0)]
+    return lo * fraction, hi * fraction
+
+
+@jax.jit
+def _errors(candidates: QuantParams, weight: Array, rows: Array, damping: float) -> Array:
+    """`[candidates, *the scale's shape]`, from `rows [groups, positions, terms]`."""
+    unit = jnp.maximum(jnp.abs(weight).max(), scaling.MIN_SCALE)
+
+    def error(params: QuantParams) -> Array:
+        rounding = (decode(params, encode(params, weight)) - weight) / unit
+        own = scaling.blocks(params.scheme, jnp.square(rounding), "constant").sum(axis=0)
+        if params.scale.shape not in ((), weight.shape[-1:]):  # groups share an output, so each is on its own
+            return own
+        matrices = rounding.reshape(rows.shape[-1], len(rows), -1).swapaxes(0, 1)
+        by_channel = jnp.square(rows @ matrices).sum(axis=1).reshape(-1)
+        return (by_channel if params.scale.ndim else by_channel.sum()) + damping * own
+
+    return lax.map(error, candidates)
