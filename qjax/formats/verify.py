@@ -116,6 +116,7 @@ def _random_inputs(model: IntegerModel) -> Arrays:
     inputs = {}
     for spec in model.graph.inputs:
         shape = (rows, *spec.example[1:])
+        values: np.ndarray
         if spec.name in qparams:
             values = generator.uniform(*qparams[spec.name].range, shape)
         else:
@@ -136,7 +137,7 @@ def _differences(
     if shapes[0] != shapes[1]:
         raise QjaxError(f"{file} is not this model's file: its outputs are {shapes[0]}, not {shapes[1]}.")
     for name, our, their in zip(model.outputs, ours, theirs, strict=True):
-        step = 1.0
+        step = np.ones(())
         if name in qparams and their.dtype.kind == "f":
             our, step = qparams[name].dequantize(our), np.asarray(qparams[name].scale)
         our, their = np.asarray(our, np.float64), their.astype(np.float64)

@@ -111,7 +111,8 @@ class Exporter(Emitter):
                 scheme.dtype if scheme.bits > 8 else np.dtype(jnp.int4 if scheme.signed else jnp.uint4)
             )
         if tensor in self.weights and self.plan.graph.is_constant(tensor):
-            return Storage(np.dtype(np.int8 if scheme.qmax <= 127 else np.uint8))
+            # Unsigned codes from 64 up could saturate the int8 kernels of a processor without VNNI.
+            return Storage(np.dtype(np.int8 if scheme.signed or scheme.qmax < 64 else np.uint8))
         return Storage(np.dtype(np.uint8), byte_shift(scheme))
 
     def is_coded(self, tensor: str) -> bool:
@@ -187,7 +188,7 @@ class Exporter(Emitter):
         """Real values, clipped and then held as `tensor` is."""
         scheme = self.plan.scheme(tensor)
         if scheme is None:
-            return x if clip is None else self._clip(x, np.float32(clip), (-np.inf, np.inf))
+            return x if clip is None else self._clip(x, np.asarray(clip, np.float32), (-np.inf, np.inf))
         if not scheme.uniform or scheme.granularity != "tensor":
             raise QjaxError(
                 f"ONNX has no {scheme.name} activations, as {tensor!r} is. Use activations='uint8'."

@@ -101,7 +101,7 @@ class _Stripper:
         self.graph.output.extend(self.source.graph.output)
         self.result.integer_edges |= not self.outputs.isdisjoint(self.codes)
         read = {name for node in self.graph.node for name in node.input} | self.outputs
-        # Only a branch of an If reads what no node names; the float importer has no 4-bit types.
+        # Unread constants are dropped, as the float importer refuses 4-bit ones. An If may read any.
         read |= set(self.constants) if any(node.op_type == "If" for node in self.nodes) else set()
         self.graph.initializer.extend(
             from_array(x, name) for name, x in self.constants.items() if name in read
@@ -189,8 +189,8 @@ class _Stripper:
                 node.op_type in (*_MOVING, "Clip")
                 and name in node.input[: None if node.op_type == "Concat" else 1]
             )
-            if moves and (grid := self.grid_ahead(node.output[0], dtype)):
-                return grid
+            if moves and (found := self.grid_ahead(node.output[0], dtype)):
+                return found
         if any(node.op_type == "Cast" and self.only_indexes(node.output[0]) for node in self.readers[name]):
             return Grid((1.0,), (0,), dtype.name) if name not in self.source_inputs else None
         return None
@@ -264,7 +264,7 @@ class _Stripper:
             self.emit("Identity", [real], y)
 
     def constant(self, name: str, codes: np.ndarray, grid: Grid, axis: int = 0, block: int = 0) -> None:
-        scale, zero_point = np.float32(grid.scale), np.float32(grid.zero_point)
+        scale, zero_point = np.asarray(grid.scale, np.float32), np.asarray(grid.zero_point, np.float32)
         if block:  # only float kernels read these
             shape = [-1 if i == axis % codes.ndim else size for i, size in enumerate(codes.shape)]
             blocks = np.arange(codes.shape[axis]) // block

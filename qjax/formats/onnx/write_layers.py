@@ -165,7 +165,7 @@ def _mean(file: Exporter, node: Node, op: Any) -> None:
     order = (*(axis for axis in range(rank) if axis not in averaged), *averaged)
     held, is_image = file.stored(x, order), rank - len(averaged) == 2
     if not is_image:
-        held = file.reshape(held, [-1, 1, math.prod(file.sizes(x, averaged))])  # type: ignore[arg-type]
+        held = file.reshape(held, [-1, 1, math.prod(file.sizes(x, averaged))])
     y = file.named(node, file.op("GlobalAveragePool", file.dequantized(x, held)))
     y = file.quantized(node.output, y, node.clip)
     if is_image and op.keepdims:
@@ -206,10 +206,12 @@ def _resize(file: Exporter, node: Node, op: Any) -> None:
         file.moved(node, x, order)
         return
     scales = op.scales
-    if scales is None and fixed and not np.remainder(op.sizes, old).any():
-        scales = np.divide(op.sizes, old)
+    if scales is None and fixed and not np.remainder(op.sizes, np.asarray(old)).any():
+        scales = np.divide(op.sizes, np.asarray(old))
     extent = (
-        [None, file.vector([batch, channels, *op.sizes])] if scales is None else [np.float32([1, 1, *scales])]
+        [None, file.vector([batch, channels, *op.sizes])]
+        if scales is None
+        else [np.asarray([1, 1, *scales], np.float32)]
     )
     attributes = {"coordinate_transformation_mode": op.coordinates, "nearest_mode": op.nearest}
     file.moved(node, file.op("Resize", x, None, *extent, mode=op.mode, **attributes), order)

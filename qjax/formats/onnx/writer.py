@@ -113,6 +113,7 @@ def _describe(file: Exporter, name: str, edge: str, coded: bool) -> Any:
     """Free axes are named at the inputs, and at an output only where the axis is the batch."""
     dtype = file.qparams[name].scheme.dtype if coded else file.specs[name].dtype
     spec = next((spec for spec in file.plan.graph.inputs if spec.name == edge), None)
+    shape: list[int | str | None]
     if spec is not None:
         shape = [size or (f"{name}_{axis}" if axis else "batch") for axis, size in enumerate(spec.shape)]
     else:

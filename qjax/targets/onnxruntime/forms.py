@@ -175,7 +175,7 @@ class AveragePool(Scaled):
         def add_tap(total: Array, start: Array) -> tuple[Array, None]:
             return total + lax.dynamic_slice(x, start, sizes)[strided], None
 
-        starts = np.int32([(0, *offset, 0) for offset in tap_offsets(op.window, op.gaps)])
+        starts = jnp.asarray([(0, *offset, 0) for offset in tap_offsets(op.window, op.gaps)], jnp.int32)
         total, _ = lax.scan(add_tap, jnp.zeros(sizes, jnp.float32)[strided], starts)
         steps, shift = over(over(total, op.count(shape)), constants["output_scale"]), byte_shift(site.output)
         shift *= self.shifted
