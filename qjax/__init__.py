@@ -13,15 +13,21 @@ if TYPE_CHECKING:
     from qjax.formats.verify import verify as verify
     from qjax.graph.integer import IntegerModel as IntegerModel
     from qjax.graph.model import Model as Model
+    from qjax.graph.sharding import data_parallel as data_parallel
     from qjax.graph.simulated import SimulatedModel as SimulatedModel
+    from qjax.lab.compare import compare as compare
     from qjax.lab.diagnosis import diagnose as diagnose
+    from qjax.lab.evaluation import evaluate as evaluate
     from qjax.lab.history import record_ranges as record_ranges
+    from qjax.lab.report import Report as Report
     from qjax.lowering import lower as lower
     from qjax.pipeline import allocate as allocate
     from qjax.pipeline import quantize as quantize
     from qjax.recipe import Recipe as Recipe
     from qjax.schemes import QuantParams as QuantParams
     from qjax.schemes import Scheme as Scheme
+
+__version__ = "0.1.0"
 
 # Names load on first use, so that `qjax --help` does not wait for JAX.
 _MODULE_OF = {
@@ -33,6 +39,10 @@ _MODULE_OF = {
     "Recipe": "recipe",
     "Scheme": "schemes",
     "SimulatedModel": "graph.simulated",
+    "Report": "lab.report",
+    "compare": "lab.compare",
+    "data_parallel": "graph.sharding",
+    "evaluate": "lab.evaluation",
     "diagnose": "lab.diagnosis",
     "load": "formats.files",
     "lower": "lowering",

@@ -23,7 +23,14 @@ def lower(sim: SimulatedModel) -> IntegerModel:
     check_finite(sim.params["weights"], "Weight")
     check_finite(sim.params["ranges"], "The range of")
     qparams, weights = encode_weights(sim)
-    return assemble(prove_accumulators(sim.plan, qparams, weights), qparams, weights)
+    plan = prove_accumulators(sim.plan, qparams, weights)
+    return IntegerModel(plan, *assemble(by_width(plan), qparams, weights).tree_flatten()[0])
+
+
+def by_width(plan: Plan) -> Plan:
+    """The same program. Kernels only ask whether a sum fits 32 bits, so these plans share compilations."""
+    widths = {name: 32 if bits <= 32 else 64 for name, bits in plan.accumulator_bits.items()}
+    return plan.replace(accumulator_bits=widths)
 
 
 @jax.jit

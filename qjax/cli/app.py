@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from qjax import __version__
 from qjax.cli import inspect, quantize, report, run, verify
 from qjax.cli.shared import say, warnings_shown_once
 from qjax.errors import QjaxError
@@ -23,7 +23,7 @@ app.command()(verify.verify)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"qjax {metadata.version('qjax-quant')}")
+        typer.echo(f"qjax {__version__}")
         raise typer.Exit
 
 

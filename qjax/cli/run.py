@@ -1,17 +1,81 @@
 """`qjax run`: the experiment that a config describes."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from qjax.cli.shared import Device, start_jax
+from qjax.cli.shared import Device, say, start_jax, stderr, stdout
+from qjax.errors import QjaxError
 
 
 def run(
-    config: Annotated[str, typer.Argument(help="A YAML file, or the name of a bundled config.")],
-    out: Annotated[Path | None, typer.Option(help="The folder for the results.")] = None,
+    config: Annotated[str, typer.Argument(help="A YAML file, or a bundled config such as digits.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The results folder. By default runs/NAME.")] = None,
     device: Device = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the config and list its rows.")] = False,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Run part I of N, counted from 0.")] = "0/1",
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Work with other hosts: where process 0 listens.")
+    ] = None,
+    process: Annotated[
+        str | None, typer.Option(metavar="I/N", help="With --coordinator: which process this is, from 0.")
+    ] = None,
 ) -> None:
-    """Compare the recipes of a config."""
-    start_jax(device)
+    """Compare the recipes of a config. Running it again resumes."""
+    part = _part("--shard", shard)
+    if (coordinator is None) != (process is None):
+        raise QjaxError("--coordinator and --process go together.")
+    start_jax(device, (coordinator, *_part("--process", process)) if coordinator and process else None)
+    from qjax.lab.config import load_experiment
+
+    experiment = load_experiment(config, overrides or ())
+    if dry_run:
+        rows = experiment.rows(part)
+        for entry, seed in rows:
+            stdout.print(f"{entry.name}  seed={seed}  {entry.recipe.to_config()}", soft_wrap=True)
+        stdout.print(f"{len(rows)} row{'s' * (len(rows) != 1)}")
+        return
+
+    from qjax.cli.table import print_results
+    from qjax.lab.runner import run_experiment
+    from qjax.progress import show_progress
+
+    out = Path("runs", experiment.name) if out is None else out
+    try:
+        with show_progress(stderr):
+            report = run_experiment(experiment, out, part, _announce)
+    except KeyboardInterrupt:
+        stderr.print(f"Interrupted. Finished rows are in {out}; run it again to resume.", soft_wrap=True)
+        raise typer.Exit(130) from None
+    for message in report.warnings:
+        say(message, "warning")
+    if report.rows:
+        print_results(report.rows)
+        stdout.print(f"Results are in {out}", soft_wrap=True)
+    failed = [row for row in report.rows if row["error"]]
+    for row in failed:
+        say(f"{row['recipe']} (seed {row['seed']}) failed: {row['error']}", "error")
+    if failed:
+        raise typer.Exit(1)
+
+
+def _part(option: str, text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
+    if not found or int(found[1]) >= int(found[2]):
+        raise QjaxError(f"{option} takes I/N with I from 0 to N - 1, such as 0/4, but got {text!r}.")
+    return int(found[1]), int(found[2])
+
+
+def _announce(row: dict[str, Any], reused: bool) -> None:
+    if row.get("error"):
+        outcome = "failed"
+    elif reused:
+        outcome = "already done"
+    else:
+        outcome = f"{row['metric']} {row['integer']:.4g} in {row['seconds']:.1f} s"
+    stderr.print(f"{row['recipe']} (seed {row['seed']}): {outcome}", soft_wrap=True)

@@ -42,18 +42,26 @@ def warnings_shown_once() -> Iterator[None]:
         yield
 
 
-def start_jax(device: str | None = None) -> None:
-    """Chooses the device and turns on JAX's compilation cache. Call it before importing the library."""
+def start_jax(device: str | None = None, cluster: tuple[str, int, int] | None = None) -> None:
+    """Chooses the device and turns on JAX's compilation cache. Call it before importing the library.
+
+    `cluster` is the coordinator's address, this process's index and the number of processes.
+    """
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("qjax") / "xla"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
-    if device is None:
-        return
-    os.environ["JAX_PLATFORMS"] = {"gpu": "cuda"}.get(device, device)
+    if device is not None:
+        os.environ["JAX_PLATFORMS"] = {"gpu": "cuda"}.get(device, device)
     import jax
 
-    try:
-        jax.devices(device)
-    except (RuntimeError, AssertionError) as error:
-        raise QjaxError(
-            f"JAX finds no {device!r} device. --device takes cpu, gpu or tpu; a GPU needs the extra 'cuda'."
-        ) from error
+    if cluster is not None:
+        address, index, count = cluster
+        if not address.rpartition(":")[0] or not address.rpartition(":")[2].isdecimal():
+            raise QjaxError(f"--coordinator takes HOST:PORT, such as node0:1234, but got {address!r}.")
+        jax.distributed.initialize(address, count, index, cluster_detection_method="deactivate")
+    if device is not None:
+        try:
+            jax.devices(device)
+        except (RuntimeError, AssertionError) as error:
+            raise QjaxError(
+                f"JAX finds no {device!r} device. Give cpu, gpu or tpu; a GPU needs the extra 'cuda'."
+            ) from error

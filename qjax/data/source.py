@@ -172,11 +172,15 @@ def load(
         "folder": folder,
     }
     given = {option: value for option, value in options.items() if value is not None}
+    return described(dict(described(source)) | given).open(inputs)
+
+
+def described(source: Any) -> Source:
+    """A path or a mapping of options as a `Source`, or an error that names the bad option."""
     try:
-        described = Source.model_validate(dict(Source.model_validate(source)) | given)
+        return Source.model_validate(source)
     except ValidationError as error:
         raise _explained(error) from None
-    return described.open(inputs)
 
 
 def _explained(error: ValidationError) -> QjaxError:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.errors import QjaxError
+from qjax.graph import sharding
 from qjax.graph.batches import Batch
 from qjax.graph.model import Model
 from qjax.graph.reading import Tensors, compute
@@ -76,12 +77,13 @@ def collect(task: Task, *, histograms: bool) -> dict[str, Statistics]:
 
 
 def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Statistics]:
-    model = task.model
-    start = _start(model, task.data.example, observed, histograms)
+    model, start = sharding.replicate(
+        (task.model, _start(task.model, task.data.example, observed, histograms))
+    )
     state, pending, largest = start, 0, {}
     totals = {name: np.zeros(BINS) for name in start.counts}
     for index, batch in enumerate(track(task.data, "Calibrating", task.data.count)):
-        state, finite = _update(model, state, batch.inputs, observed)
+        state, finite = _update(model, state, sharding.split(batch.inputs), observed)
         if not (finite := np.asarray(finite)).all():
             name = observed[int(np.argmin(finite))][0]
             raise QjaxError(f"Tensor {name!r} became NaN or infinite on calibration batch {index}.")
@@ -89,12 +91,12 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
             continue
         shapes = tuple(array.shape for array in batch.inputs.values())
         if shapes not in largest:
-            largest[shapes] = max(spec.size for spec in _specs(model, batch, observed))
+            largest[shapes] = max(spec.size for spec in _specs(task.model, batch, observed))
         pending += largest[shapes]
         if (rows := shapes[0][0]) > batch.size:
             # Padding repeats the first row. Its share is measured, whatever axis a tensor has its batch on.
             copies = {name: np.repeat(array[:1], rows, axis=0) for name, array in batch.inputs.items()}
-            for name, counts in _update(model, start, copies, observed)[0].counts.items():
+            for name, counts in _update(model, start, sharding.split(copies), observed)[0].counts.items():
                 totals[name] -= np.asarray(counts, np.float64) * (rows - batch.size) / rows
         if pending > _FLUSH_AT:
             totals = {name: total + np.asarray(state.counts[name]) for name, total in totals.items()}
@@ -137,4 +139,4 @@ def _update(model: Model, state: _State, inputs: Tensors, observed: Observed) ->
             new.counts[name] = (
                 state.counts[name].at[bins].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
             )
-    return new, jnp.stack(finite)
+    return sharding.keep_replicated((new, jnp.stack(finite)))

@@ -11,11 +11,13 @@ import optax
 from jax import Array
 
 from qjax.errors import QjaxError
+from qjax.graph import sharding
 from qjax.graph.batches import Batches
 from qjax.graph.model import Model, is_float
 from qjax.graph.reading import Tensors, compute, over_batch
 from qjax.graph.simulated import SimulatedModel, simulate
 from qjax.progress import track
+from qjax.training.checkpoint import Checkpoints
 from qjax.training.dampening import distance_from_codes
 from qjax.training.losses import objective
 from qjax.training.settings import OPTIMIZERS, Learning, Train
@@ -63,18 +65,23 @@ def train(
 
         value, gradients = jax.value_and_grad(loss)(offsets)
         updates, state = optimizer.update(gradients, state, offsets)
-        return optax.apply_updates(offsets, updates), state, value
+        return sharding.keep_replicated((optax.apply_updates(offsets, updates), state, value))
 
     offsets = initial_offsets(start, weights=isinstance(settings, Train))
-    state = optimizer.init(offsets)
-    batches = itertools.islice(data.shuffled(settings.batch_size, seed), settings.steps)
+    checkpoints = Checkpoints()
+    done, saved = checkpoints.restore((offsets, optimizer.init(offsets)))
+    (offsets, state), models = sharding.replicate((saved, (start, teacher)))
+    batches = itertools.islice(data.shuffled(settings.batch_size, seed, done), settings.steps - done)
     description = "Training" if isinstance(settings, Train) else "Learning ranges"
-    for index, batch in enumerate(track(batches, description, settings.steps)):
+    for index, batch in enumerate(track(batches, description, settings.steps - done), done):
         show(start, offsets, index, settings.steps)
-        offsets, state, value = step(offsets, state, start, teacher, batch.inputs, batch.labels, index)
+        inputs, labels = sharding.split((batch.inputs, batch.labels))
+        offsets, state, value = step(offsets, state, *models, inputs, labels, index)
         if index % _CHECK_EVERY == 0 and not np.isfinite(value):
-            _check_finite(jax.jit(move)(start, offsets), index)
+            _check_finite(jax.jit(move)(start, sharding.gather(offsets)), index)
             raise QjaxError(f"The loss became {value} at step {index}. Check the labels, or lower the rates.")
+        checkpoints.save_if_due(index + 1, (offsets, state))
+    offsets = sharding.gather(offsets)
     show(start, offsets, settings.steps, settings.steps)
     trained = jax.jit(move)(start, offsets)
     _check_finite(trained, settings.steps)

@@ -1,0 +1,91 @@
+"""Data parallelism: each device takes a share of every batch's rows, and holds a copy of all else.
+
+Every process reads the same batches. XLA adds the sums and extremes across devices.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+_AXIS = "batch"
+
+_mesh: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
+
+
+@contextmanager
+def data_parallel(devices: Sequence[Any] | None = None) -> Iterator[None]:
+    """Splits the batches of calibration, learning and evaluation over `devices`; by default over all.
+
+    After `jax.distributed.initialize` those include other hosts', and every process must make the same calls.
+    """
+    devices = jax.devices() if devices is None else list(devices)
+    token = _mesh.set(None if devices == jax.devices()[:1] else Mesh(np.array(devices), (_AXIS,)))
+    try:
+        yield
+    finally:
+        _mesh.reset(token)
+
+
+def device_count() -> int:
+    """The number of shares that a batch is split into."""
+    return 1 if (mesh := _mesh.get()) is None else mesh.size
+
+
+def split(tree: Any) -> Any:
+    """The arrays with their rows spread over the devices."""
+    return _placed(tree, PartitionSpec(_AXIS))
+
+
+def replicate(tree: Any) -> Any:
+    """The arrays with a copy on every device."""
+    return _placed(tree, PartitionSpec())
+
+
+def keep_replicated(tree: Any) -> Any:
+    """Inside `jit`: has every device hold these results whole."""
+    if (mesh := _mesh.get()) is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def gather(tree: Any) -> Any:
+    """The whole arrays, in NumPy. Every process must call it, unless they are replicated."""
+
+    def whole(x: Any) -> np.ndarray:
+        if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+            x = jax.jit(_same, out_shardings=NamedSharding(x.sharding.mesh, PartitionSpec()))(x)  # type: ignore[attr-defined]
+        return np.asarray(x)
+
+    return jax.tree.map(whole, tree)
+
+
+def is_first_process() -> bool:
+    """Whether this is the one process that reads and writes the results folder."""
+    return jax.process_index() == 0
+
+
+def from_first_process(tree: Any) -> Any:
+    """The first process's arrays, on every process. The others pass arrays of the same shapes."""
+    if jax.process_count() == 1:
+        return tree
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.broadcast_one_to_all(tree)
+
+
+def _same(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _placed(tree: Any, spec: PartitionSpec) -> Any:
+    if (mesh := _mesh.get()) is None:
+        return tree
+    sharding = NamedSharding(mesh, spec)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), gather(tree)
+    )

@@ -1,0 +1,76 @@
+"""Opens the model and the data that a config names."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import jax
+
+from qjax import zoo
+from qjax.data import Dataset, Preprocess
+from qjax.data.dataset import Inputs
+from qjax.errors import QjaxError
+from qjax.formats.files import load, save
+from qjax.graph import sharding
+from qjax.graph.model import Model
+from qjax.lab import fingerprint
+from qjax.lab.config import Config, Zoo
+from qjax.lab.metrics import Metric
+from qjax.lab.store import Store
+from qjax.lab.user_code import Python
+
+
+class Subject(NamedTuple):
+    """What recipes are tried on. A zoo model is not trained yet, and only has the right graph."""
+
+    model: Model
+    data: dict[str, Dataset]
+    metric: Metric | None
+
+
+def open_subject(config: Config) -> Subject:
+    choice = config.model
+    if isinstance(choice, Zoo):
+        if config.data.train is None:
+            raise QjaxError(f"The zoo model {choice.zoo!r} is trained on the spot. Give data.train.")
+        model = zoo.outline(choice.zoo)
+    else:
+        model = choice.function()() if isinstance(choice, Python) else load(choice)
+    if not isinstance(model, Model):
+        raise QjaxError(
+            f"The config's model must be a float Model, as from qjax.trace, but is {type(model).__name__}."
+        )
+    data = _open_data(config, {spec.name: spec.shape for spec in model.graph.inputs})
+    metric = config.metric.function() if isinstance(config.metric, Python) else config.metric
+    return Subject(model, data, metric)
+
+
+def trained(choice: Zoo, subject: Subject, data_hash: str, store: Store | None) -> Model:
+    """The zoo model, from the results folder if an earlier run left it there."""
+    key = fingerprint.of_values(choice, data_hash, fingerprint.of_code("zoo"), repr(subject.model.graph))
+    model = subject.model
+    if store is not None:
+        file = store.state / f"float-{key}.safetensors"
+        with store.lock(file.stem):
+            with suppress(QjaxError):  # missing or damaged
+                model = load(file)
+            if model is subject.model:
+                with sharding.data_parallel(jax.local_devices()[:1]):
+                    model = zoo.build(choice.zoo, subject.data["train"], choice.train, choice.seed)
+                save(model, file)
+    return subject.model.replace(params=jax.device_put(sharding.from_first_process(model.params)))
+
+
+def _open_data(config: Config, inputs: Inputs) -> dict[str, Dataset]:
+    data = {}
+    for use, source in config.data:
+        if source is None:
+            continue
+        if source.preprocess is None and isinstance(config.model, str) and config.model.startswith("hf:"):
+            from qjax.formats.hub import preprocessing
+
+            source = source.model_copy(update={"preprocess": Preprocess(**preprocessing(config.model))})
+        try:
+            data[use] = source.open(inputs)
+        except QjaxError as error:
+            raise QjaxError(f"data.{use}: {error}") from error
+    return data
