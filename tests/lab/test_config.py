@@ -1,0 +1,67 @@
+import pytest
+
+from qjax import QjaxError
+from qjax.lab.config import load_experiment
+from qjax.lab.config_file import _BUNDLED
+
+HEAD = "model: m.onnx\ndata:\n  calibration: c.npz\n  evaluation: {path: e.npz, limit: 5}\n"
+CLEAN = HEAD + "recipes:\n  é.5: {ranges: learned}\n  8:\n"
+ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(20))
+
+
+def load(folder, text, *overrides, encoding="utf-8"):
+    (folder / "c.yaml").write_bytes(text.encode(encoding))
+    return load_experiment(folder / "c.yaml", overrides)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows_read_alike(tmp_path, encoding):
+    assert load(tmp_path, CLEAN.replace("\n", "\r\n"), encoding=encoding).tree == load(tmp_path, CLEAN).tree
+
+
+def test_overrides_and_where_paths_start(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    changes = ["data.evaluation=mine.npz", "recipes.é.5.ranges.learned.steps=7", "recipes.8=null", "seeds=3"]
+    _, config, _, (entry,) = load(tmp_path, CLEAN, *changes)
+    assert (config.model, config.data.calibration.path) == (str(tmp_path / "m.onnx"), str(tmp_path / "c.npz"))
+    assert (config.data.evaluation.path, config.data.evaluation.limit) == (str(tmp_path / "here/mine.npz"), 5)
+    assert (entry.recipe.ranges.steps, config.seeds) == (7, (3,))
+
+
+def test_shards_split_a_grid(tmp_path):
+    sweep = "seeds: [0, 1]\nrecipes: {g: {sweep: {weights: [int4, int8], train.steps: [1, 2, 3]}}}"
+    experiment = load(tmp_path, HEAD + sweep)
+    assert experiment.entries[1].name == "g[weights=int4, train.steps=2]"
+    assert experiment.entries[1].recipe.train.steps == 2
+    parts = [(entry.name, seed) for index in range(5) for entry, seed in experiment.rows((index, 5))]
+    assert len(parts) == len(set(parts)) == 12
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "seed: [1]", "Did you mean 'seeds'"),
+        (CLEAN + "  a: {exprt: onnx}", "Recipe 'a'.*Did you mean 'export'"),
+        (CLEAN + "  a: {weights: unit8}", "Did you mean 'uint8'"),
+        (CLEAN.replace("limit", "limt"), "Did you mean 'limit'"),
+        (CLEAN + "  8: {}", "line 8: duplicate key '8'"),
+        (CLEAN + "  no: {}", "in quotes"),
+        (CLEAN + "\ta: {}", "line 8"),
+        (CLEAN + "seeds: [1, 1]", "once"),
+        (CLEAN + f"  a: {{sweep: {dict.fromkeys('abcdefghi', list(range(10)))}}}", "limit is 1,000"),
+        ("- a", "must hold a mapping"),
+        ("a: " + "[" * 100_000, "deeper than 32"),
+        (ALIASES, "expansion exceeds"),
+        ("#" * 2**21, "larger than the limit"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_bad_configs_name_the_cause(tmp_path, text, message):
+    with pytest.raises(QjaxError, match=message):
+        load(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in _BUNDLED.glob("*.yaml")))
+def test_bundled_configs_load_by_name(name):
+    assert load_experiment(name).entries
