@@ -6,6 +6,7 @@ from qjax.lab.config_file import _BUNDLED
 
 HEAD = "model: m.onnx\ndata:\n  calibration: c.npz\n  evaluation: {path: e.npz, limit: 5}\n"
 CLEAN = HEAD + "recipes:\n  é.5: {ranges: learned}\n  8:\n"
+GRID = {key: list(range(10)) for key in "abcdefghi"}
 ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(20))
 
 
@@ -49,9 +50,10 @@ def test_shards_split_a_grid(tmp_path):
         (CLEAN + "  no: {}", "in quotes"),
         (CLEAN + "\ta: {}", "line 8"),
         (CLEAN + "seeds: [1, 1]", "once"),
-        (CLEAN + f"  a: {{sweep: {dict.fromkeys('abcdefghi', list(range(10)))}}}", "limit is 1,000"),
+        (CLEAN + f"  a: {{sweep: {GRID}}}", "limit is 1,000"),
         ("- a", "must hold a mapping"),
-        ("a: " + "[" * 100_000, "deeper than 32"),
+        ("a: " + "[" * 40, "deeper than 32"),
+        ("a: " + "[" * 100_000, "nest"),
         (ALIASES, "expansion exceeds"),
         ("#" * 2**21, "larger than the limit"),
     ],
