@@ -8,6 +8,7 @@ import jax
 
 from qjax.graph.derive import Ranges
 from qjax.graph.simulated import SimulatedModel
+from qjax.schemes.params import make_valid
 from qjax.training.variables import Offsets, moved
 
 # Takes the number of steps done in this training run, and the ranges after them.
@@ -37,4 +38,4 @@ def show(start: SimulatedModel, offsets: Offsets, done: int, steps: int) -> None
 
 @jax.jit
 def _ranges(start: SimulatedModel, offsets: Offsets) -> Ranges:
-    return moved(start, offsets).params["ranges"]
+    return {name: make_valid(own) for name, own in moved(start, offsets).params["ranges"].items()}

@@ -49,7 +49,8 @@ def errors(tensors: pd.DataFrame, layers: pd.DataFrame) -> Plot:
 def histograms(tensors: pd.DataFrame, model: Model, data: Batches, wanted: Names) -> Plot:
     """Counts are on a log scale, since the rare large values are what a range has to decide on."""
     quantized = tensors[tensors["lo"].notna() & np.isfinite(tensors["float_hi"] - tensors["float_lo"])]
-    ranked = quantized.assign(weight=quantized["role"] == "weight").sort_values(["weight", "local_sqnr"])
+    keys = {"exact": quantized["local_sqnr"] >= _EXACT_DB, "weight": quantized["role"] == "weight"}
+    ranked = quantized.assign(**keys).sort_values([*keys, "local_sqnr"])
     names = _chosen(wanted, list(ranked.index), list(tensors.index))
     edges = {
         name: np.histogram_bin_edges(quantized.loc[name, ["float_lo", "float_hi"]].to_numpy(float), _BINS)
@@ -63,7 +64,7 @@ def histograms(tensors: pd.DataFrame, model: Model, data: Batches, wanted: Names
         panel.axvspan(row["lo"], row["hi"], color=ORANGE, alpha=0.15, linewidth=0, zorder=0)
         for end in (row["lo"], row["hi"]):
             panel.axvline(end, color=ORANGE, linewidth=1.2)
-        source = name if row["role"] == "weight" else row["layer"]
+        source = name if name.startswith(row["layer"]) else f"{row['layer']} → {name}"
         panel.set_title(f"{label(source)}\n{row['scheme']}, {row['clipped']:.2%} clipped", fontsize="medium")
         panel.set(yscale="log", ylim=(0.7, 2 * counts[name].max() + 1))
     figure.supxlabel("float values, and the chosen range (shaded)", fontsize="medium")
