@@ -49,7 +49,8 @@ def evaluate(
         raise QjaxError(f"The metric {metric!r} compares with the float model here. Pass it as reference=.")
     model, reference = _runnable(model), _runnable(reference) if reference and relative else None
     for batch in track(batches, "Evaluating", batches.count):
-        scores.add(_outputs(model, batch), reference and _outputs(reference, batch), _labels(batch))
+        floats = None if reference is None else _outputs(reference, batch)
+        scores.add(_outputs(model, batch), floats, _labels(batch))
     return scores.score().value
 
 

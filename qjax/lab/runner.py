@@ -105,7 +105,7 @@ class _Run:
         with store.lock(key) if store else ExitStack():
             if self.is_done(entry, seed):
                 return (store and store.get(key)) or {}, True
-            with checkpointing(store and store.checkpoints(key)):
+            with checkpointing(store.checkpoints(key) if store else None):
                 row, sim, integer, _ = self.comparison.run(entry.name, entry.recipe, seed)
             if store is None:
                 return row, False

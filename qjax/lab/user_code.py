@@ -26,7 +26,7 @@ class Python(Options):
     def files(self) -> list[Path]:
         """The module's file, and those of the user's other modules that have been imported from beside it."""
         own = Path(getattr(self._module(), "__file__", None) or self.folder)
-        others = (sys.prefix, sys.base_prefix, Path(__file__).parents[1])
+        others = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
         loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         near = [Path(file) for file in loaded if isinstance(file, str) and file.startswith(str(own.parent))]
         theirs = {file for file in near if not any(map(file.is_relative_to, others))}

@@ -56,7 +56,9 @@ class Checkpoints:
             except Exception:  # orbax has no one type for a damaged checkpoint
                 shutil.rmtree(folder, ignore_errors=True)
         done, arrays = sharding.from_first_process((np.int32(done), arrays))
-        return int(done), structure.unflatten(jax.device_put([arrays[str(i)] for i in range(len(leaves))]))
+        return int(done), jax.tree.unflatten(
+            structure, jax.device_put([arrays[str(i)] for i in range(len(leaves))])
+        )
 
     def save_if_due(self, done: int, state: Any) -> None:
         """`state` must be whole on this process."""
