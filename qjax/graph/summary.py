@@ -48,7 +48,7 @@ def _shape(shape: tuple[int | None, ...]) -> str:
 
 
 def _op(node: Node) -> str:
-    steps = getattr(node.op, "steps", ())
+    steps: Any = getattr(node.op, "steps", ())
     parts = [(steps[0][0], *steps[0][2:])] if len(steps) == 1 else [(node.op.kind,)]
     parts += [("clip", *node.clip)] if node.clip else []
     return " + ".join("relu" if part == ("clip", 0, math.inf) else " ".join(map(str, part)) for part in parts)

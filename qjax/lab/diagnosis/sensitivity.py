@@ -22,11 +22,8 @@ _NO_LAYER = -1
 def layer_tensors(plan: Plan) -> dict[str, tuple[str, ...]]:
     """By name, the inputs and nodes that have a quantizer, each with its constants and its output."""
     graph = plan.graph
-    layers = {name: (name,) for name in graph.input_names}
-    own = {node.name: (*filter(graph.is_constant, node.inputs), node.output) for node in graph.live_nodes}
-    layers = {
-        name if name not in own else f"{name} (input)": tensors for name, tensors in layers.items()
-    } | own
+    nodes = {node.name: (*filter(graph.is_constant, node.inputs), node.output) for node in graph.live_nodes}
+    layers = {f"{name} (input)" if name in nodes else name: (name,) for name in graph.input_names} | nodes
     return {name: tensors for name, tensors in layers.items() if any(t in plan.schemes for t in tensors)}
 
 

@@ -71,7 +71,7 @@ def _measure(
     def versions(inputs: Tensors) -> dict[Any, Array]:
         exact, simulated = reference.forward(inputs), simulate(sim, inputs)
         float_weights = simulated | constant_values(reference)
-        found = {}
+        found: dict[Any, Array] = {}
         for name in names:
             node = sim.graph.producers.get(name)
             computed = [node.apply(own) if node else inputs[name] for own in (float_weights, simulated)]
