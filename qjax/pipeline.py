@@ -63,7 +63,7 @@ def quantize(
 
 
 def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 0) -> Recipe:
-    """The recipe with its mixed-precision method, if it has one, replaced by the overrides that it chooses."""
+    """The recipe with any mixed-precision method replaced by the overrides that it chooses."""
     budgeted = [method for method in recipe.methods if isinstance(method, Budgeted)]
     if not budgeted:
         return recipe

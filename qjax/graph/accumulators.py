@@ -46,7 +46,7 @@ def fit_accumulator(op: WeightedOp, site: Site, operands: list[Operand], bits: i
 
     fine = fits(params)
     start = jnp.full(fine.shape, _HEADROOM, jnp.float32)
-    factor = lax.cond(fine.all(), lambda: start, lambda: lax.scan(descend, start, _DESCENT)[0])
+    factor = lax.cond(fine.all(), lambda: start, lambda: lax.scan(descend, start, jnp.asarray(_DESCENT))[0])
     raised = scaled(factor).scale
     live, live_weight = operands[1]
     norm = scaling.blocks(params.scheme, jnp.abs(live_weight), "constant").sum(axis=0) + raised

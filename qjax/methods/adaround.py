@@ -237,7 +237,7 @@ def _step(
     gradients, error = jax.grad(loss, has_aux=True)(variables)
     updates, state = _ADAM.update(gradients, state)
     range_rate = settings.scale_rate * (1 + jnp.cos(jnp.pi * phase.progress)) / 2
-    rates = {"rounding": settings.rounding_rate, "scales": range_rate, "zero_points": range_rate}
+    rates = {"rounding": jnp.float32(settings.rounding_rate), "scales": range_rate, "zero_points": range_rate}
     moved = {kind: optax.tree.add_scale(variables[kind], -rates[kind], updates[kind]) for kind in rates}
     return moved, state, error
 

@@ -1,4 +1,4 @@
-"""Bias correction (Nagel et al. 2019, arXiv 1906.04721, appendix D)."""
+"""Bias correction (Nagel et al. 2019, arXiv 1906.04721)."""
 
 from collections.abc import Container
 
@@ -17,17 +17,20 @@ from qjax.ranges.task import Task
 
 
 class BiasCorrection(Method):
-    """Gives each channel its float mean: `bias = float bias + E[x · W] - E[quantized x · quantized W]`.
+    """Takes out the mean error of rounding weights: `bias = float bias + E[x · W] - E[x · quantized W]`.
 
-    Layers are corrected in order, each behind those already corrected. A layer without a bias gains one.
+    A layer without a bias gains one.
 
     Attributes:
         samples: the most calibration examples to use.
+        sequential: the second x is the quantized model's, so that each channel regains its float mean. This
+            helps with coarse activations, but in a deep network a few large errors can shift every output.
     """
 
     name = "bias_correction"
 
     samples: PositiveInt = 256
+    sequential: bool = False
 
     def rewrite(self, task: Task) -> Model:
         return with_biases(task.model, {layer.name for layer in _quantized_layers(task)})
@@ -36,10 +39,11 @@ class BiasCorrection(Method):
         walk = Walk(sim, task, self.samples)
         for layer in walk.layers(_quantized_layers(task), "Correcting biases"):
             _, weight, bias = layer.inputs
+            rounded = np.asarray(walk.rounded(weight))
             exact, quantized, count = 0.0, 0.0, 0
             for x, quantized_x, _ in walk.inputs(layer):
                 exact += _output_sum(layer, np.asarray(walk.reference[weight]), x)[0]
-                total, positions = _output_sum(layer, np.asarray(walk.rounded(weight)), quantized_x)
+                total, positions = _output_sum(layer, rounded, quantized_x if self.sequential else x)
                 quantized, count = quantized + total, count + positions
             walk.set(layer, bias, np.asarray(walk.reference[bias]) + (exact - quantized) / count)
         return walk.result()

@@ -106,13 +106,13 @@ def _measure(walk: Walk, layer: Node, weights: np.ndarray, seed: int, centred: b
     shape, (groups, terms, outputs) = walk.constants[layer.inputs[1]].shape, weights.shape
     hessian, cross = np.zeros((groups, terms, terms), np.float32), np.zeros_like(weights)
     input_sum, drift_sum = np.zeros((2, groups, 1, terms), np.float32)
-    count, origin = 0, None
+    count, origin = 0, np.zeros_like(input_sum)
     for index, (*pair, share) in enumerate(walk.inputs(layer)):
         limit = max(round(max(_MAX_ROWS, 8 * terms) * share), 1)
         exact, x = (input_rows(layer, shape, side, limit, seed + index) for side in pair)
         drift = exact - x
-        if origin is None:  # sums about a point near the mean lose nothing when they are centred in float32
-            origin = x.mean(axis=1, keepdims=True) * centred
+        if centred and not count:  # sums about a point near the mean survive centring in float32
+            origin = x.mean(axis=1, keepdims=True)
         x = x - origin
         count += x.shape[1]
         input_sum += x.sum(axis=1, keepdims=True)

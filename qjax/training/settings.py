@@ -61,7 +61,7 @@ class Learning(Options):
     batch_size: PositiveInt = 32
     loss: Annotated[str | Callable[..., Any], _named("loss", LOSSES)] = "distill"
     temperature: PositiveFloat = 2.0
-    mixup: float = Field(0.0, ge=0, le=1)
+    mixup: float = Field(default=0.0, ge=0, le=1)
     optimizer: Annotated[str | Callable[..., Any], _named("optimizer", OPTIMIZERS)] = "adam"
     estimator: Annotated[Estimator, BeforeValidator(lambda name: choose("estimator", name, ESTIMATORS))] = (
         LSQ()

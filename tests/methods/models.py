@@ -51,7 +51,7 @@ def convnet(clip=RELU):
 
 @cache
 def awkward():
-    """A fixed batch of two that moves off the first axis, two inputs, a tied weight and a node left in float."""
+    """A fixed batch of two that leaves the first axis, two inputs, a tied weight and a float node."""
     builder, rng = Builder(), np.random.default_rng(2)
     a, b = builder.input("a", (2, 3, 16)), builder.input("b", (2, 3, 16))
     tied = builder.constant("tied", rng.normal(0, 0.25, (16, 16)))

@@ -3,12 +3,21 @@ import numpy as np
 from tests.methods.models import chain, quantized
 
 
-def test_outputs_get_their_float_mean_back_and_a_missing_bias_is_added():
+def mean_errors(*methods):
     model, x = chain()
-    plain, corrected = (
-        quantized(chain(), weights="int3", activations=None, methods=methods)
-        for methods in ([], ["bias_correction"])
-    )
-    assert np.abs(np.mean(plain(x) - model(x), axis=0)).max() > 0.02
-    np.testing.assert_allclose(np.mean(corrected(x), axis=0), np.mean(model(x), axis=0), atol=1e-5)
-    assert np.abs(corrected.params["weights"]["middle:bias"]).max() > 0.02
+    sim = quantized(chain(), weights="int3", activations=None, methods=methods)
+    return np.abs(np.mean(sim(x) - model(x), axis=0)), sim.params["weights"]
+
+
+def test_a_missing_bias_is_added_and_holds_the_mean_error_of_rounding():
+    model, x = chain()
+    errors, weights = mean_errors("bias_correction")
+    weight = np.asarray(model.params["middle.weight"])
+    step = np.abs(weight).max(axis=0) / 3
+    expected = np.mean(model.capture(x)["first"] @ (weight - np.round(weight / step) * step), axis=0)
+    np.testing.assert_allclose(weights["middle:bias"], expected, atol=1e-5)
+    assert errors.mean() < mean_errors()[0].mean() / 2
+
+
+def test_in_sequence_the_outputs_regain_their_float_mean():
+    assert mean_errors({"bias_correction": {"sequential": True}})[0].max() < 1e-5

@@ -4,6 +4,8 @@ import pytest
 import qjax
 from tests.methods.models import awkward, chain, error, quantized
 
+SEQUENTIAL = {"bias_correction": {"sequential": True}}
+
 
 def test_methods_compose_on_an_awkward_graph_and_end_in_an_exact_integer_model():
     fields = {"weights": "int3", "activations": "uint6"}
@@ -13,7 +15,7 @@ def test_methods_compose_on_an_awkward_graph_and_end_in_an_exact_integer_model()
         widths,
         "gptq",
         {"adaround": {"steps": 20}},
-        "bias_correction",
+        SEQUENTIAL,
         {"tune": {"steps": 5}},
     ]
     sim, data = quantized(awkward(), **fields, methods=methods), awkward()[1]
@@ -41,7 +43,7 @@ def test_batches_of_different_shapes_all_count():
     model = qjax.Model(chain()[0].graph.replace(inputs=(free,)), chain()[0].params)
     x = chain()[1]
     batches = iter([x[:96].reshape(-1, 3, 16), x[96:].reshape(-1, 5, 16)])
-    sim = quantized((model, batches), weights="int3", activations=None, methods=["bias_correction"])
+    sim = quantized((model, batches), weights="int3", activations=None, methods=[SEQUENTIAL])
     np.testing.assert_allclose(np.mean(sim(x[None]) - model(x[None]), axis=(0, 1)), 0, atol=1e-5)
 
 
