@@ -14,7 +14,8 @@ from tests.lab.experiment import examples, rows, untimed, write_experiment
 
 # Logs each training step's number and devices, and dies at the point that its first argument names.
 CHILD = """
-import os, signal, sys
+import faulthandler, os, signal, sys
+faulthandler.dump_traceback_later(240, exit=True)  # a stuck cluster ignores SIGTERM
 from qjax.cli import main, run, shared
 
 def start_jax(*arguments):
