@@ -3,7 +3,9 @@
 import pandas as pd
 
 _SHARES = ("accuracy", "top-5", "agreement")
-_HIGHER_IS_BETTER = dict.fromkeys((*_SHARES, "sqnr"), True) | dict.fromkeys(("mse", "mae", "perplexity"), False)
+_HIGHER_IS_BETTER = dict.fromkeys((*_SHARES, "sqnr"), True) | dict.fromkeys(
+    ("mse", "mae", "perplexity"), False
+)
 
 
 def is_share(metric: str | None) -> bool:
