@@ -10,7 +10,10 @@ demo: $(VENV)/.base
 	$(BIN)/qjax run digits --out runs/digits
 
 test: $(VENV)/.test
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+notebooks: $(VENV)/.test
+	$(BIN)/python experiments/run_notebooks.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

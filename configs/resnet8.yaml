@@ -12,5 +12,5 @@ recipes:
   uint8-static: {weights: uint8/tensor, activations: uint8, ranges: static, input_ranges: {input_1: [0, 255]}}
   w8a8: {}
   w8a16: {weights: int8, activations: int16, ranges: minmax}
-  w4a4-learned: {weights: int4, activations: uint4, edge_bits: 8, ranges: {learned: {steps: 500}}}
+  w4a4-learned: {weights: int4, activations: uint4, edge_bits: 8, ranges: learned}
   w4a4-qat: {weights: int4, activations: uint4, edge_bits: 8, train: {steps: 2000}}

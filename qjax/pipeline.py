@@ -17,7 +17,6 @@ from qjax.passes.fuse import fuse_activations
 from qjax.passes.legalize import legalize
 from qjax.passes.place import place
 from qjax.passes.tidy import embed_indices, prune
-from qjax.ranges.learned import Learned
 from qjax.ranges.task import Ranges, Task
 from qjax.recipe import Recipe
 from qjax.recipe.biases import check_biases
@@ -114,9 +113,7 @@ def _rereads_calibration(recipe: Recipe, trains_on_it: bool) -> bool:
 
 
 def _choose_ranges(recipe: Recipe, task: Task) -> Ranges:
-    # Unless told otherwise, training starts where learned ranges do.
-    start = Learned().start if recipe.train and "ranges" not in recipe.model_fields_set else recipe.ranges
-    graph, ranges = task.model.graph, dict(start(task))
+    graph, ranges = task.model.graph, dict(recipe.ranges(task))
     for pattern, override in recipe.overrides.items():
         if override.ranges is not None:
             names, found = matching(pattern, graph), override.ranges(task)

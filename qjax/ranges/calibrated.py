@@ -79,7 +79,7 @@ _POINTS = 4096
 class MSE(Clipping):
     """The range with the least squared quantization error, by search (Nagel et al. 2021, arXiv 2106.08295).
 
-    With `weights`, those of fewer than 8 bits get the range with the least error in their layer's output.
+    With `weights`, those of up to 8 bits get the range with the least error in their layer's output.
     """
 
     name = "mse"

@@ -1,7 +1,5 @@
 """Ranges learned by gradient descent on the simulated model, with the weights frozen."""
 
-from pydantic import PositiveInt
-
 from qjax.ranges.calibrated import MSE
 from qjax.ranges.task import AnyRangePass, RangePass, Ranges, Task
 from qjax.training.settings import Learning
@@ -13,7 +11,6 @@ class Learned(Learning, RangePass):
 
     name = "learned"
 
-    steps: PositiveInt = 500
     start: AnyRangePass = MSE(weights=True)
 
     @property

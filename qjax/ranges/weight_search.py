@@ -12,7 +12,7 @@ from jax import Array, lax
 from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
 from qjax.graph.reading import compute
-from qjax.passes.rows import input_rows
+from qjax.passes.rows import as_matrices, input_rows
 from qjax.progress import track
 from qjax.ranges.task import Ranges, Task
 from qjax.schemes import QuantParams, scaling
@@ -20,20 +20,24 @@ from qjax.schemes.params import decode, encode
 
 # Of a channel's extremes. A range wider than they are may round better too.
 _FRACTIONS = np.linspace(0.4, 1.2, 257)
+# At 8 bits the gain lies in clipping large weights on inputs that hardly vary.
+_FRACTIONS_AT_8_BITS = np.append(1, np.geomspace(1.1, 0.15, 47))
+# A layer whose rounding noise is this far below its signal (36 dB) is left alone.
+_NEGLIGIBLE = 2.5e-4
 _EXAMPLES = 64
 # A layer is judged on this many output positions: fewer where it has so many inputs that each is costly.
 _ROWS, _ROWS_IF_WIDE, _WIDE = 16384, 1024, 1024
 
 
 def search_weight_ranges(task: Task) -> Ranges:
-    """Ranges for the weights of dense layers and convolutions that have fewer than 8 bits."""
+    """Ranges for the weights of dense layers and convolutions of up to 8 bits, where rounding matters."""
     layers = [
         node
         for node in task.model.graph.live_nodes
         if isinstance(node.op, WeightedOp) and node.inputs[1] in task.weights
-        if task.schemes[node.inputs[1]].bits < 8
+        if task.schemes[node.inputs[1]].bits <= 8
     ]
-    if not layers:
+    if not layers or task.calibration is None:  # a recipe for weights alone needs no data
         return {}
     names = tuple(layer.inputs[0] for layer in layers)
     inputs = compute(task.model, task.data.sample(_EXAMPLES).inputs, names)
@@ -47,13 +51,23 @@ def _search(task: Task, layer: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndar
     terms = weight.size // weight.shape[-1]
     rows = input_rows(layer, weight.shape, x, _ROWS if terms <= _WIDE else _ROWS_IF_WIDE, task.seed)
     rows = rows / max(np.linalg.norm(rows), scaling.MIN_SCALE)
+    if _relative_noise(layer, np.asarray(weight), scheme.params(lo, hi), rows) < _NEGLIGIBLE:
+        return lo, hi
     # The weights' own error counts too, the more so the fewer rows there are to judge by.
     damping = 1 / (len(rows) * terms * np.sqrt(rows.shape[1]))
     if rows.shape[1] > terms:  # the same norms from fewer rows
         rows = np.linalg.qr(rows, mode="r")
-    candidates = scheme.params(*(np.multiply.outer(_FRACTIONS, bound) for bound in (lo, hi)))
-    fraction = _FRACTIONS[np.argmin(np.asarray(_errors(candidates, weight, rows, damping)), axis=0)]
+    fractions = _FRACTIONS if scheme.bits < 8 else _FRACTIONS_AT_8_BITS
+    candidates = scheme.params(*(np.multiply.outer(fractions, bound) for bound in (lo, hi)))
+    fraction = fractions[np.argmin(np.asarray(_errors(candidates, weight, rows, damping)), axis=0)]
     return lo * fraction, hi * fraction
+
+
+def _relative_noise(layer: Node, weight: np.ndarray, params: QuantParams, rows: np.ndarray) -> float:
+    """The power that errors of scale² / 12 give the output, as a share of its own. `rows` have norm 1."""
+    noise = np.square(np.asarray(params.scale, np.float64)).mean() / 12 * weight.shape[-1] / len(rows)
+    signal = np.square(rows @ as_matrices(layer, weight), dtype=np.float64).sum()
+    return noise / signal if signal else 0.0
 
 
 @jax.jit

@@ -13,7 +13,7 @@ _MINDSPORE_FILTERS = _MINDSPORE.replace(symmetric=False, granularity="filter")
 PRESETS: dict[str, dict[str, Any]] = {
     "w8a8": {},
     "w8a16": {"activations": "int16", "ranges": "minmax"},
-    "w4a8": {"weights": "int4", "edge_bits": 8, "methods": ("gptq",)},
+    "w4a8": {"weights": "int4", "edge_bits": 8, "ranges": "percentile", "methods": ("gptq",)},
     "w4a4": {
         "weights": "int4",
         "activations": "uint4",

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 from qjax.errors import QjaxError, unknown
 from qjax.methods.method import AnyMethod, Method
 from qjax.options import Options
-from qjax.ranges import Percentile
+from qjax.ranges import MSE
 from qjax.ranges.task import AnyRangePass, RangePass
 from qjax.recipe.presets import preset_fields
 from qjax.recipe.select import Kinds, Select
@@ -82,7 +82,7 @@ class Recipe(Options):
     weights: SchemeChoice = "auto"
     activations: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
-    ranges: AnyRangePass = Percentile()
+    ranges: AnyRangePass = MSE(weights=True)
     input_ranges: dict[str, Annotated[tuple[float, float], AfterValidator(_ascending)]] = {}  # noqa: RUF012
     overrides: dict[str, Override] = {}  # noqa: RUF012
     select: Select = Select()
