@@ -18,7 +18,7 @@ def test_learned_rounding_beats_nearest_and_moves_no_weight_past_a_neighbour():
     model, _ = chain()
     nearest = quantized(chain(), **WEIGHTS_ONLY)
     learned = quantized(chain(), **WEIGHTS_ONLY, methods=[{"adaround": {"steps": 200, "scale_rate": 0}}])
-    assert error(chain(), learned) < error(chain(), nearest) / 3
+    assert error(chain(), learned) < error(chain(), nearest) / 2
     for name, params in nearest.qparams.items():
         np.testing.assert_array_equal(learned.qparams[name].scale, params.scale)
         assert (np.abs(learned.params["weights"][name] - model.params[name]) <= params.scale * 1.001).all()

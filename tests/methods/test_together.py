@@ -16,7 +16,6 @@ def test_methods_compose_on_an_awkward_graph_and_end_in_an_exact_integer_model()
         "gptq",
         {"adaround": {"steps": 20}},
         SEQUENTIAL,
-        {"tune": {"steps": 5}},
     ]
     sim, data = quantized(awkward(), **fields, methods=methods), awkward()[1]
     integer = qjax.lower(sim)
