@@ -97,7 +97,8 @@ class _Buffer:
 def _tensor(tensor: Tensor, buffer: int) -> Any:
     fb = schema()
     stored = fb.TensorT(name=tensor.name, shape=list(tensor.shape), buffer=buffer, hasRank=True)
-    stored.type = getattr(fb.TensorType, tensor.dtype.upper())
+    dtype = "int8" if tensor.dtype == "int4" else tensor.dtype  # `parse` has unpacked these
+    stored.type = getattr(fb.TensorType, dtype.upper())
     if tensor.free:
         stored.shapeSignature = [
             -1 if axis in tensor.free else size for axis, size in enumerate(tensor.shape)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, parse
-from qjax.formats.tflite.interpreter import invoke, open_interpreter
+from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, Operator, Subgraph, parse
+from qjax.formats.tflite.interpreter import SOFTMAX_SUM_LIMIT, invoke, open_interpreter
+from qjax.formats.tflite.packing import pack
 
 
 class Session:
@@ -27,7 +28,10 @@ class Session:
         ]
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return list(self._collect(inputs, lambda _, outputs: dict(enumerate(outputs))).values())
+        for index, operator in enumerate(self._subgraph.operators):
+            if _can_abort(operator):
+                self._check_softmax(index, inputs)
+        return self._outputs(self._content, inputs)
 
     def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """The codes of each quantized tensor that is computed."""
@@ -40,10 +44,32 @@ class Session:
                 if detail["name"] in computed and detail["quantization"][0]
             }
 
-        return self._collect(inputs, codes, keep_tensors=True)
+        return self._collect(self._content, inputs, codes, keep_tensors=True)
+
+    def _check_softmax(self, index: int, inputs: Sequence[np.ndarray]) -> None:
+        """Runs the file up to this operator, since the integer model's codes need not be the file's."""
+        *before, softmax = self._subgraph.operators[: index + 1]
+        x = softmax.inputs[0]
+        (codes,) = self._outputs(pack(Subgraph(self._subgraph.inputs, before, [x])), inputs)
+        logits = codes.astype(np.float64) * x.scale[0] * softmax.options.get("beta", 1.0)
+        sums = np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
+        if (sums > SOFTMAX_SUM_LIMIT - 0.5).any():  # with a margin for the kernel's fixed point
+            raise QjaxError(
+                f"LiteRT cannot run {self._path} on these inputs: the 8-bit softmax "
+                f"{softmax.outputs[0].name.removesuffix(CODES_SUFFIX)!r} gets a row in which no probability "
+                f"exceeds 1/{SOFTMAX_SUM_LIMIT}, and its reference kernel would abort the process. "
+                "Verify on other data, or give that node int16 activations."
+            )
+
+    def _outputs(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(self._collect(content, inputs, lambda _, outputs: dict(enumerate(outputs))).values())
 
     def _collect(
-        self, inputs: Sequence[np.ndarray], select: Callable[..., dict], keep_tensors: bool = False
+        self,
+        content: bytes,
+        inputs: Sequence[np.ndarray],
+        select: Callable[..., dict],
+        keep_tensors: bool = False,
     ) -> dict[Any, np.ndarray]:
         pairs = list(zip(self._subgraph.inputs, inputs, strict=True))
         counts = [
@@ -54,10 +80,18 @@ class Session:
             for x, count in zip(inputs, counts, strict=True)
         ]
         try:
-            interpreter = open_interpreter(self._content, keep_tensors)
+            interpreter = open_interpreter(content, keep_tensors)
             results = [select(interpreter, invoke(interpreter, part)) for part in zip(*parts, strict=True)]
         except (RuntimeError, ValueError) as error:
             raise QjaxError(f"LiteRT cannot run {self._path}: {error}") from error
         if len(results) == 1:
             return results[0]
         return {key: np.concatenate([np.atleast_1d(result[key]) for result in results]) for key in results[0]}
+
+
+def _can_abort(operator: Operator) -> bool:
+    """Whether this is an 8-bit softmax whose rows may be long enough to reach the kernel's limit."""
+    if operator.code != "SOFTMAX" or operator.outputs[0].dtype not in ("int8", "uint8"):
+        return False
+    x = operator.inputs[0]
+    return not x.shape or x.shape[-1] >= SOFTMAX_SUM_LIMIT or len(x.shape) - 1 in x.free

@@ -8,12 +8,12 @@ import numpy as np
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.formats.tflite.call import Call, Writer
 from qjax.formats.tflite.flatbuffer import INT32, Tensor
+from qjax.formats.tflite.interpreter import SOFTMAX_SUM_LIMIT
 from qjax.formats.tflite.read_layers import PLAIN, REDUCTIONS
 from qjax.formats.tflite.write_movement import transpose
 from qjax.ops.weighted import code_span
 
 OPERATOR_OF = {op: code for code, op in PLAIN.items()}
-_WIDE_SOFTMAX = 512
 
 
 def _check_sum(call: Call, terms: int, *operands: int) -> None:
@@ -112,10 +112,10 @@ def _softmax(call: Call) -> Tensor:
     else:
         if x.dtype == "int8" and x.scale[0] <= 2**-26:  # the runtime would abort
             raise QjaxError(f"its input's scale, {x.scale[0]}, is too fine for LiteRT. Widen that range.")
-        if x.dtype == "int8" and x.shape[-1] >= _WIDE_SOFTMAX:
+        if x.dtype == "int8" and x.shape[-1] >= SOFTMAX_SUM_LIMIT:
             warnings.warn(
                 f"LiteRT's 8-bit reference kernel aborts on a row of {call.node.name!r} in which no "
-                f"probability exceeds 1/{_WIDE_SOFTMAX}. To rule that out, use overrides="
+                f"probability exceeds 1/{SOFTMAX_SUM_LIMIT}. To rule that out, use overrides="
                 f"{{{call.node.name!r}: {{'activations': 'int16'}}}}.",
                 QjaxWarning,
                 stacklevel=6,
