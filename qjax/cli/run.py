@@ -57,10 +57,15 @@ def run(
     if report.rows:
         print_results(report.rows)
         stdout.print(f"Results are in {out}", soft_wrap=True)
+    elif not experiment.rows(part):
+        say(f"Shard {shard} has nothing to do: the config has too few rows.", "warning")
     failed = [row for row in report.rows if row["error"]]
     for row in failed:
         say(f"{row['recipe']} (seed {row['seed']}) failed: {row['error']}", "error")
-    if failed:
+    inexact = [row for row in report.rows if row.get("export_mismatches")]
+    for row in inexact:
+        say(f"{out / row['export']} differs from the integer model in {row['export_runtime']}.", "error")
+    if failed or inexact:
         raise typer.Exit(1)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import qjax
+from qjax.formats.verify import Verification
 from qjax.lab import fingerprint
 from qjax.lab.compare import Comparison
 from qjax.lab.store import Store
@@ -122,3 +123,11 @@ def test_an_export_is_saved_and_verified(tmp_path, target, export):
     )
     (row,) = rows(tmp_path)
     assert (row["export"], row["export_mismatches"]) == (f"models/a-seed0.{export}", 0)
+
+
+def test_an_export_with_mismatches_keeps_its_row_and_exits_with_1(tmp_path, capsys, computed, monkeypatch):
+    monkeypatch.setattr("qjax.lab.runner.verify", lambda *_: Verification("a runtime", 3, 9, 1.0, "y", ()))
+    config = write_experiment(tmp_path, {"a": {"export": "onnx"}})
+    assert [run(config, "--out", tmp_path) for _ in range(2)] == [1, 1]
+    assert "a-seed0.onnx differs" in capsys.readouterr().err
+    assert (computed, rows(tmp_path)[0]["export_mismatches"]) == (["a"], 3)
