@@ -1,6 +1,7 @@
 """Checks on the files that a user names, and writing that cannot leave half a file behind."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,9 @@ def checked_file(path: str | os.PathLike[str], what: str) -> Path:
             start = stream.read(len(_LFS_POINTER))
     except FileNotFoundError:
         where = "" if file.is_absolute() else f" (the working directory is {Path.cwd()})"
-        raise QjaxError(f"The {what} {file} does not exist{where}. Check the path.") from None
+        unset = [name for name in re.findall(r"\$\{?(\w+)", str(file)) if name not in os.environ]
+        advice = f"The environment variable {unset[0]} is not set." if unset else "Check the path."
+        raise QjaxError(f"The {what} {file} does not exist{where}. {advice}") from None
     except OSError as error:
         raise QjaxError(f"Cannot read the {what} {file}: {error.strerror}.") from error
     if not start:

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -12,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, PlainValidator, StrictInt
 
 from qjax.data.source import Source, described
-from qjax.errors import QjaxError, unknown
+from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.lab.compare import blaming
 from qjax.lab.config_file import find_config, parse_override, read_tree, set_key
 from qjax.lab.metrics import NAMES as METRICS
@@ -61,7 +62,9 @@ def _metric(choice: Any) -> Any:
 
 def _seeds(seeds: Any) -> Any:
     seeds = [seeds] if isinstance(seeds, int) else seeds
-    if isinstance(seeds, list) and len(set(map(repr, seeds))) < len(seeds):
+    if not isinstance(seeds, list | tuple):
+        raise QjaxError(f"Give a list of whole numbers, as in seeds=[0,1], not {seeds!r:.60}.")
+    if len(set(map(repr, seeds))) < len(seeds):
         raise QjaxError("Each seed may be given once.")
     return seeds
 
@@ -148,9 +151,15 @@ def _spell_out_sources(tree: dict[str, Any]) -> None:
 def _override(tree: dict[str, Any], key: str, value: Any) -> tuple[str, ...]:
     if key.startswith("data.") and key.count(".") == 1 and isinstance(value, str):
         key += ".path"  # another file keeps the config's preprocessing
+    recipes = list(tree["recipes"]) if isinstance(tree.get("recipes"), dict) else []
     parts = set_key(tree, key, value)
     if parts[0] == "recipes" and len(parts) == 2 and value is None:
+        if parts[1] not in recipes:
+            raise unknown("recipe to drop:", parts[1], recipes)
         del tree["recipes"][parts[1]]
+    elif parts[0] == "recipes" and len(parts) > 2 and parts[1] not in recipes:  # it may be a misspelling
+        message = f"The config has no recipe {parts[1]!r}, so the override {key} adds one."
+        warnings.warn(message, QjaxWarning, stacklevel=2)
     _spell_out_sources(tree)
     return parts
 

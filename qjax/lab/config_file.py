@@ -81,6 +81,8 @@ def _parse(text: bytes, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = f"{error.context or ''} {error.problem}".strip().split(" See ")[0].rstrip(".")
+        if "cannot start any token" in problem:
+            problem += ". Indent with spaces, not tabs, and quote text that starts with @, % or `"
         raise QjaxError(f"Cannot read {where}{line}: {problem}.") from None
     except yaml.reader.ReaderError as error:
         raise QjaxError(f"Cannot read {where}: {error.reason}. Save it as UTF-8 text.") from None

@@ -13,6 +13,6 @@ def get_target(target: str | Target) -> Target:
     """The target with this name."""
     if isinstance(target, Target):
         return target
-    if target not in TARGETS:
+    if not isinstance(target, str) or target not in TARGETS:
         raise unknown("target", target, TARGETS)
     return TARGETS[target]

@@ -1,6 +1,7 @@
 import pytest
 
-from qjax import QjaxError
+from qjax import QjaxError, QjaxWarning
+from qjax.files import checked_file
 from qjax.lab.config import load_experiment
 from qjax.lab.config_file import _BUNDLED
 
@@ -30,6 +31,19 @@ def test_overrides_and_where_paths_start(tmp_path, monkeypatch):
     assert (entry.recipe.ranges.steps, config.seeds) == (7, (3,))
 
 
+def test_a_misspelled_recipe_in_an_override_is_named(tmp_path):
+    with pytest.raises(QjaxError, match="Unknown recipe to drop: '88'"):
+        load(tmp_path, CLEAN, "recipes.88=null")
+    with pytest.warns(QjaxWarning, match="no recipe '88'"):
+        assert len(load(tmp_path, CLEAN, "recipes.88.weights=int4").entries) == 3
+
+
+def test_a_variable_that_is_not_set_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv("MODELS", raising=False)
+    with pytest.raises(QjaxError, match="MODELS is not set"):
+        checked_file(load(tmp_path, CLEAN, "model=$MODELS/m.onnx").config.model, "model")
+
+
 def test_shards_split_a_grid(tmp_path):
     sweep = "seeds: [0, 1]\nrecipes: {g: {sweep: {weights: [int4, int8], train.steps: [1, 2, 3]}}}"
     experiment = load(tmp_path, HEAD + sweep)
@@ -48,7 +62,9 @@ def test_shards_split_a_grid(tmp_path):
         (CLEAN.replace("limit", "limt"), "Did you mean 'limit'"),
         (CLEAN + "  8: {}", "line 8: duplicate key '8'"),
         (CLEAN + "  no: {}", "in quotes"),
-        (CLEAN + "\ta: {}", "line 8"),
+        (CLEAN + "\ta: {}", "line 8.*not tabs"),
+        (CLEAN + "seeds: 0,1", "Give a list"),
+        (CLEAN + "  a: {target: [litert]}", "Unknown target"),
         (CLEAN + "seeds: [1, 1]", "once"),
         (CLEAN + f"  a: {{sweep: {GRID}}}", "limit is 1,000"),
         ("- a", "must hold a mapping"),
