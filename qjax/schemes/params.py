@@ -37,6 +37,8 @@ class QuantParams:
             scales = np.asarray(scale, np.float32)
             if not (np.isfinite(scales) & (scales >= scaling.MIN_SCALE)).all():
                 raise QjaxError(f"A scale must be positive and finite, but got {scale}.")
+        if not isinstance(zero_point, jax.core.Tracer) and not np.isfinite(np.asarray(zero_point)).all():
+            raise QjaxError(f"A zero point must be finite, but got {zero_point}.")
         pair = jnp.asarray(scale, jnp.float32), jnp.asarray(zero_point, jnp.float32)
         self.scale, self.zero_point = pair if pair[0].shape == pair[1].shape else jnp.broadcast_arrays(*pair)
 

@@ -92,14 +92,20 @@ class Scheme:
     levels: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
+        for field in ("bits", "group_size"):
+            if isinstance(getattr(self, field), np.integer):  # as from a sweep over np.arange
+                object.__setattr__(self, field, int(getattr(self, field)))
         if not isinstance(self.bits, int) or not 2 <= self.bits <= 16:
-            raise QjaxError(f"A scheme has 2 to 16 bits, not {self.bits!r}.")
+            hint = " Scheme.parse reads a short name." if isinstance(self.bits, str) else ""
+            raise QjaxError(f"A scheme has 2 to 16 bits, not {self.bits!r}.{hint}")
+        if self.group_size is not None and not (isinstance(self.group_size, int) and self.group_size > 0):
+            raise QjaxError(f"A scheme needs a whole, positive group_size, not {self.group_size!r}.")
         for field, choices in (("rounding", Rounding), ("granularity", Granularity)):
             if getattr(self, field) not in get_args(choices):
                 raise unknown(field, getattr(self, field), get_args(choices))
         if self.group_size is not None and self.granularity == "auto":
             object.__setattr__(self, "granularity", "group")
-        if (self.granularity == "group") != (self.group_size is not None) or self.group_size == 0:
+        if (self.granularity == "group") != (self.group_size is not None):
             raise QjaxError(
                 "Granularity 'group' and a positive group_size go together, as in 'int4/group128'."
             )
@@ -109,6 +115,8 @@ class Scheme:
             self._check_levels(tuple(float(level) for level in self.levels))
 
     def _check_limits(self, limits: tuple[int, int]) -> None:
+        if np.shape(limits) != (2,):
+            raise QjaxError(f"limits must be a pair (qmin, qmax), not {limits!r}.")
         object.__setattr__(self, "limits", tuple(int(limit) for limit in limits))
         lowest, highest = self._storable
         if not lowest <= self.qmin < self.qmax <= highest:
@@ -186,7 +194,7 @@ class Scheme:
         return QuantParams(self, *scaling.fit(self, lo, hi))
 
     def observe(self, x: ArrayLike) -> tuple[Array, Array]:
-        """The minimum and maximum of `x` at this granularity: shape `()`, `[channels]` or `[groups, channels]`."""
+        """The extremes of `x` at this granularity: shape `()`, `[channels]` or `[groups, channels]`."""
         return scaling.extremes(self, x)
 
     @property

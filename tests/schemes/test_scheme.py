@@ -89,6 +89,10 @@ def test_division_is_the_true_one_at_every_tie():
     np.testing.assert_array_equal(jax.jit(lambda x: params.quantize(x))(x), np.round(x / scale))
 
 
+def test_widths_may_be_numpy_integers():
+    assert Scheme(np.int64(4), narrow=True, group_size=np.int32(8)).name == "int4/group8"
+
+
 def test_channels_and_groups_have_their_own_scales():
     weight = np.float32([[1, 10], [-2, 20], [4, -70], [0.5, 7], [0.25, 0.5]])
     channels, groups = Scheme.parse("int4/channel"), Scheme.parse("int4/group2")
@@ -105,6 +109,11 @@ def test_channels_and_groups_have_their_own_scales():
         (lambda: Scheme.parse("int17"), "2 to 16 bits"),
         (lambda: Scheme.parse("int8/tensr"), "Did you mean 'tensor'"),
         (lambda: Scheme.parse("int4/group0"), "positive group_size"),
+        (lambda: Scheme(group_size=-4), "positive group_size"),
+        (lambda: Scheme(group_size=2.5), "positive group_size"),
+        (lambda: Scheme("int8"), "Scheme.parse"),
+        (lambda: Scheme(limits=(1, 2, 3)), "a pair"),
+        (lambda: QuantParams("uint8", 1.0, np.nan), "zero point must be finite"),
         (lambda: Scheme(1), "2 to 16 bits"),
         (lambda: Scheme(4, limits=(-9, 7)), "-8..7"),
         (lambda: Scheme(2, levels=(1, 0)), "ascending"),
