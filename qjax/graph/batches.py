@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from qjax.errors import QjaxError, unknown
@@ -45,7 +47,9 @@ class Batches:
         elif hasattr(source, "__iter__") and not isinstance(source, str | bytes):
             self._stream = source
         else:
-            hint = " Open a file or folder with qjax.data.load." if isinstance(source, str) else ""
+            hint = (
+                " Open a file or folder with qjax.data.load." if isinstance(source, str | os.PathLike) else ""
+            )
             raise QjaxError(
                 f"The {what} must be an array, a dict of arrays or batches, not {source!r:.60}.{hint}"
             )
@@ -149,7 +153,7 @@ class Batches:
 
     def _check_finite(self, arrays: Arrays, index: int | None) -> None:
         for name, array in arrays.items():
-            if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+            if jnp.issubdtype(array.dtype, jnp.floating) and not (finite := np.isfinite(array)).all():
                 row = int(np.argwhere(~finite)[0][0])
                 where = f"batch {row // self.batch_size if index is None else index}, row {row}"
                 raise QjaxError(
@@ -159,8 +163,8 @@ class Batches:
     def _is_one_batch(self, source: Any) -> bool:
         if not isinstance(source, tuple):
             return isinstance(source, Mapping) or hasattr(source, "__array__")
-        if not source or not all(hasattr(item, "__array__") for item in source):
-            return False
+        if not _is_positional(source):
+            return _is_labelled_dict(source)
         inputs = len(self.graph.inputs)
         two_batches = inputs == 1 and np.shape(source[0])[1:] == np.shape(source[-1])[1:]
         return len(source) == inputs or (len(source) == inputs + 1 and not two_batches)
@@ -168,19 +172,26 @@ class Batches:
     def _arrays(self, batch: Any, where: str) -> Arrays:
         """The batch by input name, with its shapes checked."""
         names = self.graph.input_names
-        if isinstance(batch, tuple | list) and all(hasattr(item, "__array__") for item in batch):
+        if _is_positional(batch):
             batch = dict(zip((*names, LABEL), batch, strict=False))
+        elif _is_labelled_dict(batch):
+            batch = {**batch[0], LABEL: batch[1]}
         elif not isinstance(batch, Mapping):
             batch = {names[0]: batch}
         aliases = {"x": names[0]} if len(names) == 1 and names[0] not in batch else {}
         aliases |= {} if "y" in names else {"y": LABEL}
-        arrays = {aliases.get(key, key): np.asarray(value) for key, value in batch.items()}
+        try:
+            arrays = {aliases.get(key, key): np.asarray(value) for key, value in batch.items()}
+        except ValueError as error:
+            raise QjaxError(
+                f"The {self.what}{where} must hold arrays with rows of one shape: {error}"
+            ) from None
         for key, array in arrays.items():
             if key not in names and key != LABEL:
                 raise unknown(f"input in the {self.what}:", key, (*names, LABEL))
-            if array.ndim == 0 or array.dtype.kind in "OSU":
+            if array.ndim == 0 or array.dtype.kind in "OSUc":
                 raise QjaxError(
-                    f"{key!r} in the {self.what}{where} must be an array of numbers, one row an example."
+                    f"{key!r} in the {self.what}{where} must be an array of real numbers, one row an example."
                 )
         for spec in self.graph.inputs:
             if spec.name not in arrays:
@@ -218,6 +229,20 @@ class _InMemory:
 
     def take(self, indices: np.ndarray) -> Arrays:
         return {name: array[indices] for name, array in self.arrays.items()}
+
+
+def _is_positional(batch: Any) -> bool:
+    """`(*inputs, labels)`, where the labels may be a plain list."""
+    if not isinstance(batch, tuple | list) or not batch:
+        return False
+    arrays = batch[:-1] if len(batch) > 1 and isinstance(batch[-1], list) else batch
+    return all(hasattr(item, "__array__") for item in arrays)
+
+
+def _is_labelled_dict(batch: Any) -> bool:
+    """`(inputs by name, labels)`."""
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    return is_pair and isinstance(batch[0], Mapping) and not isinstance(batch[1], Mapping)
 
 
 def _length(arrays: Arrays) -> int:
