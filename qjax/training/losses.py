@@ -13,13 +13,13 @@ from qjax.errors import QjaxError
 from qjax.graph.batches import Batches
 from qjax.graph.graph import Graph
 from qjax.graph.model import Model, infer_specs, is_float
-from qjax.graph.reading import unwrap
+from qjax.graph.reading import compute, unwrap
 from qjax.ops.softmax import LogSoftmax, Softmax
 from qjax.training.settings import Learning
 
 
 class Objective(NamedTuple):
-    """A loss on some tensors: `loss(simulated, float, labels)`. Under `jit`, what it ignores is not computed."""
+    """A loss on some tensors: `loss(simulated, float, labels)`. Under `jit`, what it ignores is not run."""
 
     tensors: tuple[str, ...]
     loss: Callable[[Sequence[Array], Sequence[Array], Array | None], Array]
@@ -50,14 +50,11 @@ def objective(model: Model, data: Batches, settings: Learning) -> Objective:
                 f"loss='labels' needs labels, but the {data.what} has none. Add them, or distill."
             )
         tensor = logits_of(model.graph, outputs[0]) if has_classes else outputs[0]
-        wanted = len(specs[tensor].shape) - has_classes
-        if (
-            labels.ndim != wanted
-            and labels.shape[wanted:] != (1,)
-            and specs[tensor].shape[labels.ndim :] != (1,)
-        ):
+        (output,) = compute.eval_shape(model, data.example.inputs, (tensor,))
+        if labels.size * (_logits_per_label(output.shape) if has_classes else 1) != output.size:
             raise QjaxError(
-                f"Labels of shape {labels.shape[1:]} do not fit the output {specs[tensor].shape[1:]}."
+                f"Labels of shape {labels.shape[1:]} do not fit the output {output.shape[1:]}. "
+                "Give classes as integers, or float targets in the output's shape."
             )
         return Objective((tensor,), lambda ours, _, labels: _supervised(ours[0], labels))
 
@@ -89,11 +86,28 @@ def relative_error(values: Array, reference: Array) -> Array:
     )
 
 
+def check_classes(labels: np.ndarray | None, output_shape: tuple[int, ...]) -> None:
+    """Refuses an integer label that is no class. Indexing would take -1 for the last one."""
+    if labels is None or is_float(labels):
+        return
+    last = max(_logits_per_label(output_shape), 2) - 1
+    if (stray := labels[(labels < 0) | (labels > last)]).size:
+        raise QjaxError(
+            f"The label {stray[0]} is out of range: the model has the classes 0 to {last}. "
+            "For regression, give labels as floats."
+        )
+
+
+def _logits_per_label(output_shape: tuple[int, ...]) -> int:
+    """One logit stands for two classes."""
+    return output_shape[-1] if len(output_shape) > 1 else 1
+
+
 def _supervised(outputs: Array, labels: Array | None) -> Array:
     assert labels is not None
     if is_float(labels):
         return jnp.square(outputs - labels.reshape(outputs.shape)).mean()
-    if outputs.shape[-1] == 1:
+    if _logits_per_label(outputs.shape) == 1:
         return optax.sigmoid_binary_cross_entropy(
             outputs, labels.reshape(outputs.shape).astype(jnp.float32)
         ).mean()

@@ -13,13 +13,13 @@ from jax import Array
 from qjax.errors import QjaxError
 from qjax.graph import sharding
 from qjax.graph.batches import Batches
-from qjax.graph.model import Model, is_float
+from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.reading import Tensors, compute, over_batch
 from qjax.graph.simulated import SimulatedModel, simulate
 from qjax.progress import track
 from qjax.training.checkpoint import Checkpoints
 from qjax.training.dampening import distance_from_codes
-from qjax.training.losses import objective
+from qjax.training.losses import check_classes, objective
 from qjax.training.settings import OPTIMIZERS, Learning, Train
 from qjax.training.variables import Offsets, initial_offsets, moved
 from qjax.training.watch import show
@@ -73,7 +73,10 @@ def train(
     (offsets, state), models = sharding.replicate((saved, (start, teacher)))
     batches = itertools.islice(data.shuffled(settings.batch_size, seed, done), settings.steps - done)
     description = "Training" if isinstance(settings, Train) else "Learning ranges"
+    output_shape = infer_specs(teacher)[tensors[0]].shape
     for index, batch in enumerate(track(batches, description, settings.steps - done), done):
+        if settings.loss == "labels":
+            check_classes(batch.labels, output_shape)
         show(start, offsets, index, settings.steps)
         inputs, labels = sharding.split((batch.inputs, batch.labels))
         offsets, state, value = step(offsets, state, *models, inputs, labels, index)
