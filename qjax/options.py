@@ -58,6 +58,8 @@ def explain(error: pydantic.ValidationError) -> str:
 
 def choose(what: str, choice: Any, known: Mapping[str, Callable[..., Any]]) -> Any:
     """Builds one of `known` from `name` or `{name: {option: value}}`. Any other object stands for itself."""
+    if isinstance(choice, type) and issubclass(choice, Options):
+        raise QjaxError(f"Give the {what} as {choice.__name__}(), not as its class.")
     if isinstance(choice, str):
         choice = {choice: {}}
     if not isinstance(choice, Mapping):

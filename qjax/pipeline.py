@@ -1,6 +1,8 @@
 """`quantize`: float rewrites, ranges, weight rounding and correction, training."""
 
 import warnings
+from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -40,7 +42,8 @@ def quantize(
     recipe = Recipe() if recipe is None else recipe
     task = prepare(model, recipe, seed)
     training = None if train is None else Batches.of(model.graph, train, "training data")
-    data = training if calibration is None else Batches.of(model.graph, calibration, "calibration data")
+    shared = calibration is None or calibration is train  # two readers would split one iterator between them
+    data = training if shared else Batches.of(model.graph, calibration, "calibration data")
     task, training = task.replace(calibration=data), training or data
     if recipe.train is not None:
         if training is None:
@@ -85,6 +88,8 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
         )
     if not isinstance(recipe, Recipe):
         raise QjaxError(f"quantize takes a qjax.Recipe as its second argument, not {type(recipe).__name__}.")
+    if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+        raise QjaxError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
     check_finite(model.params, "Weight")
     target, prepared = get_target(recipe.target), prune(model)
     prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared
@@ -112,11 +117,17 @@ def _rereads_calibration(recipe: Recipe, trains_on_it: bool) -> bool:
     return trains or overridden or bool(recipe.methods) or getattr(recipe.ranges, "rereads_data", False)
 
 
+def _run_pass(range_pass: Callable[[Task], Ranges], task: Task) -> Ranges:
+    if not isinstance(ranges := range_pass(task), Mapping):
+        raise QjaxError(f"A range pass must return {{tensor: (lo, hi)}}, not {type(ranges).__name__}.")
+    return ranges
+
+
 def _choose_ranges(recipe: Recipe, task: Task) -> Ranges:
-    graph, ranges = task.model.graph, dict(recipe.ranges(task))
+    graph, ranges = task.model.graph, dict(_run_pass(recipe.ranges, task))
     for pattern, override in recipe.overrides.items():
         if override.ranges is not None:
-            names, found = matching(pattern, graph), override.ranges(task)
+            names, found = matching(pattern, graph), _run_pass(override.ranges, task)
             nodes = [node for node in graph.live_nodes if node.name in names]
             tensors = {*names.intersection(graph.input_names), *(node.output for node in nodes)}
             tensors |= {name for node in nodes for name in node.inputs if graph.is_constant(name)}

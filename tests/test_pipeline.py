@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import qjax
@@ -119,6 +120,8 @@ def test_calls_are_checked():
         ({"ranges": {"learned": {"step": 5}}}, "Did you mean 'steps'"),
         ({"train": {"steps": 0}}, "steps: .*greater than 0"),
         ({"train": {"loss": "distil"}}, "Did you mean 'distill'"),
+        ({"train": {"optimizer": optax.adam(1e-3)}}, "optax.adam itself"),
+        ({"ranges": qjax.ranges.MinMax}, r"as MinMax\(\)"),
         ({"target": "genric"}, "Did you mean 'generic'"),
         ({"input_ranges": {"image": (0, 1)}}, "Unknown input"),
         ({"input_ranges": {"x": (1, 0)}}, "minimum first"),
@@ -129,6 +132,38 @@ def test_calls_are_checked():
 def test_mistakes_in_a_recipe_are_found_before_any_data_is_needed(fields, message):
     with pytest.raises(QjaxError, match=message):
         prepare(perceptron()[0], Recipe(**fields))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: qjax.quantize(model, seed=-1), "seed must be"),
+        (lambda model: qjax.quantize(model, Recipe(ranges=lambda task: None)), "must return"),
+        (
+            lambda model: qjax.quantize(model, Recipe(ranges=lambda task: dict.fromkeys(task.schemes, 1.0))),
+            r"'x' must be \(lo, hi\)",
+        ),
+        (lambda model: model.apply({"first": {"weight": 0}}, np.ones((1, 8))), "flat dict.*first/weight"),
+        (lambda model: qjax.SimulatedModel(prepare(model, Recipe()).plan, {}).apply(np.ones(8)), "structure"),
+        (lambda model: qjax.save("model.safetensors", model), "a model and then a path"),
+    ],
+)
+def test_mistaken_arguments_are_named(call, message):
+    with pytest.raises(QjaxError, match=message):
+        call(perceptron()[0])
+
+
+def test_one_iterator_can_be_both_calibration_and_training_data():
+    model, data = perceptron()
+    sizes = []
+
+    def counting(task):
+        sizes.extend(batch.size for batch in task.data)
+        return dict.fromkeys(task.activations, (-1, 1))
+
+    batches = iter([data["x"][:3], data["x"][:5]])
+    qjax.quantize(model, Recipe(ranges=counting), batches, batches)
+    assert sizes == [3, 5]
 
 
 def test_a_nan_weight_is_named():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qjax.errors import unknown
+from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
 from qjax.graph.reading import Reading
 
@@ -36,6 +36,8 @@ def load(source: str | os.PathLike[str]) -> Any:
 
 def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
     """Writes a model, replacing any file of that name only once the new one is complete."""
+    if not isinstance(path, str | os.PathLike):
+        raise QjaxError(f"save takes a model and then a path, but the path is a {type(path).__name__}.")
     path = Path(path).expanduser()
     writer(path)(model, path, **options)
 

@@ -33,6 +33,8 @@ class Model(Reading):
 
     def apply(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
         """The outputs with other weights; differentiable in them."""
+        if not isinstance(params, Mapping) or not self.params.keys() <= params.keys():
+            raise QjaxError(f"params must be like model.params, a flat dict of {list(self.params)!r:.200}.")
         return self.replace(params=params)(*args, **kwargs)
 
     def replace(self, *, params: Mapping[str, Array]) -> "Model":

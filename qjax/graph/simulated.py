@@ -58,7 +58,9 @@ class SimulatedModel(Reading):
 
     def replace(self, *, params: Mapping[str, Any]) -> "SimulatedModel":
         """The same plan with other weights and ranges."""
-        if jax.tree.structure(dict(params)) != jax.tree.structure(self.params):
+        if not isinstance(params, Mapping) or jax.tree.structure(dict(params)) != jax.tree.structure(
+            self.params
+        ):
             raise QjaxError("params must have the structure of sim.params: {'weights': ..., 'ranges': ...}.")
         return SimulatedModel(self.plan, params, self.original_weights)
 
@@ -122,7 +124,7 @@ class _Simulation:
             self.emit(name, floats[name], self.stored[name])
 
     def emit(self, name: str, real: Array, codes: Array | None = None) -> None:
-        """Records a tensor. If it is quantized, `codes` are its value and `real` is the path for gradients."""
+        """Records a tensor. If it is quantized, `codes` are its value and `real` carries the gradients."""
         if name not in self.qparams:
             self.values[name], self.stored[name] = real, lax.stop_gradient(real)
             return

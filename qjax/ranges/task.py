@@ -57,7 +57,7 @@ class Task:
 
     @property
     def data(self) -> Batches:
-        """The calibration data. Each batch has `inputs` by name, `labels`, and `size`, the rows that count."""
+        """The calibration data. Each batch has `inputs` by name, `labels`, and `size`, its real rows."""
         if self.calibration is None:
             raise QjaxError(
                 "This recipe needs calibration data. Pass some, or use ranges='static' or 'propagate'."
@@ -90,6 +90,8 @@ class Task:
 
     def _params(self, name: str, found: tuple[Any, Any] | QuantParams) -> QuantParams:
         scheme = self.schemes[name]
+        if not isinstance(found, QuantParams) and (not np.iterable(found) or len(found) != 2):
+            raise QjaxError(f"The range of {name!r} must be (lo, hi) or QuantParams, not {found!r:.60}.")
         try:
             params = found if isinstance(found, QuantParams) else scheme.params(*found)
         except QjaxError as error:

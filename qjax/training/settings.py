@@ -8,7 +8,7 @@ import optax
 from jax import Array
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from qjax.errors import unknown
+from qjax.errors import QjaxError, unknown
 from qjax.options import Options, choose
 from qjax.schemes.estimators import Estimator, NamedEstimator, Rounded, lsq
 from qjax.training.ewgs import EWGS
@@ -38,6 +38,11 @@ def _named(what: str, known: Any) -> BeforeValidator:
     def check(choice: Any) -> Any:
         if isinstance(choice, str) and choice not in known:
             raise unknown(what, choice, known)
+        if isinstance(choice, optax.GradientTransformation):
+            raise QjaxError(
+                "Give a function of the learning rate, such as optax.adam itself, not optax.adam(rate). "
+                "Weights, scales and zero points each have their own rate among these options."
+            )
         return choice
 
     return BeforeValidator(check)
@@ -48,7 +53,7 @@ class Learning(Options):
 
     Attributes:
         loss: "distill" matches the float model and needs no labels; "labels" is cross-entropy for integer
-            labels and squared error for float ones; or a function `(outputs, float_outputs, labels) -> scalar`.
+            labels and squared error for float ones; or a function of `(outputs, float_outputs, labels)`.
         temperature: softens a classifier's outputs when distilling.
         mixup: when distilling, the share of each batch that is blended with another example.
         optimizer: a name, or a function from a learning-rate schedule to an optax optimizer.
