@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALLER ?= $(BIN)/python -m pip install --no-compile
+INSTALL := $(INSTALLER) --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test lint notebooks
 

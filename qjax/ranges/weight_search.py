@@ -22,8 +22,8 @@ from qjax.schemes.params import decode, encode
 _FRACTIONS = np.linspace(0.4, 1.2, 257)
 # At 8 bits the gain lies in clipping large weights on inputs that hardly vary.
 _FRACTIONS_AT_8_BITS = np.append(1, np.geomspace(1.1, 0.15, 47))
-# A layer whose rounding noise is this far below its signal (36 dB) is left alone.
-_NEGLIGIBLE = 2.5e-4
+# A layer whose rounding noise is this far below its signal (42 dB) is left alone.
+_NEGLIGIBLE = 6.3e-5
 _EXAMPLES = 64
 # A layer is judged on this many output positions: fewer where it has so many inputs that each is costly.
 _ROWS, _ROWS_IF_WIDE, _WIDE = 16384, 1024, 1024

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import optax
 from jax import Array
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from qjax.errors import QjaxError, unknown
 from qjax.options import Options, choose
@@ -55,7 +55,7 @@ class Learning(Options):
         loss: "distill" matches the float model and needs no labels; "labels" is cross-entropy for integer
             labels and squared error for float ones; or a function of `(outputs, float_outputs, labels)`.
         temperature: softens a classifier's outputs when distilling.
-        mixup: when distilling, the share of each batch that is blended with another example.
+        augment: when distilling, shifts images by up to a sixteenth of their size.
         optimizer: a name, or a function from a learning-rate schedule to an optax optimizer.
         estimator: the gradient of rounding: "lsq", "pact", "ewgs", `{name: options}` or a function.
         scale_rate: the learning rate of log scales.
@@ -66,7 +66,7 @@ class Learning(Options):
     batch_size: PositiveInt = 32
     loss: Annotated[str | Callable[..., Any], _named("loss", LOSSES)] = "distill"
     temperature: PositiveFloat = 2.0
-    mixup: float = Field(default=0.0, ge=0, le=1)
+    augment: bool = True
     optimizer: Annotated[str | Callable[..., Any], _named("optimizer", OPTIMIZERS)] = "adam"
     estimator: Annotated[Estimator, BeforeValidator(lambda name: choose("estimator", name, ESTIMATORS))] = (
         LSQ()

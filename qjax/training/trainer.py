@@ -13,10 +13,11 @@ from jax import Array
 from qjax.errors import QjaxError
 from qjax.graph import sharding
 from qjax.graph.batches import Batches
-from qjax.graph.model import Model, infer_specs, is_float
+from qjax.graph.model import Model, infer_specs
 from qjax.graph.reading import Tensors, compute, over_batch
 from qjax.graph.simulated import SimulatedModel, simulate
 from qjax.progress import track
+from qjax.training.augment import shifted
 from qjax.training.checkpoint import Checkpoints
 from qjax.training.dampening import distance_from_codes
 from qjax.training.losses import check_classes, objective
@@ -36,7 +37,7 @@ def train(
     move = partial(moved, keep_codes=isinstance(settings, Train) and settings.keep_codes)
     dampening = settings.dampening if isinstance(settings, Train) else 0.0
     optimizer = _optimizer(start, settings)
-    mixup = settings.mixup if settings.loss == "distill" else 0.0
+    augment = settings.augment and settings.loss == "distill"
 
     # The models are arguments, since as constants they would be compiled into the program.
     @partial(jax.jit, donate_argnames=("offsets", "state"))
@@ -49,8 +50,8 @@ def train(
         labels: Any,
         index: int,
     ) -> tuple[Offsets, Any, Array]:
-        mixing_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
-        inputs = _mixed(inputs, mixup, mixing_key)
+        shifting_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
+        inputs = shifted(inputs, shifting_key) if augment else inputs
         wanted = compute(teacher, inputs, tensors)
 
         def loss(offsets: Offsets) -> Array:
@@ -102,21 +103,6 @@ def _optimizer(sim: SimulatedModel, settings: Learning) -> optax.GradientTransfo
         kind: make(optax.cosine_decay_schedule(float(rate), settings.steps)) for kind, rate in rates.items()
     }
     return optax.partition(parts, {kind: kind for kind in rates})
-
-
-def _mixed(inputs: Tensors, share: float, key: Array) -> Tensors:
-    """Blends a share of the examples with their neighbours (Beyer et al. 2022, arXiv 2106.05237).
-
-    The teacher answers for the blend, so this needs no labels, and it stretches a small calibration set.
-    """
-    if share == 0 or not all(map(is_float, inputs.values())):
-        return inputs
-    rows = len(next(iter(inputs.values())))
-    amounts = jax.random.uniform(key, (rows,), jnp.float32, maxval=0.5) * (np.arange(rows) < share * rows)
-    return {
-        name: x + amounts.reshape(-1, *[1] * (x.ndim - 1)) * (jnp.roll(x, 1, axis=0) - x)
-        for name, x in inputs.items()
-    }
 
 
 def _check_finite(sim: SimulatedModel, step: int) -> None:
