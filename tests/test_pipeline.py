@@ -1,3 +1,5 @@
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -164,6 +166,11 @@ def test_one_iterator_can_be_both_calibration_and_training_data():
     batches = iter([data["x"][:3], data["x"][:5]])
     qjax.quantize(model, Recipe(ranges=counting), batches, batches)
     assert sizes == [3, 5]
+
+
+def test_a_deep_copy_keeps_its_target():
+    plan = prepare(perceptron()[0], Recipe()).plan
+    assert copy.deepcopy(plan) == plan
 
 
 def test_a_nan_weight_is_named():

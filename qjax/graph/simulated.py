@@ -58,9 +58,8 @@ class SimulatedModel(Reading):
 
     def replace(self, *, params: Mapping[str, Any]) -> "SimulatedModel":
         """The same plan with other weights and ranges."""
-        if not isinstance(params, Mapping) or jax.tree.structure(dict(params)) != jax.tree.structure(
-            self.params
-        ):
+        structure: Any = jax.tree.structure(self.params)
+        if not isinstance(params, Mapping) or jax.tree.structure(dict(params)) != structure:
             raise QjaxError("params must have the structure of sim.params: {'weights': ..., 'ranges': ...}.")
         return SimulatedModel(self.plan, params, self.original_weights)
 

@@ -128,5 +128,9 @@ class Target:
     objection: Callable[[Site], str | None] = lambda site: None
     adapt: Callable[[Scheme], Scheme] = lambda scheme: scheme
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Target":
+        """Targets compare by identity, so a copied model has to keep the same one."""
+        return self
+
     def __repr__(self) -> str:
         return f"Target({self.name})"
