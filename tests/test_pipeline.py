@@ -187,3 +187,10 @@ def test_a_recipe_round_trips_through_its_config():
     )
     assert Recipe(**recipe.to_config()) == recipe
     assert recipe.to_config()["ranges"] == {"learned": {"start": "kl"}}
+
+
+def test_fractions_for_an_integer_input_are_refused():
+    model = qjax.trace(lambda table, ids: table[ids], jnp.eye(3), np.int32([0, 2]))
+    for use in (model, lambda ids: qjax.quantize(model, Recipe(), ids)):
+        with pytest.raises(QjaxError, match="'ids' takes whole numbers"):
+            use(np.float32([0.7, 2]))

@@ -12,7 +12,7 @@ import numpy as np
 from qjax.errors import QjaxError, unknown
 from qjax.graph import sharding
 from qjax.graph.graph import Graph
-from qjax.graph.reading import check_shape
+from qjax.graph.reading import check_shape, check_whole
 
 LABEL = "label"
 
@@ -166,8 +166,12 @@ class Batches:
         if not _is_positional(source):
             return _is_labelled_dict(source)
         inputs = len(self.graph.inputs)
-        two_batches = inputs == 1 and np.shape(source[0])[1:] == np.shape(source[-1])[1:]
-        return len(source) == inputs or (len(source) == inputs + 1 and not two_batches)
+        if inputs == 1 and len(source) == 2 and np.shape(source[0])[1:] == np.shape(source[1])[1:]:
+            raise QjaxError(
+                f"The {self.what} is a pair of like arrays, which could be inputs and labels, or two batches. "
+                "Pass {'x': x, 'label': y}, or a list of batches."
+            )
+        return len(source) in (inputs, inputs + 1)
 
     def _arrays(self, batch: Any, where: str) -> Arrays:
         """The batch by input name, with its shapes checked."""
@@ -199,6 +203,7 @@ class Batches:
                     f"The {self.what} lacks the input {spec.name!r}{where}. The model takes {list(names)}."
                 )
             check_shape(spec, arrays[spec.name].shape, f" in the {self.what}{where}", any_batch=True)
+            check_whole(spec, arrays[spec.name])
         if (
             len(lengths := {key: len(array) for key, array in arrays.items()})
             and len(set(lengths.values())) > 1

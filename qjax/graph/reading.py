@@ -99,10 +99,19 @@ def bind(
         )
     for spec in graph.inputs:
         check_shape(spec, np.shape(given[spec.name]))
+        check_whole(spec, given[spec.name])
     return {
         spec.name: jnp.asarray(given[spec.name], (dtypes or {}).get(spec.name, spec.dtype))
         for spec in graph.inputs
     }
+
+
+def check_whole(spec: Input, value: Any) -> None:
+    """Raises if the cast to an integer input would cut fractions off."""
+    if np.dtype(spec.dtype).kind in "iu" and not isinstance(value, jax.core.Tracer):
+        array = np.asarray(value)
+        if array.dtype.kind == "f" and (array != np.rint(array)).any():
+            raise QjaxError(f"Input {spec.name!r} takes whole numbers ({spec.dtype}), but got fractions.")
 
 
 def check_shape(spec: Input, shape: tuple[int, ...], where: str = "", any_batch: bool = False) -> None:

@@ -53,7 +53,7 @@ class Override(Options):
     activations: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
     ranges: AnyRangePass | None = None
-    accumulator_bits: int | None = Field(None, ge=8, le=48)
+    accumulator_bits: int | None = Field(default=None, ge=8, le=48)
 
 
 class Recipe(Options):
@@ -87,9 +87,9 @@ class Recipe(Options):
     overrides: dict[str, Override] = {}  # noqa: RUF012
     select: Select = Select()
     keep_input_range: Kinds = ()
-    bias_bits: int | None = Field(None, ge=8, le=32)
-    edge_bits: int | None = Field(None, ge=2, le=16)
-    accumulator_bits: int | None = Field(None, ge=8, le=48)
+    bias_bits: int | None = Field(default=None, ge=8, le=32)
+    edge_bits: int | None = Field(default=None, ge=2, le=16)
+    accumulator_bits: int | None = Field(default=None, ge=8, le=48)
     methods: tuple[AnyMethod, ...] = ()
     train: Annotated[
         Train | None, BeforeValidator(lambda on: {True: {}, False: None}[on] if isinstance(on, bool) else on)

@@ -98,6 +98,7 @@ def test_input_ranges_win(model):
         ([X, X[:, :7]], "in batch 1"),
         ({"z": X}, "Unknown input"),
         ({"x": X, "label": np.zeros(3)}, "differ in length"),
+        ((X, X), "inputs and labels, or two batches"),
         ("data.npz", "qjax.data.load"),
     ],
 )
