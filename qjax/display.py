@@ -7,10 +7,21 @@ from typing import Any
 
 # Styles are inline and name no text colour, since notebooks strip style sheets and may be dark.
 _CELL = "padding:3px 10px;border-bottom:1px solid #8884;text-align:"
+_LONGEST_NAME = 36
 
 
 class Number(str):
     """A number that is already formatted, and is still aligned as one."""
+
+
+class Name(str):
+    """A tensor's name, which in a TFLite file can fill a line. A cell shows it in full only on hover."""
+
+
+def shortened(name: str) -> str:
+    """The name, without its middle if it is long."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def number(value: Any, style: str) -> Number:
@@ -25,7 +36,7 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[Any]
 
     def line(tag: str, cells: Sequence[Any]) -> str:
         styles = (_CELL + ("right;white-space:nowrap" if right else "left") for right in numeric)
-        texts = (escape("" if cell is None else str(cell)) for cell in cells)
+        texts = map(_cell_html, cells)
         parts = (f'<{tag} style="{style}">{text}</{tag}>' for style, text in zip(styles, texts, strict=True))
         return f"<tr>{''.join(parts)}</tr>"
 
@@ -35,6 +46,12 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[Any]
         f"<thead>{line('th', header)}</thead><tbody>{''.join(line('td', row) for row in rows)}</tbody>"
         "</table></div>"
     )
+
+
+def _cell_html(cell: Any) -> str:
+    if isinstance(cell, Name) and shortened(cell) != cell:
+        return f'<span title="{escape(cell)}">{escape(shortened(cell))}</span>'
+    return escape("" if cell is None else str(cell))
 
 
 def html_list(items: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ import pytest
 
 import qjax
 from qjax.cli import main
+from qjax.display import Name, html_table
 from qjax.lab.report import Report
 from qjax.lab.views.scores import pareto_front
 from tests.lab.test_diagnosis import X, network
@@ -82,6 +83,12 @@ def test_schemes_and_recipes_show_their_fields():
     shown = qjax.Recipe(weights="int4", input_ranges={HOSTILE: (0, 1)})._repr_html_()
     assert "Scheme(int4)" in shown
     assert "<script" not in shown
+
+
+def test_a_long_tensor_name_leaves_room_for_the_figures():
+    shown = html_table("", ["tensor"], [[Name('"><b>' + "x" * 200)], [Name("short")]])
+    assert f'title="&quot;&gt;&lt;b&gt;{"x" * 200}">&quot;&gt;&lt;b&gt;{"x" * 12}…{"x" * 18}<' in shown
+    assert ">short</td>" in shown
 
 
 def command(*arguments):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from qjax.display import shortened
 from qjax.errors import QjaxError
 from qjax.graph.batches import Batches
 from qjax.graph.derive import Ranges
@@ -153,7 +154,11 @@ def _cells(found: Mapping[str, Any], params: Any) -> dict[str, Any]:
 
 
 def _warnings(sim: SimulatedModel, tensors: pd.DataFrame) -> Iterator[str]:
-    owned = tensors[tensors.index.isin(list(sim.plan.schemes)) & (tensors.role != "weight")]
+    tensors = tensors[tensors.role != "weight"]
+    owns = tensors.index.isin(list(sim.plan.schemes))
+    # A name that is too long to read gives way to its layer's.
+    tensors = tensors.set_axis([n if shortened(n) == n else layer for n, layer in tensors.layer.items()])
+    owned = tensors[owns]
     needed = owned.float_hi.clip(lower=0) - owned.float_lo.clip(upper=0)
     excess = ((owned.hi - owned.lo) / needed)[needed > 0]
     if named := _worst(excess[excess > _TOO_WIDE], "{:,.0f}×"):

@@ -7,9 +7,9 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-BLUE, ORANGE, GREY = "#1f6fb4", "#e07b1a", "#777777"
+from qjax.display import shortened
 
-_LONGEST_LABEL = 36
+BLUE, ORANGE, GREY = "#1f6fb4", "#e07b1a", "#777777"
 
 
 class Plot(Figure):
@@ -36,9 +36,7 @@ def panels(count: int, columns: int, size: tuple[float, float], **options: Any) 
 
 def label(name: Any) -> str:
     """A user's name as matplotlib text: short, and with no "$" to start a formula."""
-    text, half = " ".join(str(name).split()), _LONGEST_LABEL // 2
-    text = text if len(text) <= _LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}"
-    return text.replace("$", r"\$")
+    return shortened(" ".join(str(name).split())).replace("$", r"\$")
 
 
 def png(figure: Figure, dpi: int) -> bytes:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from qjax.display import shortened
 from qjax.errors import QjaxError, unknown
 from qjax.graph.batches import Batches
 from qjax.graph.model import Model, constant_values
@@ -65,6 +66,8 @@ def histograms(tensors: pd.DataFrame, model: Model, data: Batches, wanted: Names
         for end in (row["lo"], row["hi"]):
             panel.axvline(end, color=ORANGE, linewidth=1.2)
         source = name if name.startswith(row["layer"]) else f"{row['layer']} → {name}"
+        if shortened(source) != source:
+            source = f"{row['layer']} ({row['role']})"
         panel.set_title(f"{label(source)}\n{row['scheme']}, {row['clipped']:.2%} clipped", fontsize="medium")
         panel.set(yscale="log", ylim=(0.7, 2 * counts[name].max() + 1))
     figure.supxlabel("float values, and the chosen range (shaded)", fontsize="medium")

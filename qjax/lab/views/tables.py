@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from qjax.display import Number, html_list, html_table, number
+from qjax.display import Name, Number, html_list, html_table, number
 from qjax.lab.views.scores import score_style
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _span(lo: str, hi: str) -> Callable[[Any], Number]:
 
 _TENSORS: Columns = {
     "layer": lambda row: row["layer"],
-    "tensor": lambda row: row["tensor"],
+    "tensor": lambda row: Name(row["tensor"]),
     "scheme": lambda row: row["scheme"],
     "range": _span("lo", "hi"),
     "float values": _span("float_lo", "float_hi"),
