@@ -163,7 +163,11 @@ class Twin:
 
     def softmax(self, op, x):
         distance = (self.steps(x).max(-1, keepdims=True) - self.steps(x)).astype(np.float64)
-        powers = round_float(np.exp(-distance * self.scale(x)).astype(np.float32) * 2.0**30, "half_even")
+        low, high = (
+            round_float(np.exp(-part * self.scale(x)).astype(np.float32) * 2.0**30, "half_even")
+            for part in (distance % 256, distance - distance % 256)
+        )
+        powers = round_fraction(low * high, 2**30, "half_up")
         reciprocal = 2**62 // powers.sum(-1, keepdims=True)
         return self.rescale(round_fraction(powers * reciprocal, 2**32, "half_up"), 2.0**-30)
 

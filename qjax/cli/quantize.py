@@ -10,7 +10,6 @@ from qjax.cli.shared import Device, start_jax, stdout
 from qjax.errors import QjaxError, unknown
 
 # The runtime that reads each format, whose arithmetic the model should then have.
-_TARGETS = {".onnx": "onnxruntime", ".tflite": "litert"}
 
 
 def quantize(
@@ -45,6 +44,7 @@ def quantize(
     bounds = [_parse_range(text) for text in input_range or ()]
     start_jax(device)
     import qjax
+    from qjax.formats.files import EXPORT_TARGETS
 
     options = _save_options(out, bit_order)
     flags = {"weights": weights, "activations": activations, "ranges": ranges}
@@ -55,7 +55,7 @@ def quantize(
     }
     changes |= {
         "preserve_type": preserve_type,
-        "target": target or _TARGETS.get(out.suffix.lower(), "generic"),
+        "target": target or EXPORT_TARGETS.get(out.suffix.lower()[1:], "generic"),
     }
     recipe = _recipe(preset, changes, calibrated=calibration is not None)
 

@@ -22,6 +22,9 @@ _WRITERS = {
     ".tflite": "tflite.writer:write",
 }
 
+# The target whose arithmetic runs each format that a model can be exported to.
+EXPORT_TARGETS = {"onnx": "onnxruntime", "tflite": "litert"}
+
 
 def load(source: str | os.PathLike[str]) -> Any:
     """The `Model`, `SimulatedModel` or `IntegerModel` in a file. Loading never runs code from it.

@@ -168,7 +168,7 @@ class Batches:
         inputs = len(self.graph.inputs)
         if inputs == 1 and len(source) == 2 and np.shape(source[0])[1:] == np.shape(source[1])[1:]:
             raise QjaxError(
-                f"The {self.what} is a pair of like arrays, which could be inputs and labels, or two batches. "
+                f"The {self.what} is a pair of like arrays: inputs and labels, or two batches? "
                 "Pass {'x': x, 'label': y}, or a list of batches."
             )
         return len(source) in (inputs, inputs + 1)

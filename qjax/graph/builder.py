@@ -12,7 +12,7 @@ from qjax.graph.op import Op
 
 
 class Builder:
-    """Each method returns the name of the tensor that it made. `specs` has its shape on the example inputs."""
+    """Each method returns the name of its tensor. `specs` has its shape on the example inputs."""
 
     def __init__(self) -> None:
         self.inputs: list[Input] = []

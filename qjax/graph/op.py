@@ -115,7 +115,7 @@ class WeightedOp(AccumulatingOp):
     def min_weight_scale(
         self, site: Site, operands: Sequence[Operand], weight_shape: tuple[int, ...]
     ) -> Array:
-        """The smallest weight scale, per channel, at which the float bias in `operands` fits the accumulator."""
+        """The smallest weight scale, per channel, at which the float bias fits the accumulator."""
         raise NotImplementedError
 
     def encode_bias(self, site: Site, operands: Sequence[Operand]) -> Array:

@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, PlainValidator, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
 
 from qjax.data.source import Source, described
 from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.formats.files import EXPORT_TARGETS
 from qjax.lab.compare import blaming
 from qjax.lab.config_file import find_config, parse_override, read_tree, set_key
 from qjax.lab.metrics import NAMES as METRICS
@@ -21,9 +22,9 @@ from qjax.lab.user_code import Python
 from qjax.options import Options
 from qjax.recipe import Recipe
 from qjax.zoo import ZooTraining
+from qjax.zoo import inputs as zoo_inputs
 
 MAX_ROWS = 1000
-EXPORTS = ("onnx", "tflite")
 _SOURCE_PATHS = ("path", "labels", "classes", "folder")
 
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**32)]
@@ -31,7 +32,7 @@ AnySource = Annotated[Source, PlainValidator(described)]
 
 
 class Zoo(Options):
-    zoo: str
+    zoo: Annotated[str, AfterValidator(lambda name: zoo_inputs(name) and name)]
     train: ZooTraining = ZooTraining()
     seed: Seed = 0
 
@@ -213,7 +214,9 @@ def _entry(name: str, given: Mapping[str, Any], point: Mapping[str, Any]) -> Ent
             if key not in (known := (*Recipe.model_fields, "preset", "export", "sweep")):
                 raise unknown("key", key, known)
         preset, export, _ = (fields.pop(key, None) for key in ("preset", "export", "sweep"))
-        if export is not None and export not in EXPORTS:
-            raise unknown("export format", export, EXPORTS)
+        if export is not None and export not in list(EXPORT_TARGETS):
+            raise unknown("export format", export, EXPORT_TARGETS)
+        if export is not None:
+            fields.setdefault("target", EXPORT_TARGETS[export])
         recipe = Recipe(**fields) if preset is None else Recipe.preset(str(preset), **fields)
     return Entry(full_name, recipe, export, name if point else None)

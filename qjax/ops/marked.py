@@ -1,4 +1,4 @@
-"""Runs an op's float form so that the op can be found again in a jaxpr: inside a jit that is named after it."""
+"""Runs an op's float form inside a jit that is named after it, so that the tracer finds the op again."""
 
 import hashlib
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def apply_marked(op: Op, *inputs: Array) -> Array:
 
 
 def marked_op(name: str, ranks: tuple[int, ...]) -> Op | None:
-    """The op that a jit of this name runs. `vmap` keeps a jit's name but not its ranks, so they must agree."""
+    """The op that a jit of this name runs. `vmap` keeps the name but not the ranks, so they must agree."""
     op, original_ranks = _MARKED.get(name, (None, None))
     return op if ranks == original_ranks else None
 

@@ -11,7 +11,7 @@ from qjax.graph.size import Size
 
 @dataclass(frozen=True)
 class Opaque(FloatOp):
-    """`function(sizes, *inputs)`, which runs the JAX primitive named. It holds code, so it cannot be saved."""
+    """`function(sizes, *inputs)`, which runs the named JAX primitive. Being code, it cannot be saved."""
 
     kind = "opaque"
 

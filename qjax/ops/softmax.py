@@ -38,20 +38,24 @@ class Softmax(AccumulatingOp):
         return [jnp.float32(2.0**-_FRACTION_BITS)]
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
-        scheme = site.scheme(0)
-        distances = lax.iota(jnp.float64, scheme.qmax - scheme.qmin + 1)
-        # Rounding to float32 hides the last bits of exp, which differ between backends.
-        powers = lax.exp(-distances * operands[0].params.scale).astype(jnp.float32)
-        table = round_values(powers * 2.0**_FRACTION_BITS, "half_even").astype(jnp.int32)
-        return super().prepare(site, operands, output) | {"table": table}
+        def table(step: int) -> Array:
+            # Rounding to float32 hides the last bits of exp, which differ between backends.
+            distances = step * lax.iota(jnp.float64, min(2 ** site.scheme(0).bits // step, 256))
+            powers = lax.exp(-distances * operands[0].params.scale).astype(jnp.float32)
+            return round_values(powers * 2.0**_FRACTION_BITS, "half_even").astype(jnp.int32)
+
+        high = {"high_table": table(256)} if site.scheme(0).bits > 8 else {}
+        return super().prepare(site, operands, output) | {"table": table(1)} | high
 
     def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         x, mask = inputs[0].values.astype(jnp.int32), inputs[1].values if len(inputs) == 2 else None
         if mask is not None:
             x = jnp.where(mask, x, site.scheme(0).qmin)
-        powers = jnp.take(constants["table"], x.max(self.axis, keepdims=True) - x, mode="clip").astype(
-            jnp.int64
-        )
+        distances = x.max(self.axis, keepdims=True) - x
+        powers = jnp.take(constants["table"], distances & 255, mode="clip").astype(jnp.int64)
+        if "high_table" in constants:  # exp(a + b) = exp(a) * exp(b), with a table for each byte
+            high = jnp.take(constants["high_table"], distances >> 8, mode="clip")
+            powers = fixed_point.shift_right(powers * high, _FRACTION_BITS, "half_up")
         if mask is not None:
             mask = jnp.broadcast_to(mask, x.shape)
             powers = jnp.where(mask | ~mask.any(self.axis, keepdims=True), powers, 0)

@@ -18,6 +18,6 @@ def check_biases(sim: SimulatedModel, bits: int | None) -> None:
         largest = np.max(np.abs(np.asarray(floats[node.inputs[2]])) / (x * np.atleast_2d(weight).max(axis=0)))
         if largest >= 2 ** (bits - 1):
             raise QjaxError(
-                f"The bias of {node.name!r} overflows int{bits}: it is {largest:.3g} times the product of its "
-                "input's and its weight's scale. Use narrower activations, or set bias_bits=None."
+                f"The bias of {node.name!r} overflows int{bits}: it is {largest:.3g} times its "
+                "input's scale times its weight's. Use narrower activations, or set bias_bits=None."
             )

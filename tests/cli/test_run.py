@@ -116,11 +116,9 @@ def test_python_models_and_metrics(tmp_path, monkeypatch):
     assert (rows(tmp_path)[0]["metric"], rows(tmp_path)[0]["integer"]) == ("count", 150)
 
 
-@pytest.mark.parametrize(("target", "export"), [("onnxruntime", "onnx"), ("litert", "tflite")])
-def test_an_export_is_saved_and_verified(tmp_path, target, export):
-    assert (
-        run(write_experiment(tmp_path, {"a": {"target": target, "export": export}}), "--out", tmp_path) == 0
-    )
+@pytest.mark.parametrize("export", ["onnx", "tflite"])
+def test_an_export_is_saved_and_verified(tmp_path, export):
+    assert run(write_experiment(tmp_path, {"a": {"export": export}}), "--out", tmp_path) == 0
     (row,) = rows(tmp_path)
     assert (row["export"], row["export_mismatches"]) == (f"models/a-seed0.{export}", 0)
 
