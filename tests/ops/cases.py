@@ -74,7 +74,7 @@ CASES = [
     (discrete.Compare("gt"), IMAGE, IMAGE),
     (discrete.ArgMax(), IMAGE),
     (TopIndices(2), IMAGE),
-    (GatherElements(3), IMAGE, rng.integers(0, 4, (3, 5, 6, 2), np.int32)),
+    (GatherElements(3), IMAGE, rng.integers(0, 4, (1, 5, 6, 2), np.int32)),
     (CumulativeSum(1), IMAGE),
     (discrete.Cast("int32"), IMAGE),
 ]
