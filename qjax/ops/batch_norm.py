@@ -8,9 +8,8 @@ from jax import Array, lax
 
 from qjax.graph.derive import parameter_values
 from qjax.graph.op import DEFAULT_RANGE, Op, Range, Role
-from qjax.kernels import fixed_point
+from qjax.kernels import affine
 from qjax.schemes import QuantParams
-from qjax.schemes.rounding import divide, round_values
 from qjax.targets.target import Codes, Constants, Operand, Site
 
 
@@ -43,23 +42,7 @@ class BatchNorm(Op):
             parameter_values(operand).astype(jnp.float64) for operand in operands[1:]
         )
         factor = self.factor(gamma, variance)
-        # Computed in float64 and rounded to float32, these do not depend on how XLA fuses them.
-        slope, offset = (
-            divide(real.astype(jnp.float32), output.scale).astype(jnp.float64)
-            for real in (factor * operands[0].params.scale, beta - mean * factor)
-        )
-        multiplier, shift = fixed_point.to_fixed_point(
-            slope, jnp.maximum(jnp.abs(slope), jnp.abs(offset) * 2.0**-24)
-        )
-        offset = jnp.clip(round_values(offset * fixed_point.exp2(shift), "half_even"), -(2.0**60), 2.0**60)
-        return {
-            "multiplier": multiplier,
-            "shift": shift,
-            "offset": fixed_point.split_words(offset.astype(jnp.int64)),
-        }
+        return affine.prepare(factor * operands[0].params.scale, beta - mean * factor, output.scale)
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        total = inputs[0].steps * constants["multiplier"].astype(jnp.int64) + fixed_point.join_words(
-            constants["offset"]
-        )
-        return fixed_point.shift_right(total, constants["shift"], site.rounding) + constants["zero_point"]
+        return affine.apply(inputs[0].steps, constants, site.rounding) + constants["zero_point"]

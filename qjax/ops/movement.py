@@ -94,6 +94,13 @@ class Gather(ForwardingOp):
 
 
 @dataclass(frozen=True)
+class Embedding(Gather):
+    """The rows of a stored `table [tokens, width]` for some ids. It is quantized as `Recipe.constants` says."""
+
+    kind = "embedding"
+
+
+@dataclass(frozen=True)
 class Pad(ForwardingOp):
     """`numpy.pad` with mode "constant", "reflect", "symmetric", "edge" or "wrap".
 
