@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from qjax.errors import QjaxError
-from qjax.formats.hub import resnet, timm
+from qjax.formats.hub import bert, gpt2, resnet, timm, vit
 from qjax.formats.hub.checkpoint import Checkpoint
 from qjax.graph.model import Model
 from qjax.passes.tidy import tidy
@@ -16,13 +16,24 @@ __all__ = ["preprocessing", "read"]
 
 class Architecture(NamedTuple):
     build: Callable[[Checkpoint], Model]
-    preprocessing: Callable[[Checkpoint], dict[str, Any]]
+    preprocessing: Callable[[Checkpoint], dict[str, Any]] = lambda _: {}
 
 
 # By the config's "architecture" (timm), or the first of its "architectures" (transformers).
 ARCHITECTURES = {
-    name: Architecture(partial(resnet.build, layout), timm.preprocessing)
-    for name, layout in resnet.LAYOUTS.items()
+    **{
+        name: Architecture(partial(resnet.build, layout), timm.preprocessing)
+        for name, layout in resnet.LAYOUTS.items()
+    },
+    **{f"Bert{head}": Architecture(partial(bert.build_bert, head)) for head in get_args(bert.Head)},
+    **{
+        f"DistilBert{head}": Architecture(partial(bert.build_distilbert, head))
+        for head in get_args(bert.Head)
+    },
+    **{f"GPT2{head}": Architecture(partial(gpt2.build, head)) for head in get_args(gpt2.Head)},
+    **{
+        f"ViT{head}": Architecture(partial(vit.build, head), vit.preprocessing) for head in get_args(vit.Head)
+    },
 }
 
 

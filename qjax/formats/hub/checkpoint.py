@@ -4,7 +4,7 @@ import json
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors
@@ -14,6 +14,8 @@ from qjax.errors import QjaxError, require
 from qjax.files import checked_file
 
 PREFIX = "hf:"
+
+Setting = TypeVar("Setting", bool, int, float, str)
 
 
 class Checkpoint:
@@ -48,6 +50,23 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         return self.json("config.json")
+
+    def setting(self, key: str, default: Setting) -> Setting:
+        """A value of the config, which must have the type of its default. Numbers must be positive."""
+        value = self.config.get(key, default)
+        if type(value) is not type(default) or (type(value) in (int, float) and not value > 0):
+            raise QjaxError(
+                f"{key} in the config of {self.name} must be like {default!r}, not {value!r:.60}."
+            )
+        return value
+
+    def check_settings(self, **implemented: Any) -> None:
+        """Refuses options that change the arithmetic but not the weights."""
+        for key, value in implemented.items():
+            if self.config.get(key, value) != value:
+                raise QjaxError(
+                    f"{self.name} is a variant with {key} = {self.config[key]!r}. Supported: {value!r}."
+                )
 
     @cached_property
     def weights(self) -> dict[str, np.ndarray]:
