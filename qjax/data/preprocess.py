@@ -1,6 +1,7 @@
 """What happens to an example between its file and the model."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
@@ -28,7 +29,8 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as in Pillo
 class Preprocess(BaseModel):
     """Steps in this order: color, resize, crop, (x · scale − mean) / std, layout.
 
-    Sizes and crop positions are rounded as torchvision's `Resize` and `CenterCrop` round them.
+    Sizes are rounded as torchvision's `Resize` rounds them. A crop that falls between two pixels starts at the
+    first, as in TensorFlow and transformers; with `crop_pct`, at the even one, as in timm.
 
     Attributes:
         color: The channels that the model takes.
@@ -100,7 +102,7 @@ def fit_image(pixels: np.ndarray, steps: Preprocess) -> np.ndarray:
     if size is not None:
         pixels = _resize(pixels, size, Image.Resampling[steps.interpolation.upper()])
     if steps.crop is not None:
-        pixels = _centre_crop(pixels, steps.crop)
+        pixels = _centre_crop(pixels, steps.crop, math.floor if steps.crop_pct is None else round)
     return pixels
 
 
@@ -182,12 +184,12 @@ def _resize(pixels: np.ndarray, size: Size, method: Image.Resampling) -> np.ndar
     return np.stack([np.asarray(Image.fromarray(plane).resize(size[::-1], method)) for plane in planes], -1)
 
 
-def _centre_crop(pixels: np.ndarray, size: Size) -> np.ndarray:
+def _centre_crop(pixels: np.ndarray, size: Size, whole: Callable[[float], int]) -> np.ndarray:
     height, width = (size, size) if isinstance(size, int) else size
     missing = (max(height - pixels.shape[0], 0), max(width - pixels.shape[1], 0), 0)
     if any(missing):
         pixels = np.pad(pixels, [(count // 2, (count + 1) // 2) for count in missing])
-    top, left = round((pixels.shape[0] - height) / 2), round((pixels.shape[1] - width) / 2)
+    top, left = whole((pixels.shape[0] - height) / 2), whole((pixels.shape[1] - width) / 2)
     # A view would keep the whole photograph alive until its batch is stacked.
     return pixels[top : top + height, left : left + width].copy()
 

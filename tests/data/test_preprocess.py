@@ -26,8 +26,8 @@ def test_normalization_equals_float32_division(prepared):
     np.testing.assert_equal(prepared(PIXELS.transpose(0, 3, 1, 2), **steps), expected.transpose(0, 3, 1, 2))
 
 
-def test_crop_rounds_halves_to_even_and_pads(prepared):
-    np.testing.assert_equal(prepared(PIXELS, crop=(8, 12)), PIXELS[:, 2:10, 2:14])  # 1.5 and 2.5 give 2
+def test_crop_rounds_halves_down_and_pads(prepared):
+    np.testing.assert_equal(prepared(PIXELS, crop=(8, 12)), PIXELS[:, 1:9, 2:14])  # 1.5 and 2.5
     padded = np.pad(PIXELS, [(0, 0), (1, 2), (0, 0), (0, 0)])
     np.testing.assert_equal(prepared(PIXELS, crop=(14, 17)), padded)
 
