@@ -108,3 +108,10 @@ def read_text(path: str | Path, what: str) -> str:
         return file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise QjaxError(f"The {what} {file} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def class_names(classes: str | Sequence[str]) -> Sequence[str]:
+    """The names as given, or from a file with one a line."""
+    if not isinstance(classes, str):
+        return classes
+    return [line.strip() for line in read_text(classes, "list of classes").strip().split("\n")]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Batch, Inputs, Reader, read_text, stack
+from qjax.data.dataset import LABEL, SINGLE_INPUT, Batch, Inputs, Reader, class_names, stack
 from qjax.data.preprocess import Preprocess, completed_for_images, finish_images, fit_image
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
@@ -111,8 +111,7 @@ def _labels(folder: Path, files: list[Path], classes: str | Sequence[str] | None
 
 
 def _listed_classes(folder: Path, names: list[str], classes: str | Sequence[str]) -> dict[str, int]:
-    if isinstance(classes, str):
-        classes = [line.strip() for line in read_text(classes, "list of classes").strip().split("\n")]
+    classes = class_names(classes)
     if all(name.isdecimal() and int(name) < len(classes) and name not in classes for name in names):
         return {name: int(name) for name in names}
     for name in names:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -15,21 +15,25 @@ from pydantic import (
     model_validator,
 )
 
-from qjax.data import named
+from qjax.data import named, table, text
 from qjax.data.arrays import PreparedReader, read_npy, read_npz
 from qjax.data.calibration_list import CalibrationListReader
-from qjax.data.dataset import Dataset, Inputs, Reader
+from qjax.data.dataset import Dataset, Inputs, Reader, class_names
 from qjax.data.images import ImageReader
 from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
+from qjax.formats.hub.checkpoint import PREFIX
 
-_PATH_OPTIONS = ("path", "labels", "classes", "folder")
+_PATH_OPTIONS = ("path", "labels", "classes", "folder", "tokenizer")
 _OPTION_USES = {
     "labels": ".npy and .npz files",
     "arrays": ".npz files",
-    "classes": "folders of images",
+    "classes": "folders of images and tables of text",
     "folder": named.FASHION_MNIST,
+    "tokenizer": "text",
+    "length": "text",
+    "columns": "tables of text",
 }
 
 
@@ -37,15 +41,19 @@ class Source(BaseModel):
     """A data set and the options for reading it. A plain string validates as `{"path": ...}`.
 
     Attributes:
-        path: A .npz or .npy file, a folder of images, an Arm NN calibration list, or a name: "digits:test".
+        path: A .npz or .npy file, a folder of images, a file of text, an Arm NN calibration list, or a name
+            such as "digits:test".
         offset: How many examples to skip.
         step: Of the rest, take one in every `step`.
         limit: Of those, take at most this many.
         preprocess: The steps between the file and the model.
         labels: For array files, a .npy file of labels, or a text file with one class index a line.
         arrays: For .npz files, which array holds what: {"x": "x_test", "label": "y_test"}.
-        classes: For folders of images, the class folders' names in index order, or a file with one a line.
+        classes: The names of class folders or of a table's labels in index order, or a file with one a line.
         folder: For Fashion-MNIST, where its files are.
+        tokenizer: For text, "hf:owner/name" or a folder. With it, .csv and .txt files are read as text.
+        length: For text, the most tokens in an example. By default the model's window.
+        columns: For tables of text, which column holds what: {"text": "a", "pair": "b", "label": "y"}.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
@@ -59,6 +67,9 @@ class Source(BaseModel):
     arrays: dict[str, str] | None = None
     classes: str | tuple[str, ...] | None = None
     folder: str | None = None
+    tokenizer: str | None = Field(None, min_length=1)
+    length: PositiveInt | None = None
+    columns: dict[Literal["text", "pair", "label"], str] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -76,6 +87,8 @@ class Source(BaseModel):
         paths = {option: getattr(self, option) for option in _PATH_OPTIONS}
         if self._is_name(Path(base)):
             del paths["path"]
+        if self.tokenizer and self.tokenizer.startswith(PREFIX):
+            del paths["tokenizer"]
         return self.model_copy(
             update={
                 option: str(Path(base, os.path.expanduser(path)))
@@ -84,21 +97,30 @@ class Source(BaseModel):
             }
         )
 
-    def open(self, inputs: Inputs | None = None) -> Dataset:
-        """The data set. `inputs` maps the model's input names, in order, to shapes; None is a free axis."""
+    def open(self, inputs: Inputs | None = None, text_model: str | None = None) -> Dataset:
+        """The data set. `inputs` maps the model's input names, in order, to shapes; None is a free axis.
+
+        `text_model` is the hub model that the data is for: it gives the window, the names of labels and the
+        default tokenizer. Without it, the tokenizer's repository does.
+        """
         steps = self.preprocess or Preprocess()
         path = Path(os.path.expanduser(self.path))
+        tokenizer = self.tokenizer or text_model
+        used = slice(self.offset, self.limit and self.offset + self.limit * self.step, self.step)
         reader: Reader
         if self._is_name(Path()):
             reader = self._named_reader()
         elif os.path.isdir(path):
             self._allow_only("classes")
             reader = ImageReader(path, steps, inputs, self.classes)
+        elif tokenizer and checked_file(path, "data").suffix.lower() in text.SUFFIXES:
+            encoder = text.Encoder(tokenizer, text_model or tokenizer, inputs, self.length)
+            reader = self._text_reader(path, encoder, used)
         else:
             reader = self._file_reader(path, inputs)
-        if len(reader) and not isinstance(reader, ImageReader):
+        if len(reader) and not isinstance(reader, ImageReader | text.TokenReader):
             reader = PreparedReader(reader, steps, inputs, self.path)
-        return Dataset(reader, self.path)[self.offset :: self.step][: self.limit]
+        return Dataset(reader, self.path)[used]
 
     def _is_name(self, base: Path) -> bool:
         """Whether `path` is a data set's name, or an attempt at one."""
@@ -118,6 +140,16 @@ class Source(BaseModel):
         self._allow_only("folder")
         return named.read_fashion_mnist(split, self.folder)
 
+    def _text_reader(self, path: Path, encoder: text.Encoder, used: slice) -> Reader:
+        if self.preprocess not in (None, Preprocess()):
+            raise QjaxError(f"The option `preprocess` is not for text such as {self.path}. Leave it out.")
+        if path.suffix.lower() not in table.SUFFIXES:
+            self._allow_only("tokenizer", "length")
+            return text.read_windows(path, encoder)
+        self._allow_only("tokenizer", "length", "columns", "classes")
+        classes = None if self.classes is None else class_names(self.classes)
+        return text.read_rows(path, encoder, self.columns or {}, classes, used)
+
     def _file_reader(self, path: Path, inputs: Inputs | None) -> Reader:
         match checked_file(path, "data").suffix.lower():
             case ".npz":
@@ -126,12 +158,19 @@ class Source(BaseModel):
             case ".npy":
                 self._allow_only("labels")
                 return read_npy(path, inputs, self.labels)
-            case ".csv" | ".txt":
+            case ".csv" | ".txt" if self.columns is None and self.length is None:
                 self._allow_only()
-                return CalibrationListReader(path, inputs)
+                try:
+                    return CalibrationListReader(path, inputs)
+                except QjaxError as error:
+                    if inputs and text.IDS not in inputs:
+                        raise
+                    raise QjaxError(f"{error} To read it as text instead, give a `tokenizer`.") from None
+            case suffix if suffix in text.SUFFIXES:
+                raise QjaxError(f"{path} is text, so it needs a `tokenizer`: hf:owner/name, or a folder.")
         raise QjaxError(
             f"Cannot read {path} as data. Give a .npz or .npy file, a folder of images, an Arm NN "
-            "calibration list (.csv or .txt), or a name such as digits:test."
+            f"calibration list (.csv or .txt), text ({', '.join(text.SUFFIXES)}), or a name such as digits:test."
         )
 
     def _allow_only(self, *options: str) -> None:
@@ -152,6 +191,9 @@ def load(
     arrays: Mapping[str, str] | None = None,
     classes: str | os.PathLike[str] | Sequence[str] | None = None,
     folder: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    length: int | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Dataset:
     """Opens a data set. `Source` describes the options; those given here replace the ones in `source`.
 
@@ -170,6 +212,9 @@ def load(
         "arrays": arrays,
         "classes": classes,
         "folder": folder,
+        "tokenizer": tokenizer,
+        "length": length,
+        "columns": columns,
     }
     given = {option: value for option, value in options.items() if value is not None}
     return described(dict(described(source)) | given).open(inputs)

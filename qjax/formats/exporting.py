@@ -18,6 +18,11 @@ def has_float_edges(model: Any, path: Path, edges: str | None) -> bool:
             f"A {path.suffix} file holds the IntegerModel from qjax.lower, not a {type(model).__name__}. "
             "Save other models as .safetensors."
         )
+    for name, scheme in model.plan.dynamic.items():
+        raise QjaxError(
+            f"A {path.suffix} file cannot hold the {scheme.name} scales that {name!r} finds on each call. "
+            "Save the model as .safetensors, or use one scale per tensor."
+        )
     if edges is not None and edges not in _EDGES:
         raise unknown("edges", edges, _EDGES)
     return model.plan.preserve_type if edges is None else edges == "float"

@@ -16,7 +16,7 @@ from qjax.errors import QjaxError, unknown
 from qjax.files import atomic_write
 from qjax.formats.description import describe, rebuild
 from qjax.formats.own_schemes import with_plain_schemes
-from qjax.graph.integer import IntegerModel
+from qjax.graph.integer import IntegerModel, pack_weights
 from qjax.graph.model import Model
 from qjax.graph.reading import Reading
 from qjax.graph.simulated import SimulatedModel
@@ -121,7 +121,7 @@ def _put_together(description: dict[str, Any], tensors: Arrays) -> Reading:
     for key, array in flat_constants.items():
         node, name = key.rsplit("/", 1)
         constants[node][name] = array
-    return jax.device_put(IntegerModel(plan, weights, scales, zero_points, constants))
+    return jax.device_put(IntegerModel(plan, pack_weights(plan, weights), scales, zero_points, constants))
 
 
 def _verified(path: Path) -> tuple[dict[str, Any], Arrays]:

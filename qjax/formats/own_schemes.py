@@ -9,6 +9,7 @@ from qjax.errors import QjaxError
 from qjax.graph.integer import IntegerModel
 from qjax.graph.simulated import SimulatedModel
 from qjax.schemes import Scheme
+from qjax.schemes.packed import unpacked
 
 
 def with_plain_schemes(model: SimulatedModel | IntegerModel) -> SimulatedModel | IntegerModel:
@@ -25,7 +26,7 @@ def with_plain_schemes(model: SimulatedModel | IntegerModel) -> SimulatedModel |
     for name, codes in model.weights.items():
         own, stored = plan.scheme(name), plain.scheme(name)
         if own and stored and stored.levels and own != stored:
-            values = np.asarray(own.format.decode(codes))
+            values = np.asarray(own.format.decode(unpacked(codes)))
             weights[name] = jnp.asarray(
                 np.searchsorted(np.array(stored.levels, np.float32), values), stored.dtype
             )

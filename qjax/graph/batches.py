@@ -12,6 +12,7 @@ import numpy as np
 from qjax.errors import QjaxError, unknown
 from qjax.graph import sharding
 from qjax.graph.graph import Graph
+from qjax.graph.masks import mask_logic
 from qjax.graph.reading import check_shape, check_whole
 
 LABEL = "label"
@@ -54,7 +55,7 @@ class Batches:
                 f"The {what} must be an array, a dict of arrays or batches, not {source!r:.60}.{hint}"
             )
         self._first = self._peek()
-        self.batch_size = batch_size or _default_batch_size(self._first)
+        self.batch_size = batch_size or self._default_batch_size()
         if isinstance(self._rows, _InMemory):
             self._check_finite(self._rows.arrays, None)
 
@@ -153,6 +154,8 @@ class Batches:
 
     def _check_finite(self, arrays: Arrays, index: int | None) -> None:
         for name, array in arrays.items():
+            if name in mask_logic(self.graph):
+                array = np.maximum(array, 0)  # a mask may hold minus infinity
             if jnp.issubdtype(array.dtype, jnp.floating) and not (finite := np.isfinite(array)).all():
                 row = int(np.argwhere(~finite)[0][0])
                 where = f"batch {row // self.batch_size if index is None else index}, row {row}"
@@ -211,6 +214,16 @@ class Batches:
             raise QjaxError(f"The arrays of the {self.what}{where} differ in length: {lengths}.")
         return arrays
 
+    def _default_batch_size(self) -> int:
+        """About a thousand tokens, each of which may become 50,000 logits; else 2^18 input values."""
+        inputs = [self._first[name] for name in self.graph.input_names]
+        if all(array.ndim == 2 and array.dtype.kind == "i" for array in inputs):
+            # The first row of a data set may be much shorter than the rest.
+            longest = max(array.shape[1] for array in self.sample(256).inputs.values())
+            return int(np.clip(2 ** math.floor(math.log2(2**10 / max(longest, 1))), 1, 128))
+        values = sum(array[0].size * (64 if array.dtype.kind == "i" else 1) for array in inputs)
+        return int(np.clip(2 ** math.floor(math.log2(2**18 / max(values, 1))), 8, 128))
+
     def _multiple(self, size: int) -> int:
         """The next batch size that the graph can take, on each device."""
         unit = (self.graph.inputs[0].shape[0] or 1) * sharding.device_count()
@@ -252,11 +265,3 @@ def _is_labelled_dict(batch: Any) -> bool:
 
 def _length(arrays: Arrays) -> int:
     return len(next(iter(arrays.values())))
-
-
-def _default_batch_size(example: Arrays) -> int:
-    """About a quarter of a million input values. A token id grows into hundreds, so it counts as many."""
-    values = sum(
-        a[0].size * (64 if a.dtype.kind == "i" else 1) for name, a in example.items() if name != LABEL
-    )
-    return int(np.clip(2 ** math.floor(math.log2(2**18 / max(values, 1))), 8, 128))

@@ -12,12 +12,14 @@ from jax import Array, lax
 from qjax.errors import QjaxError
 from qjax.graph import derive
 from qjax.graph.derive import Ranges
+from qjax.graph.dynamic import execute_dynamic
 from qjax.graph.execute import execute_float, execute_integer
 from qjax.graph.graph import Graph
 from qjax.graph.model import is_float
 from qjax.graph.plan import Plan
 from qjax.graph.reading import Reading, Tensors, bind, over_batch, unwrap
 from qjax.schemes import QuantParams, scaling
+from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.packing import packed_size
 from qjax.schemes.params import decode, encode
 from qjax.targets.target import Constants
@@ -29,6 +31,7 @@ class IntegerModel(Reading):
 
     Attributes:
         weights: each constant's codes by tensor name; biases in accumulator units; floats where unquantized.
+            Narrow codes that no integer node reads are `Packed`; `numpy.asarray` unpacks them.
         scales, zero_points: those of the tensors in `plan.schemes`. Symmetric schemes store no zero point.
         constants: multipliers, tables and offsets by node name.
     """
@@ -99,6 +102,13 @@ class IntegerModel(Reading):
                     tensors[node.output], _ = execute_integer(
                         self.plan, node, constants, self.zero_points, tensors
                     )
+            elif node.name in self.plan.dynamic:
+                weight = node.inputs[1]
+                params = self._params(weight) if self.plan.scheme(weight) else None
+                values, codes = _RealValues(self, tensors), unpacked(tensors[weight])
+                tensors[node.output] = self._encode(
+                    node.output, execute_dynamic(self.plan, node, values, params, codes)
+                )
             else:
                 tensors[node.output] = self._encode(
                     node.output, execute_float(node, _RealValues(self, tensors))
@@ -118,7 +128,8 @@ class IntegerModel(Reading):
                 if lowest < scheme.qmin or highest > scheme.qmax:
                     raise QjaxError(f"{wanted}, but got {lowest} to {highest}.")
             inputs[name] = codes.astype(scheme.dtype)
-        return _execute(self if self.plan.float_ops else self._without_floats(), inputs, names)
+        floats = self.plan.float_ops or any(is_float(x) for x in inputs.values())
+        return _execute(self if floats else self._without_floats(), inputs, names)
 
     def _without_floats(self) -> "IntegerModel":
         """Integer nodes read no scale and no float parameter, so the program need not hold any."""
@@ -158,7 +169,7 @@ class _RealValues(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         if self.model.plan.scheme(name) is None:
             return self.stored[name]
-        return decode(lax.optimization_barrier(self.model._params(name)), self.stored[name])
+        return decode(lax.optimization_barrier(self.model._params(name)), unpacked(self.stored[name]))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.stored)
@@ -180,4 +191,18 @@ def assemble(plan: Plan, qparams: Ranges, weights: Tensors) -> IntegerModel:
         plan, owned | {name: owned[o] for name, o in plan.shared.items()}, weights
     )
     scales = {name: params.scale for name, params in owned.items()}
-    return IntegerModel(plan, weights, scales, derive.integer_zero_points(owned), constants)
+    return IntegerModel(
+        plan, pack_weights(plan, weights), scales, derive.integer_zero_points(owned), constants
+    )
+
+
+def pack_weights(plan: Plan, weights: Tensors) -> dict[str, Any]:
+    """Packs the weights that are dequantized to be used. Integer kernels need a byte for each code."""
+    as_bytes = {
+        name for node in plan.graph.live_nodes if node.name in plan.integer_nodes for name in node.inputs
+    }
+    return weights | {
+        name: Packed.of(weights[name], scheme.bits)
+        for name, scheme in plan.schemes.items()
+        if name in weights and scheme.bits < 8 and name not in (*as_bytes, *plan.graph.outputs)
+    }

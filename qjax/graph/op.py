@@ -26,6 +26,7 @@ class Role(Enum):
     WEIGHT = "weight"  # by the weight scheme
     BIAS = "bias"  # to the unit of the accumulator
     PARAMETER = "parameter"  # not at all: it ends up in the node's multipliers
+    MASK = "mask"  # not at all, and neither is what only serves to compute it
 
 
 class Op(IntegerForm):
@@ -111,6 +112,10 @@ class WeightedOp(AccumulatingOp):
 
     def supports(self, site: Site) -> bool:
         return all(site.constant[1:])
+
+    def accumulate_per_token(self, site: Site, x: Codes, weight: Codes) -> Array:
+        """The product without the bias, for an input whose zero points `[..., 1]` were found in this call."""
+        raise NotImplementedError
 
     def min_weight_scale(
         self, site: Site, operands: Sequence[Operand], weight_shape: tuple[int, ...]

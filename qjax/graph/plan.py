@@ -8,6 +8,7 @@ from typing import Any
 
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
+from qjax.graph.masks import mask_logic
 from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.op import Role
 from qjax.schemes import Scheme
@@ -26,6 +27,7 @@ class Plan:
         pinned: tensors whose range the user gave, so that training leaves it alone.
         accumulator_bits: the width that `lower` proved for each weighted node.
         accumulator_limits: the width that the recipe allows a weighted node, if it sets one.
+        dynamic: the dense layers that quantize their input on each call, each with that scheme.
         exact: whether the simulation runs the integer forms, or the textbook float ops.
         preserve_type: whether the integer model takes and returns floats, or codes.
     """
@@ -41,6 +43,7 @@ class Plan:
     exact: bool = True
     preserve_type: bool = True
     accumulator_limits: Mapping[str, int] = field(default_factory=dict)
+    dynamic: Mapping[str, Scheme] = field(default_factory=dict)
 
     def __hash__(self) -> int:
         return self._hash
@@ -78,19 +81,23 @@ def make_plan(
     schemes: Mapping[str, Scheme],
     shared: Mapping[str, str],
     skipped: Mapping[str, str] | None = None,
+    dynamic: Mapping[str, Scheme] | None = None,
 ) -> Plan:
     """Decides which nodes run on codes, and refuses what the target cannot run.
 
     Each quantized constant and each bias must have a single use. `skipped` gives the reason for nodes that
     are to stay in float.
     """
-    plan = Plan(model.graph, target, dict(schemes), dict(shared))
+    plan = Plan(model.graph, target, dict(schemes), dict(shared), dynamic=dict(dynamic or {}))
     real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
     integer_nodes, float_ops = set(), {}
     for node in model.graph.live_nodes:
-        if not real.intersection((*node.inputs, node.output)):
+        if not real.intersection((*node.inputs, node.output)) or _reads_float_mask(model.graph, node, real):
             continue
         site = plan.site(node)
+        if scheme := plan.dynamic.get(node.name):
+            float_ops[node.name] = _why_dynamic(node, scheme, site)
+            continue
         if objection := target.objection(site):
             raise QjaxError(f"The {target.name} target cannot run {node.name!r}: {objection}")
         reason = (skipped or {}).get(node.name) or _why_float(node, site, real)
@@ -105,6 +112,29 @@ def make_plan(
 def has_integer_kernels(scheme: Scheme, role: Role = Role.ACTIVATION) -> bool:
     """Integer forms need an even grid, and only a weight may have more than one scale."""
     return scheme.uniform and (role is Role.WEIGHT or scheme.granularity == "tensor")
+
+
+def multiplies_codes(tokens: Scheme, weights: Scheme | None) -> bool:
+    """Whether a layer with dynamic scales has an integer product."""
+    return all(scheme and scheme.uniform and not scheme.group_size for scheme in (tokens, weights))
+
+
+def _reads_float_mask(graph: Graph, node: Node, real: set[str]) -> bool:
+    """A mask that arrives as floats is made boolean at the model's edge, as other inputs are quantized."""
+    logic = mask_logic(graph)
+    floats = [name for name in node.inputs if name in real and not graph.is_constant(name)]
+    return node.output in logic and bool(floats) and logic.issuperset(floats)
+
+
+def _why_dynamic(node: Node, scheme: Scheme, site: Site) -> str:
+    if site.target.name != "generic":
+        raise QjaxError(
+            f"The {site.target.name} target cannot run {node.name!r}: it has no {scheme.name} activations. "
+            "Use one scale per tensor, or target='generic'."
+        )
+    if multiplies_codes(scheme, site.inputs[1]):
+        return "its product is in integers, but its scales are found and applied in float"
+    return f"{scheme.name} times {site.inputs[1].name if site.inputs[1] else 'float'} has no integer kernels"
 
 
 def _why_float(node: Node, site: Site, real: set[str]) -> str | None:

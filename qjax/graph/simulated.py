@@ -11,6 +11,7 @@ from jax import Array, lax
 from qjax.errors import QjaxError
 from qjax.graph import derive
 from qjax.graph.derive import Ranges
+from qjax.graph.dynamic import execute_dynamic, round_tokens
 from qjax.graph.execute import execute_float, execute_integer
 from qjax.graph.graph import Graph, Node
 from qjax.graph.model import is_float, run_float
@@ -132,7 +133,22 @@ class _Simulation:
         self.stored[name] = codes
         self.values[name] = decode_with_gradients(self.qparams[name], codes, real, self.estimator)
 
+    def dynamic(self, node: Node) -> Array:
+        x, weight = node.inputs[:2]
+        real = node.apply(self.values | {x: round_tokens(self.plan.dynamic[node.name], self.values[x])})
+        if not self.plan.exact:
+            return real
+        known = (
+            {name: self.values[name] for name in node.inputs},
+            self.qparams.get(weight),
+            self.stored[weight],
+        )
+        return straight_through(execute_dynamic(self.plan, node, *lax.stop_gradient(known)), real)
+
     def step(self, node: Node) -> None:
+        if node.name in self.plan.dynamic:
+            self.emit(node.output, self.dynamic(node))
+            return
         if not self.plan.exact or node.name not in self.plan.integer_nodes:
             self.emit(node.output, execute_float(node, self.values))
             return

@@ -174,17 +174,20 @@ def _anchor_paths(tree: dict[str, Any], folder: Path, overridden: list[tuple[str
     def absolute(path: str, start: Path) -> str:
         return os.path.abspath(start / os.path.expanduser(os.path.expandvars(path)))
 
+    def path_or_hub_name(name: str, start: Path) -> str:
+        path = absolute(name.removeprefix("hf:"), start)
+        return path if not name.startswith("hf:") else f"hf:{path}" if os.path.isdir(path) else name
+
     if isinstance(model := tree.get("model"), str):
-        path = absolute(model.removeprefix("hf:"), base("model"))
-        tree["model"] = (
-            path if not model.startswith("hf:") else f"hf:{path}" if os.path.isdir(path) else model
-        )
+        tree["model"] = path_or_hub_name(model, base("model"))
     for key in ("model", "metric"):
         if isinstance(code := tree.get(key), dict) and isinstance(code.get("python"), str):
             code["folder"] = absolute(
                 str(code.get("folder", ".")), base(key, "folder" if "folder" in code else "python")
             )
     for use, source in _sources(tree).items():
+        if isinstance(source, dict) and isinstance(tokenizer := source.get("tokenizer"), str) and tokenizer:
+            source["tokenizer"] = path_or_hub_name(tokenizer, base("data", use, "tokenizer"))
         for option in _SOURCE_PATHS if isinstance(source, dict) else ():
             if isinstance(path := source.get(option), str) and path:
                 start, path = base("data", use, option), os.path.expandvars(path)

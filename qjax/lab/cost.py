@@ -21,6 +21,7 @@ def bit_operations(sim: SimulatedModel) -> int:
             terms = specs[node.inputs[0]].shape[-1]
         else:
             continue
-        bits = (scheme.bits if scheme else 32 for scheme in map(sim.plan.scheme, node.inputs[:2]))
+        first, second = map(sim.plan.scheme, node.inputs[:2])
+        bits = (scheme.bits if scheme else 32 for scheme in (sim.plan.dynamic.get(node.name, first), second))
         total += specs[node.output].size * terms * math.prod(bits)
     return round(total / sim.graph.inputs[0].example[0])

@@ -15,6 +15,7 @@ from qjax.graph.model import Model
 from qjax.graph.reading import Reading, compute
 from qjax.graph.simulated import SimulatedModel
 from qjax.lab.metrics import Metric, Outputs, looks_like_classes, metric_name, paired_interval, tally
+from qjax.lab.tokens import Tokens
 from qjax.lowering import by_width
 from qjax.progress import track
 
@@ -31,8 +32,8 @@ def evaluate(
 
     Args:
         data: real-valued inputs and any labels, in any form that `quantize` takes.
-        metric: "accuracy", "top-5", "mse", "mae", "agreement" or "sqnr"; or a function `(outputs, labels)`
-            that returns a number, or one for each example.
+        metric: "accuracy", "top-5", "mse", "mae", "perplexity", "agreement" or "sqnr"; or a function
+            `(outputs, labels)` that returns a number, or one for each example.
         reference: the float model. "agreement" and "sqnr" need it, and so do "mse" and "mae" without labels.
     """
     for given in (model, model if reference is None else reference):
@@ -50,7 +51,7 @@ def evaluate(
     model, reference = _runnable(model), _runnable(reference) if reference and relative else None
     for batch in track(batches, "Evaluating", batches.count):
         floats = None if reference is None else _outputs(reference, batch)
-        scores.add(_outputs(model, batch), floats, _labels(batch))
+        scores.add(_outputs(model, batch), floats, *_context(batch))
     return scores.score().value
 
 
@@ -75,7 +76,7 @@ class Evaluation:
                 for name, output in zip(self.model.outputs, floats, strict=True):
                     if np.isnan(output).any():
                         raise QjaxError(f"The float model's output {name!r} is NaN. Check the preprocessing.")
-                scores.add(floats, floats, _labels(batch))
+                scores.add(floats, floats, *_context(batch))
             except QjaxError as error:
                 raise QjaxError(f"In batch {index} of the {self.data.what}: {error}") from None
         return scores.score().value
@@ -87,14 +88,15 @@ class Evaluation:
         agreement, sqnr = tally("agreement", graph), tally("sqnr", graph)
         readings, mismatches, examples = (_runnable(sim), _runnable(integer)), 0, 0
         for batch in track(self.data, description, self.data.count):
-            floats, labels = self._floats(batch), _labels(batch)
+            floats, context = self._floats(batch), _context(batch)
             simulated, lowered = (_outputs(reading, batch) for reading in readings)
-            of_float.add(floats, floats, labels)
-            of_sim.add(simulated, floats, labels)
+            of_float.add(floats, floats, *context)
+            of_sim.add(simulated, floats, *context)
             for scores in (of_integer, agreement, sqnr):
-                scores.add(lowered, floats, labels)
+                scores.add(lowered, floats, *context)
             mismatches += sum(map(_differing, simulated, lowered))
             examples += batch.size
+            del floats, simulated, lowered  # before the next batch's are made: logits can be large
         baseline, score = of_float.score(), of_integer.score()
         low, high = paired_interval(score, baseline)
         classifies = self._classifies or self.metric in (*_NEED_LABELS, "agreement")
@@ -161,8 +163,9 @@ def _by_example(name: str, output: np.ndarray, rows: int) -> np.ndarray:
     )
 
 
-def _labels(batch: Batch) -> np.ndarray | None:
-    return None if batch.labels is None else batch.labels[: batch.size]
+def _context(batch: Batch) -> tuple[np.ndarray | None, Tokens | None]:
+    """What metrics need beside the outputs: the labels and the tokens."""
+    return None if batch.labels is None else batch.labels[: batch.size], Tokens.of(batch.inputs, batch.size)
 
 
 def _differing(ours: np.ndarray, theirs: np.ndarray) -> int:

@@ -12,17 +12,20 @@ from scipy import special
 from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.graph.graph import Graph
 from qjax.graph.op import ForwardingOp
+from qjax.lab.tokens import Tokens, is_by_token, surprisals
 from qjax.ops.elementwise import Elementwise
 
 # Each output has one row for each example.
 Outputs = tuple[np.ndarray, ...]
 Metric = str | Callable[[Any, np.ndarray | None], Any]
 
-NAMES = ("accuracy", "top-5", "agreement", "sqnr", "mse", "mae")
+NAMES = ("accuracy", "top-5", "agreement", "sqnr", "mse", "mae", "perplexity")
 
 # A user's metric sees all the outputs at once, up to this size.
 HELD_BYTES = 2**28
 _JACKKNIFE_GROUPS = 20
+# A language model's logits are too large to copy whole into float64.
+_VALUES_AT_ONCE = 2**18
 
 
 class Score(NamedTuple):
@@ -33,25 +36,60 @@ class Score(NamedTuple):
 
 
 class Tally:
-    """The mean of one value for each example."""
+    """The mean of a measure over the examples or, if the output is by token, over the real tokens."""
 
     def __init__(self, measure: Callable[[Outputs, Any, Any], np.ndarray]) -> None:
         self.measure = measure
         self.values: list[np.ndarray] = []
 
-    def add(self, outputs: Outputs, floats: Outputs | None, labels: np.ndarray | None) -> None:
-        self.values.append(self.measure(outputs, floats, labels))
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        values = self.measure(outputs, floats, labels)
+        if tokens and is_by_token(outputs[0], tokens.real.shape) and values.shape[:2] == tokens.real.shape:
+            self._count(values.reshape(*tokens.real.shape, -1).mean(axis=-1), tokens.real)
+        else:
+            self._count(_row_means(values)[:, None], np.ones((len(values), 1), bool))
 
     def score(self) -> Score:
-        samples = np.concatenate(self.values)
-        return Score(float(samples.mean()), samples)
+        totals, counts = np.concatenate(self.values, axis=1)
+        if not counts.any():
+            raise QjaxError("There is no token to score: the rows are all padding, or too short.")
+        mean = float(totals.sum() / counts.sum())
+        if (counts == counts[0]).all():
+            return Score(mean, totals / counts)
+        # A ratio of sums, linearized so that each example gives one sample (the delta method).
+        return Score(mean, mean + (totals - mean * counts) / counts.mean())
+
+    def _count(self, values: np.ndarray, counted: np.ndarray) -> None:
+        self.values.append(np.stack([values.sum(1, np.float64, where=counted), counted.sum(1)]))
+
+
+class _Perplexity(Tally):
+    """exp(mean(−log p(next token))), over the real tokens that follow a real token."""
+
+    def __init__(self) -> None:
+        self.values = []
+
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        self._count(*surprisals(outputs[0], tokens))
+
+    def score(self) -> Score:
+        mean, samples = super().score()
+        assert samples is not None
+        with np.errstate(over="ignore", invalid="ignore"):
+            return Score(float(np.exp(mean)), np.exp(mean) * (1 + samples - mean))
 
 
 class _Sqnr(Tally):
     """10 log10(sum(float²) / sum((output − float)²)) in dB, of the noisiest output."""
 
     def __init__(self) -> None:
-        super().__init__(_powers)
+        self.values = []
+
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        pairs = list(zip(outputs, floats, strict=True))
+        # Class indices count only if there is nothing else.
+        pairs = [pair for pair in pairs if pair[1].dtype.kind == "f"] or pairs
+        self.values.append(np.array([_powers(*pair, tokens) for pair in pairs]))
 
     def score(self) -> Score:
         signal, noise = np.sum(self.values, axis=0).T
@@ -68,7 +106,7 @@ class _Own(Tally):
         self.labelled, self.bytes = False, 0
         self.parts: list[tuple[np.ndarray, int]] = []
 
-    def add(self, outputs: Outputs, floats: Outputs | None, labels: np.ndarray | None) -> None:
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
         arrays = outputs if labels is None else (*outputs, labels)
         reshaped = self.held and [x.shape[1:] for x in arrays] != [x.shape[1:] for x in self.held[0]]
         if reshaped or self.bytes > HELD_BYTES:
@@ -126,6 +164,8 @@ def tally(metric: Metric, graph: Graph) -> Tally:
         raise unknown("metric", metric, NAMES)
     if metric == "sqnr":
         return _Sqnr()
+    if metric == "perplexity":
+        return _Perplexity()
     if metric in ("mse", "mae"):
         return Tally(partial(_error, np.square if metric == "mse" else np.abs))
     if metric == "agreement":
@@ -200,7 +240,7 @@ def _top(k: int, threshold: float, outputs: Outputs, _: Any, labels: np.ndarray)
     if decided:
         if k > 1:
             raise QjaxError(f"Top-{k} accuracy needs scores, but the model gives class indices.")
-        return _row_means(scores[..., 0] == classes)
+        return scores[..., 0] == classes
     classes, count = classes.astype(np.int64)[..., None], scores.shape[-1]
     if (outside := classes[(classes < 0) | (classes >= count)]).size:
         raise QjaxError(
@@ -208,7 +248,7 @@ def _top(k: int, threshold: float, outputs: Outputs, _: Any, labels: np.ndarray)
         )
     own = np.take_along_axis(scores, classes, axis=-1)
     ahead = (scores > own) | ((scores == own) & (np.arange(count) < classes))
-    return _row_means((ahead.sum(axis=-1) < k) & ~np.isnan(own[..., 0]))
+    return (ahead.sum(axis=-1) < k) & ~np.isnan(own[..., 0])
 
 
 def _agreement(threshold: float, outputs: Outputs, floats: Outputs, labels: np.ndarray | None) -> np.ndarray:
@@ -216,7 +256,7 @@ def _agreement(threshold: float, outputs: Outputs, floats: Outputs, labels: np.n
         _class_scores(x, labels, threshold).argmax(axis=-1) if x.dtype.kind == "f" else x
         for x in (outputs[0], floats[0])
     )
-    return _row_means(ours == theirs)
+    return ours == theirs
 
 
 def _error(size: Any, outputs: Outputs, floats: Outputs, labels: np.ndarray | None) -> np.ndarray:
@@ -227,15 +267,17 @@ def _error(size: Any, outputs: Outputs, floats: Outputs, labels: np.ndarray | No
             f"This metric needs labels of the output's shape {ours.shape[1:]}, not {wanted.shape[1:]}. "
             "To measure the error against the float model, use 'sqnr'."
         )
-    return _row_means(size(ours.astype(np.float64) - wanted))
+    return size(ours.astype(np.float64) - wanted)
 
 
-def _powers(outputs: Outputs, floats: Outputs, _: Any) -> np.ndarray:
-    """`[outputs, 2]`: the sums of signal² and noise². Class indices count only if there is nothing else."""
-    pairs = list(zip(outputs, floats, strict=True))
-    powers = []
-    for ours, theirs in [pair for pair in pairs if pair[1].dtype.kind == "f"] or pairs:
-        finite = np.isfinite(theirs)
-        signal = theirs[finite].astype(np.float64)
-        powers.append([np.square(signal).sum(), np.square(ours[finite] - signal).sum()])
-    return np.array(powers)
+def _powers(ours: np.ndarray, theirs: np.ndarray, tokens: Tokens | None) -> np.ndarray:
+    """The sums of signal² and noise², without padding and infinite values."""
+    by_token = tokens is not None and is_by_token(theirs, tokens.real.shape)
+    counted = tokens.real.ravel() if tokens and by_token else np.ones(len(theirs), bool)
+    ours, theirs = ours.reshape(len(counted), -1), theirs.reshape(len(counted), -1)
+    rows, step, powers = np.flatnonzero(counted), _VALUES_AT_ONCE // (theirs.shape[1] + 1) + 1, np.zeros(2)
+    for part in np.split(rows, range(step, len(rows), step)):
+        finite = np.isfinite(theirs[part])
+        signal = theirs[part][finite].astype(np.float64)
+        powers += np.square(signal).sum(), np.square(ours[part][finite] - signal).sum()
+    return powers

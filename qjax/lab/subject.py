@@ -10,6 +10,8 @@ from qjax.data import Dataset, Preprocess
 from qjax.data.dataset import Inputs
 from qjax.errors import QjaxError
 from qjax.formats.files import load, save
+from qjax.formats.hub import preprocessing
+from qjax.formats.hub.transformer import IDS
 from qjax.graph import sharding
 from qjax.graph.model import Model
 from qjax.lab import fingerprint
@@ -62,15 +64,14 @@ def trained(choice: Zoo, subject: Subject, data_hash: str, store: Store | None) 
 
 def _open_data(config: Config, inputs: Inputs) -> dict[str, Dataset]:
     data = {}
+    hub_model = config.model if isinstance(config.model, str) and config.model.startswith("hf:") else None
     for use, source in config.data:
         if source is None:
             continue
-        if source.preprocess is None and isinstance(config.model, str) and config.model.startswith("hf:"):
-            from qjax.formats.hub import preprocessing
-
-            source = source.model_copy(update={"preprocess": Preprocess(**preprocessing(config.model))})
+        if source.preprocess is None and hub_model and IDS not in inputs:
+            source = source.model_copy(update={"preprocess": Preprocess(**preprocessing(hub_model))})
         try:
-            data[use] = source.open(inputs)
+            data[use] = source.open(inputs, text_model=hub_model if IDS in inputs else None)
         except QjaxError as error:
             raise QjaxError(f"data.{use}: {error}") from error
     return data

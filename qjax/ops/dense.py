@@ -34,6 +34,9 @@ class Dense(Product):
     def input_sums(self, x: Array, weight_shape: tuple[int, ...], fill: Array) -> Array:
         return x.sum(axis=-1, keepdims=True, dtype=jnp.int32)
 
+    def accumulate_per_token(self, site: Site, x: Codes, weight: Codes) -> Array:
+        return MatMul().accumulate(site, {}, x, weight)
+
 
 @dataclass(frozen=True)
 class MatMul(AccumulatingOp):

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qjax.graph.op import AccumulatingOp, FloatOp, Range
+from qjax.graph.op import DEFAULT_RANGE, AccumulatingOp, FloatOp, Range, Role
 from qjax.kernels import fixed_point
 from qjax.schemes import QuantParams
 from qjax.schemes.rounding import round_values
 from qjax.targets.target import Codes, Constants, Operand, Site
 
 _FRACTION_BITS = 30
+# A term this low, added to a score, masks it: whatever the scores, float32's exp underflows to zero.
+SENTINEL = -1000.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Softmax(AccumulatingOp):
     """
 
     kind = "softmax"
+    roles = (Role.ACTIVATION, Role.MASK)
 
     axis: int = -1
 
@@ -63,6 +66,20 @@ class Softmax(AccumulatingOp):
         total = powers.sum(self.axis, keepdims=True)
         reciprocal = lax.div(jnp.full_like(total, 1 << 62), total)
         return fixed_point.shift_right(powers * reciprocal, 62 - _FRACTION_BITS, "half_up").astype(jnp.int32)
+
+
+@dataclass(frozen=True)
+class Unmask(FloatOp):
+    """An additive mask with 0 in place of its sentinels: the bias that it gives the scores which it keeps."""
+
+    kind = "unmask"
+    roles = (Role.MASK,)
+
+    def apply(self, x: Array) -> Array:
+        return jnp.where(x > SENTINEL, x, 0)
+
+    def static_range(self, *inputs: Range) -> Range:
+        return DEFAULT_RANGE
 
 
 @dataclass(frozen=True)

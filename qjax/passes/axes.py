@@ -12,7 +12,7 @@ from qjax.ops.discrete import Cast, Compare
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Identity
 from qjax.ops.requantize import Concat, Requantize, Where
-from qjax.ops.softmax import LogSoftmax, Softmax
+from qjax.ops.softmax import LogSoftmax, Softmax, Unmask
 
 # Ops that treat all axes alike, and broadcast their inputs. Subtract is an Add, and Minimum a Maximum.
 POINTWISE = (
@@ -27,6 +27,7 @@ POINTWISE = (
     Power,
     PRelu,
     Requantize,
+    Unmask,
     Where,
 )
 # Ops that do so but for their `axis`.

@@ -17,6 +17,7 @@ from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul
 from qjax.ops.discrete import ArgMax
+from qjax.ops.layer_norm import LayerNorm
 from qjax.ops.movement import Broadcast, Gather, Pad, Reshape, Slice, Transpose
 from qjax.ops.normalize import InstanceNorm, LocalResponseNorm
 from qjax.ops.pooling import Pool, Reduction
@@ -25,7 +26,7 @@ from qjax.ops.resize import Resize
 from qjax.passes.axes import ALONG_AXIS, POINTWISE
 
 _BATCH_FIRST = (Conv, InstanceNorm, Pool, Resize)
-_ON_LAST_AXIS = (BatchNorm, Dense, LocalResponseNorm)
+_ON_LAST_AXIS = (BatchNorm, Dense, LayerNorm, LocalResponseNorm)
 
 
 class _MixesSamples(Exception):

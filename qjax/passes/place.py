@@ -22,6 +22,7 @@ class Settings:
     activations: Scheme | None  # of the output, and of any input that arrives in float
     constants: Scheme | None  # of constant operands that are not weights
     parameters: Scheme | None = None  # of vectors such as batch norm's, which need none
+    reads: Scheme | None = None  # of a product's live inputs, whatever they arrive as
     requantize: bool = False  # `activations` holds even if the op could keep its input's parameters
     keep_params: bool = False  # the output takes its input's parameters even though the op computes
     skipped: str | None = None  # why the node was left in float
@@ -34,7 +35,8 @@ def place(
     placer = _Placer(model, target)
     for name in model.inputs:
         readers = [settings[node.name] for node in model.graph.consumers(name)]
-        if inputs[name].requantize or not readers or any(r.activations and not r.skipped for r in readers):
+        wanted = any((reader.activations or reader.reads) and not reader.skipped for reader in readers)
+        if inputs[name].requantize or not readers or wanted:
             placer.own(name, inputs[name].activations)
     for node in model.graph.nodes:
         if model.graph.is_constant(node.output):
@@ -43,7 +45,7 @@ def place(
             placer.add(node, settings[node.name])
     placed = Model(model.graph.replace(placer.nodes), model.params)
     skipped = {name: own.skipped for name, own in settings.items() if own.skipped}
-    return placed, make_plan(placed, target, placer.schemes, placer.shared, skipped)
+    return placed, make_plan(placed, target, placer.schemes, placer.shared, skipped, placer.dynamic)
 
 
 class _Placer:
@@ -54,6 +56,7 @@ class _Placer:
         self.nodes: list[Node] = []
         self.schemes: dict[str, Scheme] = {}
         self.shared: dict[str, str] = {}
+        self.dynamic: dict[str, Scheme] = {}
         self.quantized_copies: dict[tuple[str, Scheme], str] = {}
 
     def scheme(self, tensor: str) -> Scheme | None:
@@ -62,8 +65,11 @@ class _Placer:
     def own(self, tensor: str, scheme: Scheme | None, default: str = "tensor") -> None:
         if scheme is None or tensor not in self.real:
             return
-        if scheme.group_size and default == "tensor":
-            raise QjaxError(f"{scheme.name} cannot quantize {tensor!r}: only weights have groups.")
+        if scheme.granularity == "token" or (scheme.group_size and default == "tensor"):
+            raise QjaxError(
+                f"{scheme.name} cannot quantize {tensor!r}: only weights have groups, and the inputs of "
+                "dense layers groups or tokens."
+            )
         self.schemes[tensor] = scheme.replace(granularity=default) if scheme.granularity == "auto" else scheme
 
     def fresh(self, wanted: str) -> str:
@@ -112,11 +118,16 @@ class _Placer:
             elif role is not Role.BIAS:
                 self.own(name, settings.parameters if role is Role.PARAMETER else settings.constants)
             return name
-        scheme = settings.activations
+        if settings.reads and settings.reads.dynamic:
+            self.dynamic[node.name] = settings.reads
+            return name
+        scheme, arriving = settings.reads or settings.activations, self.scheme(name)
         runs_in_float = isinstance(node.op, FloatOp) or (
             isinstance(node.op, WeightedOp) and not settings.weights
         )
-        if scheme is None or self.scheme(name) is not None or keeps or runs_in_float or settings.skipped:
+        if scheme is None or keeps or runs_in_float or settings.skipped:
+            return name
+        if arriving and (not settings.reads or arriving == scheme.replace(granularity=arriving.granularity)):
             return name
         if (name, scheme) not in self.quantized_copies:
             self.quantized_copies[name, scheme] = self.insert(Requantize(), name, f"{name}:quantize")

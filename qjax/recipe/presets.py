@@ -21,6 +21,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         "ranges": "mse",
         "methods": ("equalize", "gptq", "tune"),
     },
+    "transformer-w8a8": {
+        "activations": None,
+        "product_inputs": "uint8",
+        "ranges": "mse",
+        "methods": ("smooth",),
+    },
+    "transformer-integer": {
+        "activations": "int16",
+        "product_inputs": "uint8",
+        "ranges": "mse",
+        "methods": ("smooth",),
+    },
     # The network quantizer of Arm NN 20.08.
     "armnn": {
         "weights": "QAsymmU8/tensor",

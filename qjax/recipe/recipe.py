@@ -51,6 +51,7 @@ class Override(Options):
 
     weights: SchemeChoice = "auto"
     activations: SchemeChoice = "auto"
+    product_inputs: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
     ranges: AnyRangePass | None = None
     accumulator_bits: int | None = Field(default=None, ge=8, le=48)
@@ -61,6 +62,9 @@ class Recipe(Options):
 
     Attributes:
         weights, activations: "auto" is the target's 8-bit choice.
+        product_inputs: the activations that dense layers, convolutions and matrix products read, where that
+            is to differ from `activations`. A scheme per token or per group applies to dense layers alone,
+            and leaves `activations` in float if it is given there.
         constants: constant operands that are not weights. "auto" is the activations' scheme with at least
             8 bits, and leaves batch norm's vectors as they are; any other scheme quantizes those too.
             "weights" is the weights' scheme, per tensor.
@@ -81,6 +85,7 @@ class Recipe(Options):
 
     weights: SchemeChoice = "auto"
     activations: SchemeChoice = "auto"
+    product_inputs: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
     ranges: AnyRangePass = MSE(weights=True)
     input_ranges: dict[str, Annotated[tuple[float, float], AfterValidator(_ascending)]] = {}  # noqa: RUF012
@@ -112,9 +117,8 @@ class Recipe(Options):
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Scheme) and type(value) is Scheme:
-        named = (
-            value.uniform and value.limits is None and "[" not in value.name and not value.zero_point_first
-        )
+        described = "[" in value.name or value.name.startswith("codebook") or value.zero_point_first
+        named = value.limits is None and not described
         return value.name if named else _plain(dataclasses.asdict(value))
     if isinstance(value, Options):
         fields = _plain(value.changed_fields())

@@ -6,8 +6,9 @@ from typing import Any
 
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, Node
+from qjax.graph.masks import mask_logic
 from qjax.graph.model import Model, infer_specs
-from qjax.graph.op import WeightedOp
+from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.graph.plan import Plan
 from qjax.passes.edges import edge_nodes
 from qjax.passes.place import Settings
@@ -37,8 +38,9 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
         for name in matching(pattern, graph):
             overridden[name] = overridden.get(name, {}) | override.changed_fields()
 
-    def settings(name: str, output_at_edge: bool, weight_rank: int = 0) -> Settings:
+    def settings(name: str, output_at_edge: bool, node: Node | None = None) -> Settings:
         own = overridden.get(name, {})
+        weight_rank = specs[node.inputs[1]].ndim if node and isinstance(node.op, WeightedOp) else 0
 
         def scheme(field: str, auto: Scheme | None, at_edge: bool) -> Scheme | None:
             choice = own.get(field, getattr(recipe, field))
@@ -50,32 +52,71 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
 
         weights = scheme("weights", target.weights, name in edge_weights)
         activations = scheme("activations", target.activations, output_at_edge)
-        activations = activations and target.adapt(activations)
-        constants = scheme("constants", widened(activations, 8), False)
+        reads = scheme("product_inputs", None, name in edge_weights)
+        if activations and activations.dynamic:
+            activations, reads = None, reads or activations
+        activations, reads = (found and target.adapt(found) for found in (activations, reads))
+        reads = reads if node and _takes(reads, node, graph) else None
+        constants = scheme(
+            "constants", widened(reads if reads and not reads.dynamic else activations, 8), False
+        )
+        # What only products read is made in their scheme. A float op's result is quantized after it.
+        tensor, on_codes = (
+            node.output if node else name,
+            activations or not node or (reads and not reads.dynamic),
+        )
+        if on_codes and "activations" not in own:
+            activations = _read_by_products(tensor, graph, nodes) or activations
         return Settings(
             weights=weights,
             activations=activations,
             constants=constants,
             parameters=None if own.get("constants", recipe.constants) == "auto" else constants,
+            reads=reads,
             requantize="activations" in own,
         )
 
-    specs = infer_specs(model)
+    specs, logic = infer_specs(model), mask_logic(graph)
     nodes: dict[str, Settings] = {}
     # Backwards, because a skipped node's output is quantized only if something wants it so.
     for node in reversed(graph.live_nodes):
-        rank = specs[node.inputs[1]].ndim if isinstance(node.op, WeightedOp) else 0
-        own = settings(node.name, node.name in edge_outputs, rank)
+        own = settings(node.name, node.name in edge_outputs, node)
         own = dataclasses.replace(own, keep_params=not kinds_of(node).isdisjoint(recipe.keep_input_range))
         asked_for = any(overridden.get(node.name, {}).get(field) for field in ("weights", "activations"))
-        if not asked_for and (reason := recipe.select.objection(node, graph, specs)):
+        if node.output in logic:
+            own = Settings(weights=None, activations=None, constants=None, skipped="it computes a mask")
+        elif not asked_for and (reason := recipe.select.objection(node, graph, specs)):
             activations = own.activations if _wanted_as_codes(node, graph, nodes, recipe) else None
             own = Settings(weights=None, activations=activations, constants=None, skipped=reason)
         nodes[node.name] = own
     inputs = {name: settings(name, True) for name in graph.input_names}
     if not recipe.preserve_type:
         inputs = {name: dataclasses.replace(own, requantize=True) for name, own in inputs.items()}
-    return nodes, inputs
+    return nodes, inputs | {name: Settings(None, None, None) for name in inputs if name in logic}
+
+
+def _takes(scheme: Scheme | None, node: Node, graph: Graph) -> bool:
+    """Whether the node is a product that can read its inputs in this scheme."""
+    if scheme and scheme.dynamic:
+        return node.op.kind == "dense" and all(map(graph.is_constant, node.inputs[1:]))
+    return isinstance(node.op, WeightedOp) or node.op.kind == "matmul"
+
+
+def _read_by_products(tensor: str, graph: Graph, later: dict[str, Settings]) -> Scheme | None:
+    """The scheme in which all of a tensor's readers want it, through ops that only move it, if there is one."""
+    wanted: set[Scheme | None] = set()
+    waiting = [tensor]
+    while waiting and None not in wanted:
+        name = waiting.pop()
+        wanted |= {None} if name in graph.outputs else set()
+        for node in (node for node in graph.consumers(name) if name in node.inputs):
+            own = later[node.name]
+            if isinstance(node.op, ForwardingOp) and node.op.keeps_params(node.op) and not own.skipped:
+                waiting.append(node.output)
+            else:
+                wanted.add(own.reads if own.weights or node.op.kind == "matmul" else None)
+    scheme = wanted.pop() if len(wanted) == 1 else None
+    return None if scheme is None or scheme.dynamic else scheme
 
 
 def _wanted_as_codes(node: Node, graph: Graph, later: dict[str, Settings], recipe: Recipe) -> bool:

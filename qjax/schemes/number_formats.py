@@ -69,7 +69,10 @@ class Codebook:
         fraction = jnp.clip((scaled - levels[below]) / (levels[below + 1] - levels[below]), 0, 1)
         # Counting from the level nearest zero gives "away from zero" and "even" their usual meaning.
         centre = min(range(len(self.levels)), key=lambda index: abs(self.levels[index]))
-        return round_values((below - centre) + fraction, rounding, noise) + centre
+        # Whole pairs of steps are set aside, since a large sum would lose the fraction's last bits.
+        steps = below - centre
+        near = jnp.where(steps < 0, -1 - (-1 - steps) % 2, steps % 2)
+        return round_values(near + fraction, rounding, noise) + (below - near)
 
     def decode(self, codes: Array) -> Array:
         return jnp.asarray(self.levels, jnp.float32)[codes.astype(jnp.int32)]

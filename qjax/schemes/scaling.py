@@ -1,5 +1,6 @@
 """From a range to a scale and a zero point, and from a tensor to ranges at a granularity."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -71,7 +72,11 @@ def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
     else:
         scale = (hi - lo) / (highest - lowest)
     scale = xp.asarray(xp.maximum(scale, MIN_SCALE))
-    if scheme.power_of_two:
+    if scheme.power_of_two == "exponent":
+        largest = xp.asarray(xp.maximum(-lo, hi) / 2 ** math.floor(math.log2(highest)))
+        floored = xp.asarray(xp.maximum(largest, MIN_SCALE)).astype(np.float32).view(np.int32) & ~_MANTISSA
+        scale = xp.asarray(floored).view(np.float32).astype(np.float64)
+    elif scheme.power_of_two:
         scale = xp.asarray(power_of_two(scale.astype(np.float32))).astype(np.float64)
 
     def half_away(x: Any) -> Any:
@@ -108,6 +113,8 @@ def extremes(scheme: "Scheme", x: ArrayLike) -> tuple[Array, Array]:
 
 @jax.jit(static_argnums=0)
 def _extremes(scheme: "Scheme", x: Array) -> tuple[Array, Array]:
+    if scheme.granularity == "token":
+        return x.min(axis=-1, keepdims=True), x.max(axis=-1, keepdims=True)
     values = blocks(scheme, x)
     return values.min(axis=0), values.max(axis=0)
 

@@ -14,13 +14,14 @@ from jax.typing import ArrayLike
 from qjax.display import html_table
 from qjax.errors import QjaxError, unknown
 from qjax.schemes import scaling
+from qjax.schemes.named_formats import NAMED_FORMATS
 from qjax.schemes.number_formats import Codebook, Grid, NumberFormat
 from qjax.schemes.rounding import Rounding
 
 if TYPE_CHECKING:
     from qjax.schemes.params import QuantParams
 
-Granularity = Literal["auto", "tensor", "channel", "filter", "group"]
+Granularity = Literal["auto", "tensor", "channel", "filter", "group", "token"]
 
 _FAMILIES: dict[str, dict[str, Any]] = {
     "uint{}": {"signed": False, "symmetric": False, "narrow": False},
@@ -35,10 +36,9 @@ _NAMED: dict[str, dict[str, Any]] = {
 }
 _ARM_NN = {"QAsymmU8": "uint8", "QAsymmS8": "int8-asym", "QSymmS8": "int8-full", "QSymmS16": "int16-full"}
 _NAMED |= {name: {**_NAMED[ours], "rounding": "half_away"} for name, ours in _ARM_NN.items()}
+_NAMED |= NAMED_FORMATS
 _MODIFIERS: dict[str, dict[str, Any]] = {
-    "tensor": {"granularity": "tensor"},
-    "channel": {"granularity": "channel"},
-    "filter": {"granularity": "filter"},
+    **{name: {"granularity": name, "group_size": None} for name in ("tensor", "channel", "filter", "token")},
     "pow2": {"power_of_two": True},
     **{rounding: {"rounding": rounding} for rounding in get_args(Rounding)},
 }
@@ -69,7 +69,10 @@ class Scheme:
         granularity: one scale per "tensor", per "channel" (the last axis), or per "group" of `group_size`
             rows (the second-last axis) in each channel. "auto" is per channel for weights, else per tensor.
             "filter" is per channel for a tensor of four axes, else per tensor, as in MindSpore Lite.
-        power_of_two: rounds scales up to a power of two.
+            An activation's scales per "token" (a row of the last axis), or per group within one, are found
+            on each call.
+        power_of_two: rounds scales up to a power of two. With "exponent", the largest value gets the format's
+            largest exponent instead and may clip, as in the MX formats.
         rounding: the rule for values between two codes.
         zero_point_first: adds the zero point before rounding, in float64, and spreads a symmetric range
             over all codes, as MindSpore Lite does.
@@ -85,7 +88,7 @@ class Scheme:
     narrow: bool = False
     granularity: Granularity = "auto"
     group_size: int | None = None
-    power_of_two: bool = False
+    power_of_two: bool | Literal["exponent"] = False
     rounding: Rounding = "half_even"
     zero_point_first: bool = False
     limits: tuple[int, int] | None = None
@@ -144,7 +147,7 @@ class Scheme:
                 raise QjaxError(
                     f"Unknown scheme {base!r}: a scheme has 2 to 16 bits, as in 'int8' or 'int16'."
                 )
-            raise unknown("scheme", base, [*_ARM_NN, *(name for name in _NAMED if name not in _ARM_NN)])
+            raise unknown("scheme", base, dict.fromkeys([*_ARM_NN, *NAMED_FORMATS, *_NAMED]))
         return Scheme(**_NAMED[base] | modified_fields(name))
 
     def replace(self, **changes: Any) -> "Scheme":
@@ -175,6 +178,11 @@ class Scheme:
         return isinstance(self.format, Grid)
 
     @property
+    def dynamic(self) -> bool:
+        """Whether, on an activation, its scales are found on each call."""
+        return self.granularity in ("token", "group")
+
+    @property
     def qmin(self) -> int:
         return self.format.code_range[0]
 
@@ -194,17 +202,18 @@ class Scheme:
         return QuantParams(self, *scaling.fit(self, lo, hi))
 
     def observe(self, x: ArrayLike) -> tuple[Array, Array]:
-        """The extremes of `x` at this granularity: shape `()`, `[channels]` or `[groups, channels]`."""
+        """The extremes of `x` at this granularity: `()`, `[channels]`, `[groups, channels]` or `[..., 1]`."""
         return scaling.extremes(self, x)
 
     @property
     def name(self) -> str:
         """The short name that `parse` reads, or a description where there is none."""
         parts = [] if self.granularity == "auto" else [f"{self.granularity}{self.group_size or ''}"]
-        parts += ["pow2"] * self.power_of_two + [self.rounding] * (self.rounding != "half_even")
-        for base, fields in _NAMED.items():
-            if fields["bits"] == self.bits and Scheme.parse(name := "/".join([base, *parts])) == self:
-                return name
+        parts += ["pow2"] * (self.power_of_two is True) + [self.rounding] * (self.rounding != "half_even")
+        for base in (base for base, fields in _NAMED.items() if fields["bits"] == self.bits):
+            for name in ("/".join([base, *parts[1:]]), "/".join([base, *parts]))[base not in NAMED_FORMATS :]:
+                if Scheme.parse(name) == self:
+                    return name
         grid = f"[{self.qmin}..{self.qmax}]{'' if self.symmetric else '-asym'}"
         base = (
             f"{'int' if self.signed else 'uint'}{self.bits}{grid}" if self.uniform else f"codebook{self.bits}"

@@ -14,6 +14,7 @@ from qjax.errors import QjaxError, require
 from qjax.files import checked_file
 
 PREFIX = "hf:"
+_WEIGHTS = "model.safetensors"
 
 Setting = TypeVar("Setting", bool, int, float, str)
 
@@ -36,6 +37,14 @@ class Checkpoint:
     def file(self, name: str) -> Path:
         """The local path of one of the repository's files."""
         return checked_file(self._folder / name if self._folder else self._download(name), "model file")
+
+    def has(self, name: str) -> bool:
+        if self._folder:
+            return (self._folder / name).exists()
+        try:
+            return self._download(name).exists()
+        except QjaxError:  # Mirrors and offline caches do not tell a missing file from a failure.
+            return False
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.file(name)
@@ -70,7 +79,7 @@ class Checkpoint:
 
     @cached_property
     def weights(self) -> dict[str, np.ndarray]:
-        path = self.file("model.safetensors")
+        path = self.file(_WEIGHTS)
         try:
             return safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, TypeError, AttributeError) as error:
@@ -107,9 +116,8 @@ class Checkpoint:
                 "Connect (and unset HF_HUB_OFFLINE), or download the model elsewhere and give its folder."
             ) from error
         except errors.EntryNotFoundError as error:
-            raise QjaxError(
-                f"{self.name} has no {name}. qjax reads weights as safetensors only, never as pickles."
-            ) from error
+            pickles = " qjax reads weights as safetensors only, never as pickles." if name == _WEIGHTS else ""
+            raise QjaxError(f"{self.name} has no {name}.{pickles}") from error
         except Exception as error:  # The client also lets its HTTP library's own errors through.
             cause = str(error).strip().partition("\n")[0]
             raise QjaxError(

@@ -89,7 +89,7 @@ def _scope(node: Node) -> Path:
 def _weight_path(graph: Graph, node: Node, paths: Mapping[str, Path]) -> Path | None:
     """The path of a layer's first weight that comes from the user's pytree."""
     for index, tensor in enumerate(node.inputs):
-        embedding = node.op.kind == "gather" and index == 0
+        embedding = node.op.kind in ("gather", "embedding") and index == 0
         if embedding or node.op.role(index) in (Role.WEIGHT, Role.PARAMETER):
             while graph.is_constant(tensor) and (view := graph.producers.get(tensor)) and view.inputs:
                 tensor = view.inputs[0]

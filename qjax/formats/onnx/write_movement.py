@@ -126,6 +126,7 @@ WRITERS: dict[str, Writer] = {
     "argmax": _argmax,
     "broadcast": _broadcast,
     "cumulative_sum": _cumulative_sum,
+    "embedding": _gather,
     "gather": _gather,
     "gather_elements": _gather_elements,
     "identity": _identity,

@@ -135,6 +135,7 @@ WRITERS: dict[str, Writer] = {
     "transpose": lambda call: call.kept(transpose(call.file, call.input(), call.op.permutation)),
     "slice": lambda call: call.kept(sliced(call.file, call.input(), call.op.bounds, call.output)),
     "pad": _pad,
+    "embedding": _gather,
     "gather": _gather,
     "gather_elements": _gather_elements,
     "top_indices": _top_indices,

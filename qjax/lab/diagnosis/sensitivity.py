@@ -12,7 +12,7 @@ from qjax.graph.model import Model, constant_values, is_float
 from qjax.graph.plan import Plan
 from qjax.graph.reading import Tensors, over_batch
 from qjax.graph.simulated import SimulatedModel, resolve
-from qjax.lab.diagnosis.noise import decibels, powers, total
+from qjax.lab.diagnosis.noise import decibels, powers, total, unpadded
 from qjax.progress import track
 from qjax.schemes.params import decode, encode
 
@@ -32,7 +32,7 @@ def sensitivities(sim: SimulatedModel, reference: Model, data: Batches) -> list[
     names = list(layer_tensors(sim.plan))
     quantized, sums = _quantized_constants(sim), [np.zeros(())] * len(names)
     for batch in track(data, "Measuring sensitivity", data.count):
-        counted = np.arange(len(batch.inputs[sim.inputs[0]])) < batch.size
+        counted = unpadded(batch)
         exact = _outputs(quantized, reference, batch.inputs, _NO_LAYER)
         for index in range(len(names)):
             outputs = _outputs(quantized, reference, batch.inputs, index)

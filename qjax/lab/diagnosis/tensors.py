@@ -12,7 +12,7 @@ from qjax.graph.batches import Batches
 from qjax.graph.model import Model, constant_values, infer_specs, is_float
 from qjax.graph.reading import Tensors, over_batch
 from qjax.graph.simulated import SimulatedModel, resolve, simulate
-from qjax.lab.diagnosis.noise import powers, total
+from qjax.lab.diagnosis.noise import powers, total, unpadded
 from qjax.progress import track
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode
@@ -48,7 +48,7 @@ def measure(sim: SimulatedModel, reference: Model, data: Batches) -> tuple[Stati
     merged: Statistics = defaultdict(dict, jax.device_get(_measure_constants(sim, reference)))
     examples = 0
     for batch in track(data, "Measuring tensors", data.count):
-        counted = np.arange(len(batch.inputs[sim.inputs[0]])) < batch.size
+        counted = unpadded(batch)
         for name, found in jax.device_get(_measure(sim, reference, batch.inputs, counted, names)).items():
             for key, value in found.items():
                 merged[name][key] = _merge(key, merged[name].get(key), value.astype(np.float64))

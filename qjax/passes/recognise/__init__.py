@@ -5,7 +5,7 @@ after those whose results it builds on.
 """
 
 from qjax.graph.model import Model
-from qjax.passes.recognise import activations, layers, normalisation, reductions
+from qjax.passes.recognise import activations, layer_norm, layers, masks, normalisation, reductions
 from qjax.passes.recognise.matching import Pattern, rewrite
 from qjax.passes.tidy import drop_identities
 
@@ -16,9 +16,12 @@ PATTERNS: tuple[Pattern, ...] = (
     reductions.softmax,
     reductions.log_softmax,
     reductions.less_logsumexp,
+    masks.masked_softmax,
+    layer_norm.layer_norm,
     normalisation.batch_norm,
     activations.clip,
     activations.prelu,
+    layers.embedding,
     layers.bias_behind_views,
     layers.division_by_constant,
     layers.needless_reshape,

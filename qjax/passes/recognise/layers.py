@@ -7,7 +7,7 @@ from qjax.graph.model import is_float
 from qjax.ops.arithmetic import Add, Divide, Multiply
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
-from qjax.ops.movement import Reshape
+from qjax.ops.movement import Embedding, Gather, Reshape
 from qjax.passes.recognise.matching import Matcher
 
 
@@ -19,6 +19,13 @@ def needless_reshape(m: Matcher, node: Node) -> str | None:
     if m.shape(x) == m.shape(node.output) and node.reads == node.inputs:
         return x
     return m.add(node.op, x) if x != node.inputs[0] else None
+
+
+def embedding(m: Matcher, node: Node) -> str | None:
+    """Rows of a stored matrix."""
+    if node.op != Gather(0) or not m.graph.is_constant(table := node.inputs[0]):
+        return None
+    return m.add(Embedding(), *node.inputs) if len(m.shape(table)) == 2 and is_float(m.specs[table]) else None
 
 
 def bias_behind_views(m: Matcher, node: Node) -> str | None:

@@ -1,6 +1,7 @@
 """How patterns look at a graph and replace parts of it."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from qjax.graph.model import Model, infer_spec, infer_specs
 from qjax.graph.op import Op
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Identity, Reshape, Transpose
+from qjax.passes.axes import Extent, extents
 from qjax.passes.tidy import rebuild
 
 VIEWS = (Identity, Reshape, Transpose)
@@ -21,6 +23,7 @@ class Matcher:
     """Answers questions about a model's tensors, and collects the nodes that a pattern writes."""
 
     def __init__(self, model: Model) -> None:
+        self._model = model
         self.graph, self.specs = model.graph, infer_specs(model)
         self.new_nodes: list[Node] = []
         self.new_params: dict[str, Any] = {}
@@ -30,6 +33,10 @@ class Matcher:
     def shape(self, tensor: str) -> tuple[int, ...]:
         """The shape on the example inputs."""
         return self.specs[tensor].shape
+
+    @cached_property
+    def extents(self) -> dict[str, tuple[Extent, ...]]:
+        return extents(self._model)
 
     def made_by(self, tensor: str, *kinds: type[Op]) -> Any:
         """The node that computes a tensor, if its op has exactly one of these types."""
@@ -84,10 +91,10 @@ class Matcher:
         self.new_nodes.append(node)
         return name
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: Any, dtype: Any = np.float32) -> str:
         name = unique_name(f"{self.anchor.name}:constant", self.specs)
-        self.new_params[name] = jnp.asarray(np.asarray(value, np.float32))
-        self.specs[name] = jax.ShapeDtypeStruct(np.shape(value), np.float32)
+        self.new_params[name] = jnp.asarray(np.asarray(value, dtype))
+        self.specs[name] = jax.ShapeDtypeStruct(np.shape(value), dtype)
         return name
 
     def replay(self, views: Iterable[Node], tensor: str) -> str:

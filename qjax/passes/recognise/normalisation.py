@@ -53,8 +53,8 @@ def batch_norm(m: Matcher, node: Node) -> str | None:
     parts = [part for part in (beta, mean, variance, *(name for name, _ in factors)) if part is not None]
     if any(m.specs[part].size not in (1, channels) for part in parts):
         return None
-    vectors = [_vector(m, part, channels) for part in (beta, mean, variance)]
-    gamma = _product(m, factors, channels)
+    vectors = [as_vector(m, part, channels) for part in (beta, mean, variance)]
+    gamma = vector_product(m, factors, channels)
     if axis == rank - 1:
         return m.add(BatchNorm(epsilon), x, gamma, *vectors)
     order = (*(other for other in range(rank) if other != axis), axis)
@@ -111,7 +111,7 @@ def _channel_axis(m: Matcher, x: str, constants: list[str]) -> int | None:
     return max(candidates) if candidates and len(varying) <= 1 else None
 
 
-def _vector(m: Matcher, tensor: str | None, channels: int) -> str:
+def as_vector(m: Matcher, tensor: str | None, channels: int) -> str:
     """A constant as `[channels]`, by way of no more views than it needs. None is zeros."""
     if tensor is None:
         return m.constant(np.zeros(channels))
@@ -122,10 +122,10 @@ def _vector(m: Matcher, tensor: str | None, channels: int) -> str:
     return tensor if m.shape(tensor) == (channels,) else m.add(Broadcast((channels,)), tensor)
 
 
-def _product(m: Matcher, factors: list[Factor], channels: int) -> str:
+def vector_product(m: Matcher, factors: list[Factor], channels: int) -> str:
     factors = sorted(factors, key=lambda factor: -factor[1])
     leads = bool(factors) and factors[0][1] == 1
-    product = _vector(m, factors.pop(0)[0], channels) if leads else m.constant(np.ones(channels))
+    product = as_vector(m, factors.pop(0)[0], channels) if leads else m.constant(np.ones(channels))
     for name, exponent in factors:
-        product = m.add(Multiply() if exponent == 1 else Divide(), product, _vector(m, name, channels))
+        product = m.add(Multiply() if exponent == 1 else Divide(), product, as_vector(m, name, channels))
     return product

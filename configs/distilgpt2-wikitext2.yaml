@@ -1,0 +1,11 @@
+# distilgpt2 on the first 32 windows of 512 tokens of WikiText-2: QJAX_DATA=FOLDER qjax run distilgpt2-wikitext2
+# FOLDER holds wikitext2/wiki.valid.raw and wikitext2/wiki.test.raw.
+# For another layout, add data.calibration=PATH data.evaluation=PATH.
+model: hf:distilbert/distilgpt2
+data:
+  calibration: {path: $QJAX_DATA/wikitext2/wiki.valid.raw, length: 512, limit: 32}
+  evaluation: {path: $QJAX_DATA/wikitext2/wiki.test.raw, length: 512, limit: 32}
+metric: perplexity
+seeds: [0]
+recipes:
+  w8a8: {}

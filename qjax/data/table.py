@@ -1,0 +1,161 @@
+"""The texts and labels of a TSV, CSV or JSON Lines file."""
+
+import csv
+import io
+import json
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from qjax.data.dataset import read_text
+from qjax.errors import QjaxError, QjaxWarning, unknown
+
+Columns = Mapping[Literal["text", "pair", "label"], str]
+Records = dict[int, dict[str, Any]]  # by line number
+
+# GLUE's TSV files have quotes that open and never close, so there a quote is text.
+_DIALECTS: dict[str, dict[str, Any]] = {
+    ".tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
+    ".csv": {"skipinitialspace": True, "strict": True},
+}
+SUFFIXES = (*_DIALECTS, ".jsonl", ".ndjson")
+
+_TEXT_COLUMNS = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("text1", "text2"),
+    ("sentence",),
+    ("text",),
+)
+_LABEL_COLUMNS = ("label", "labels", "gold_label", "is_duplicate")
+
+
+class Table(NamedTuple):
+    texts: list[tuple[str, ...]]  # one text or a pair
+    labels: np.ndarray | None
+
+
+def read_table(path: Path, columns: Columns, label_ids: Mapping[str, int]) -> Table:
+    text, suffix = read_text(path, "data"), path.suffix.lower()
+    records = _delimited(path, text, _DIALECTS[suffix]) if suffix in _DIALECTS else _json_lines(path, text)
+    if not records:
+        raise QjaxError(f"The data {path} holds no examples.")
+    header = list(dict.fromkeys(name for record in records.values() for name in record))
+    text_columns, label_column = _choose_columns(path, header, columns)
+    texts = list(zip(*(_cells(path, records, name).values() for name in text_columns), strict=True))
+    if suffix == ".tsv" and (quoted := sum(cell[0] == cell[-1] == '"' for row in texts for cell in row)):
+        warnings.warn(
+            f"{quoted:,} texts of {path} are in quotes, which in a TSV file are part of the text. "
+            "If a spreadsheet added them, save the table as CSV.",
+            QjaxWarning,
+            stacklevel=2,
+        )
+    if label_column is None:
+        return Table(texts, None)
+    return Table(texts, _labels(path, _cells(path, records, label_column), label_ids))
+
+
+def _key(name: str) -> str:
+    """Names of columns and of labels match whatever their case and the spaces around them."""
+    return name.strip().casefold()
+
+
+def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
+    reader = csv.reader(io.StringIO(text), **dialect)
+    try:
+        rows = {reader.line_num: row for row in reader if "".join(row).strip()}
+    except csv.Error as error:
+        raise QjaxError(f"{path}, line {reader.line_num}: {error}. {_form(path)}") from None
+    header = [_key(name) for name in rows.pop(min(rows, default=0), [])]
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise QjaxError(f"{path} has two columns called {repeated[0]!r}. Rename one.")
+    for line, row in rows.items():
+        if len(row) < len(header) - header.count("") or "".join(row[len(header) :]).strip():
+            raise QjaxError(
+                f"{path}, line {line}: there are {len(row)} cells, but the header {header!r:.120} has "
+                f"{len(header)}. {_form(path)}"
+            )
+    return {line: dict(zip(header, row, strict=False)) for line, row in rows.items()}
+
+
+def _json_lines(path: Path, text: str) -> Records:
+    records = {}
+    for line, content in enumerate(text.split("\n"), start=1):
+        if not content.strip():
+            continue
+        try:
+            record = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise QjaxError(f"{path}, line {line} is not JSON ({error}). {_form(path)}") from None
+        if not isinstance(record, dict):
+            raise QjaxError(f"{path}, line {line} holds {content:.40}. {_form(path)}")
+        records[line] = {_key(name): value for name, value in record.items()}
+    return records
+
+
+def _form(path: Path) -> str:
+    return {
+        ".tsv": "A TSV file has a header on its first line, tabs between cells, and one example a line.",
+        ".csv": "A CSV file has a header on its first line, commas between cells, and double quotes around "
+        "a cell that holds a comma or a quote.",
+    }.get(path.suffix.lower(), "A JSON Lines file has one object on each line.")
+
+
+def _choose_columns(path: Path, header: Sequence[str], columns: Columns) -> tuple[Sequence[str], str | None]:
+    given = {use: _key(name) for use, name in columns.items()}
+    for name in given.values():
+        if name not in header:
+            raise unknown(f"column of {path}:", name, header)
+    usual = next((names for names in _TEXT_COLUMNS if set(names) <= set(header)), ())
+    texts = [given["text"]] if "text" in given else list(usual)
+    if not texts:
+        raise QjaxError(
+            f"{path} has no column called 'text' or 'sentence', only {list(header)!r:.200}. Name one with "
+            f"columns: {{text: NAME, label: NAME}}. {_form(path)}"
+        )
+    if "pair" in given:
+        texts[1:] = [given["pair"]]
+    return texts, given.get("label", next((name for name in _LABEL_COLUMNS if name in header), None))
+
+
+def _cells(path: Path, records: Records, column: str) -> dict[int, str]:
+    """A column's values as text, by line."""
+    cells = {}
+    for line, record in records.items():
+        value = record.get(column)
+        if not isinstance(value, str | int | float) or not str(value).strip():
+            found = "nothing" if value is None or isinstance(value, str) else f"{value!r:.40}"
+            raise QjaxError(f"{path}, line {line}: {column!r} holds {found}. It must be a text or a number.")
+        cells[line] = str(value)
+    return cells
+
+
+def _labels(path: Path, cells: Mapping[int, str], label_ids: Mapping[str, int]) -> np.ndarray:
+    """Class indices, from names or whole numbers; or float32, if some number has a fraction."""
+    ids = {_key(name): index for name, index in label_ids.items()}
+    if all(_key(cell) in ids for cell in cells.values()):
+        return np.array([ids[_key(cell)] for cell in cells.values()], np.int32)
+    numbers = np.array([_number(cell) for cell in cells.values()])
+    if (is_number := np.abs(numbers) < 2**31).all():
+        return numbers.astype(np.float32 if (numbers % 1).any() else np.int32)
+    words = [line for line, number in zip(cells, is_number, strict=True) if not number]
+    line = next((line for line in words if _key(cells[line]) not in ids), None)
+    if line is None:
+        raise QjaxError(f"{path} mixes numbers with label names, such as on line {words[0]}. Use one kind.")
+    raise QjaxError(
+        f"{path}, line {line}: the label {cells[line]!r:.40} is neither a number nor one of the model's "
+        f"{list(label_ids)!r:.200}. Give the names in index order as `classes`."
+    )
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan
