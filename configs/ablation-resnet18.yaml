@@ -4,7 +4,6 @@ model: hf:timm/resnet18.a1_in1k
 data:
   calibration:
     path: $QJAX_DATA/imagenet/calibration
-    limit: 256
     preprocess: &crop
       crop: 224
       scale: 1/255

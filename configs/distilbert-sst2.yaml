@@ -8,4 +8,5 @@ data:
 metric: accuracy
 seeds: [0]
 recipes:
-  w8a8: {}
+  w8a8: {preset: transformer-w8a8}
+  integer: {preset: transformer-integer}

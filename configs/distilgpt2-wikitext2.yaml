@@ -8,4 +8,10 @@ data:
 metric: perplexity
 seeds: [0]
 recipes:
-  w8a8: {}
+  # The embeddings and the head stay in float.
+  w4-group128-gptq:
+    weights: uint4/group128
+    activations: null
+    methods: [gptq]
+    overrides: &head {lm_head: {weights: null, product_inputs: null}}
+  w8a8-token: {preset: transformer-w8a8, product_inputs: uint8/token, overrides: *head}

@@ -29,8 +29,8 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as in Pillo
 class Preprocess(BaseModel):
     """Steps in this order: color, resize, crop, (x · scale − mean) / std, layout.
 
-    Sizes are rounded as torchvision's `Resize` rounds them. A crop that falls between two pixels starts at the
-    first, as in TensorFlow and transformers; with `crop_pct`, at the even one, as in timm.
+    Sizes are rounded as torchvision's `Resize` rounds them. A crop that falls between two pixels starts at
+    the first, as in TensorFlow and transformers; with `crop_pct`, at the even one, as in timm.
 
     Attributes:
         color: The channels that the model takes.

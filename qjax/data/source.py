@@ -170,7 +170,8 @@ class Source(BaseModel):
                 raise QjaxError(f"{path} is text, so it needs a `tokenizer`: hf:owner/name, or a folder.")
         raise QjaxError(
             f"Cannot read {path} as data. Give a .npz or .npy file, a folder of images, an Arm NN "
-            f"calibration list (.csv or .txt), text ({', '.join(text.SUFFIXES)}), or a name such as digits:test."
+            f"calibration list (.csv or .txt), text ({', '.join(text.SUFFIXES)}), "
+            "or a name such as digits:test."
         )
 
     def _allow_only(self, *options: str) -> None:

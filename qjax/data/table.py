@@ -69,7 +69,7 @@ def _key(name: str) -> str:
 def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
     reader = csv.reader(io.StringIO(text), **dialect)
     try:
-        rows = {reader.line_num: row for row in reader if "".join(row).strip()}
+        rows = {reader.line_num: row for row in reader if "".join(row).strip()}  # noqa: B035
     except csv.Error as error:
         raise QjaxError(f"{path}, line {reader.line_num}: {error}. {_form(path)}") from None
     header = [_key(name) for name in rows.pop(min(rows, default=0), [])]

@@ -133,7 +133,9 @@ class IntegerModel(Reading):
 
     def _without_floats(self) -> "IntegerModel":
         """Integer nodes read no scale and no float parameter, so the program need not hold any."""
-        weights = {name: w for name, w in self.weights.items() if not is_float(w) or name in self.outputs}
+        nodes = (node for node in self.graph.live_nodes if node.name not in self.plan.integer_nodes)
+        read = {*self.outputs, *(name for node in nodes for name in node.inputs)}
+        weights = {name: w for name, w in self.weights.items() if not is_float(w) or name in read}
         return IntegerModel(self.plan, weights, {}, self.zero_points, self.constants)
 
     def _params(self, tensor: str) -> QuantParams:

@@ -8,7 +8,7 @@ from qjax.graph.op import Role
 
 @lru_cache(maxsize=64)
 def mask_logic(graph: Graph) -> frozenset[str]:
-    """The activations whose values reach the outputs through masks alone, or are only read for their shape."""
+    """The activations whose values reach the outputs through masks alone, or only by their shape."""
     data = set(graph.outputs)
     for node in reversed(graph.live_nodes):
         if node.output in data:

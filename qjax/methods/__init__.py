@@ -7,6 +7,7 @@ from qjax.methods.gptq import GPTQ
 from qjax.methods.learned_widths import LearnedWidths
 from qjax.methods.method import Method
 from qjax.methods.mixed_precision import MixedPrecision
+from qjax.methods.smooth import Smooth
 from qjax.methods.tune import Tune
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "LearnedWidths",
     "Method",
     "MixedPrecision",
+    "Smooth",
     "Tune",
 ]

@@ -1,5 +1,6 @@
 """The contract of a method."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, InstanceOf
@@ -7,13 +8,14 @@ from pydantic import BeforeValidator, InstanceOf
 from qjax.graph.model import Model
 from qjax.graph.simulated import SimulatedModel
 from qjax.options import Options, choose
+from qjax.passes.place import Settings
 from qjax.ranges.task import Task
 
 METHODS: dict[str, type["Method"]] = {}
 
 
 class Method(Options):
-    """Overrides one or both stages. Giving it a `name` makes it available to recipes and configs."""
+    """Overrides any of the stages. Giving it a `name` makes it available to recipes and configs."""
 
     name: ClassVar[str]
 
@@ -21,6 +23,10 @@ class Method(Options):
         super().__init_subclass__(**kwargs)
         if "name" in vars(cls):
             METHODS[cls.name] = cls
+
+    def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
+        """Before quantizers are placed for the generic target: the same function, with nodes to fill in."""
+        return model
 
     def rewrite(self, task: Task) -> Model:
         """Before ranges are chosen: a float model that computes the same. Its graph may only gain biases."""

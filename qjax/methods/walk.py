@@ -13,6 +13,7 @@ from qjax.errors import QjaxError
 from qjax.graph.batches import Arrays
 from qjax.graph.graph import Node
 from qjax.graph.model import Model, constant_values
+from qjax.graph.padding import find_padding, without_padding
 from qjax.graph.reading import Tensors
 from qjax.graph.simulated import SimulatedModel
 from qjax.methods.pieces import Cut, layers, run_examples
@@ -54,6 +55,7 @@ class Walk:
         self.groups = _read_examples(task, samples)
         self.rows_per_example = self.graph.inputs[0].shape[0] or 1
         self._chunk = max(task.data.batch_size // self.rows_per_example, 1)
+        self._padding = [_padding_of(task.model, group) for group in self.groups]
         self._position = 0
         self._changed: set[str] = set()
 
@@ -106,14 +108,16 @@ class Walk:
         name = layer.inputs[0]
         total = sum(group.exact[name].size for group in self.groups)
         params = self.qparams.get(self.plan.owner(name))
-        for count, exact, quantized in self.groups:
+        for (count, exact, quantized), padding in zip(self.groups, self._padding, strict=True):
             shape = exact[name].shape[2:]
             for index, rows in enumerate(_chunks(count, max(_PART_VALUES // exact[name][0].size, 1))):
                 x = quantized[name][rows]
                 x = x if params is None else np.asarray(fake_quantize(params, x))
                 fresh = rows >= index * len(rows)
                 x = x[fresh].reshape(-1, *shape)
-                yield exact[name][rows[fresh]].reshape(x.shape), x, x.size / total
+                hidden = None if padding is None else np.concatenate(padding[rows[fresh]])
+                pair = exact[name][rows[fresh]].reshape(x.shape), x
+                yield *(without_padding(layer, side, hidden) for side in pair), x.size / total  # type: ignore[misc]
 
     def set(self, layer: Node, constant: str, value: Any) -> None:
         if not np.isfinite(value).all():
@@ -138,6 +142,12 @@ class Walk:
         return SimulatedModel(
             self.plan.replace(graph=model.graph), {"weights": model.params, "ranges": ranges}
         )
+
+
+def _padding_of(model: Model, group: Examples) -> np.ndarray | None:
+    """`[examples, rows of an example, length]`, if there is any."""
+    padding = find_padding(model, {name: np.concatenate(x) for name, x in group.exact.items()})
+    return None if padding is None else padding.reshape(group.size, -1, padding.shape[-1])
 
 
 def _chunks(count: int, size: int) -> Iterator[np.ndarray]:

@@ -95,7 +95,7 @@ class Gather(ForwardingOp):
 
 @dataclass(frozen=True)
 class Embedding(Gather):
-    """The rows of a stored `table [tokens, width]` for some ids. It is quantized as `Recipe.constants` says."""
+    """The rows of a stored `table [tokens, width]` for some ids, quantized as `Recipe.constants` says."""
 
     kind = "embedding"
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 from qjax.graph.model import Model
 from qjax.passes import litert, onnxruntime
+from qjax.passes.spell_out import spell_out_norms
 from qjax.targets.target import Target
 
 # By target name. These run after folding and fusion, and before quantizers are placed.
 LEGALIZE: dict[str, tuple[Callable[[Model], Model], ...]] = {
-    "litert": (litert.batch_norm_to_depthwise, litert.name_activations),
-    "onnxruntime": (litert.batch_norm_to_depthwise, onnxruntime.broadcast_second),
+    "litert": (spell_out_norms, litert.batch_norm_to_depthwise, litert.name_activations),
+    "onnxruntime": (spell_out_norms, litert.batch_norm_to_depthwise, onnxruntime.broadcast_second),
 }
 
 

@@ -2,6 +2,7 @@
 
 The state has a fixed size. A histogram's bins are the top 16 bits of a float32, so they need no range in
 advance, are under 1% wide at every magnitude, and give the same counts in any order of batches.
+What depends on a sequence's padding is left out.
 """
 
 import hashlib
@@ -16,8 +17,9 @@ from jax import Array, lax
 
 from qjax.errors import QjaxError
 from qjax.graph import sharding
-from qjax.graph.batches import Batch
+from qjax.graph.batches import Arrays, Batch
 from qjax.graph.model import Model
+from qjax.graph.padding import find_padding, with_real_places
 from qjax.graph.reading import Tensors, compute
 from qjax.progress import track
 from qjax.ranges.task import Task
@@ -65,6 +67,15 @@ class _State(NamedTuple):
 def collect(task: Task, *, histograms: bool) -> dict[str, Statistics]:
     """The statistics of `task.activations`. Recipes with the same float model reuse them."""
     observed = tuple((name, task.schemes[name].granularity == "channel") for name in task.activations)
+    return _cached(task, observed, histograms)
+
+
+def channel_extremes(task: Task, tensors: tuple[str, ...]) -> dict[str, Statistics]:
+    """The extremes of each channel of any activations, quantized or not."""
+    return _cached(task, tuple((name, True) for name in tensors), histograms=False)
+
+
+def _cached(task: Task, observed: Observed, histograms: bool) -> dict[str, Statistics]:
     if not observed:
         return {}
     digest = hashlib.sha1(usedforsecurity=False)
@@ -82,8 +93,13 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
     )
     state, pending, largest = start, 0, {}
     totals = {name: np.zeros(BINS) for name in start.counts}
+
+    def update(state: _State, arrays: Arrays) -> tuple[_State, Array]:
+        inputs = sharding.split(arrays)
+        return _update(model, state, inputs, sharding.split(find_padding(model, inputs)), observed)
+
     for index, batch in enumerate(track(task.data, "Calibrating", task.data.count)):
-        state, finite = _update(model, state, sharding.split(batch.inputs), observed)
+        state, finite = update(state, batch.inputs)
         if not (finite := np.asarray(finite)).all():
             name = observed[int(np.argmin(finite))][0]
             raise QjaxError(f"Tensor {name!r} became NaN or infinite on calibration batch {index}.")
@@ -94,9 +110,9 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
             largest[shapes] = max(spec.size for spec in _specs(task.model, batch, observed))
         pending += largest[shapes]
         if (rows := shapes[0][0]) > batch.size:
-            # Padding repeats the first row. Its share is measured, whatever axis a tensor has its batch on.
+            # A short batch is filled with its first row. That share is measured, wherever the batch axis is.
             copies = {name: np.repeat(array[:1], rows, axis=0) for name, array in batch.inputs.items()}
-            for name, counts in _update(model, start, sharding.split(copies), observed)[0].counts.items():
+            for name, counts in update(start, copies)[0].counts.items():
                 totals[name] -= np.asarray(counts, np.float64) * (rows - batch.size) / rows
         if pending > _FLUSH_AT:
             totals = {name: total + np.asarray(state.counts[name]) for name, total in totals.items()}
@@ -111,7 +127,7 @@ def _specs(model: Model, batch: Batch, observed: Observed) -> tuple[jax.ShapeDty
 
 
 def _start(model: Model, example: Batch, observed: Observed, histograms: bool) -> _State:
-    shapes = {name: () for name, _ in observed}
+    shapes: dict[str, tuple[int, ...]] = {name: () for name, _ in observed}
     if any(per_channel for _, per_channel in observed):
         specs = zip(observed, _specs(model, example, observed), strict=True)
         shapes |= {name: spec.shape[-1:] for (name, per_channel), spec in specs if per_channel}
@@ -123,10 +139,17 @@ def _start(model: Model, example: Batch, observed: Observed, histograms: bool) -
 
 
 @partial(jax.jit, static_argnames="observed")
-def _update(model: Model, state: _State, inputs: Tensors, observed: Observed) -> tuple[_State, Array]:
-    tensors = compute(model, inputs, tuple(name for name, _ in observed))
+def _update(
+    model: Model, state: _State, inputs: Tensors, padding: Array | None, observed: Observed
+) -> tuple[_State, Array]:
+    names = tuple(name for name, _ in observed)
+    if padding is None:
+        tensors = [(x, jnp.ones(x.shape, bool)) for x in compute(model, inputs, names)]
+    else:
+        tensors = with_real_places(model, inputs, padding, names)
     new, finite = _State({}, {}, {}), []
-    for (name, per_channel), x in zip(observed, tensors, strict=True):
+    for (name, per_channel), (x, real) in zip(observed, tensors, strict=True):
+        x = jnp.where(real, x, 0)  # which every range holds
         axes = tuple(range(x.ndim - per_channel))
         new.lo[name] = jnp.minimum(state.lo[name], x.min(axes))
         new.hi[name] = jnp.maximum(state.hi[name], x.max(axes))
@@ -136,7 +159,6 @@ def _update(model: Model, state: _State, inputs: Tensors, observed: Observed) ->
         )
         if name in state.counts:
             bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32).reshape(-1)
-            new.counts[name] = (
-                state.counts[name].at[bins].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
-            )
+            ones, slots = real.astype(jnp.int32).reshape(-1), state.counts[name].at[bins]
+            new.counts[name] = slots.add(ones, mode="promise_in_bounds", wrap_negative_indices=False)
     return sharding.keep_replicated((new, jnp.stack(finite)))

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
+from qjax.graph.padding import find_padding, without_padding
 from qjax.graph.reading import compute
 from qjax.passes.rows import as_matrices, input_rows
 from qjax.progress import track
@@ -40,9 +41,13 @@ def search_weight_ranges(task: Task) -> Ranges:
     if not layers or task.calibration is None:  # a recipe for weights alone needs no data
         return {}
     names = tuple(layer.inputs[0] for layer in layers)
-    inputs = compute(task.model, task.data.sample(_EXAMPLES).inputs, names)
+    sample = task.data.sample(_EXAMPLES).inputs
+    inputs, padding = compute(task.model, sample, names), find_padding(task.model, sample)
     pairs = track(zip(layers, inputs, strict=True), "Searching weight ranges", len(layers))
-    return {layer.inputs[1]: _search(task, layer, np.asarray(x)) for layer, x in pairs}
+    return {
+        layer.inputs[1]: _search(task, layer, without_padding(layer, np.asarray(x), padding))
+        for layer, x in pairs
+    }
 
 
 def _search(task: Task, layer: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -103,7 +103,7 @@ def _takes(scheme: Scheme | None, node: Node, graph: Graph) -> bool:
 
 
 def _read_by_products(tensor: str, graph: Graph, later: dict[str, Settings]) -> Scheme | None:
-    """The scheme in which all of a tensor's readers want it, through ops that only move it, if there is one."""
+    """The one scheme, if any, in which all of a tensor's readers want it, through ops that only move it."""
     wanted: set[Scheme | None] = set()
     waiting = [tensor]
     while waiting and None not in wanted:

@@ -1,4 +1,4 @@
-"""Writes the ops that work in any order of axes: arithmetic, functions of one tensor, concat and softmax."""
+"""Writes the ops that work in any order of axes: arithmetic, functions of one tensor, concat, softmax."""
 
 import math
 from collections.abc import Callable
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.formats.onnx.emitter import int64s
 from qjax.formats.onnx.exporter import Exporter
 from qjax.formats.onnx.write_layers import Writer
 from qjax.graph.execute import execute_integer
 from qjax.graph.graph import Node
+from qjax.ops.softmax import SENTINEL
 from qjax.passes.layout import Order
 
 _COMPARISONS = {"gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
@@ -175,10 +177,26 @@ def _softmax(file: Exporter, node: Node, op: Any) -> None:
     file.finish(node, y, order)
 
 
+def _layer_norm(file: Exporter, node: Node, op: Any) -> None:
+    x, gamma, beta = map(file.real, node.inputs)
+    if op.centred:
+        file.finish(node, file.op("LayerNormalization", x, gamma, beta, epsilon=op.epsilon))
+        return
+    power = file.op("ReduceMean", file.op("Mul", x, x), int64s([-1]))
+    normalized = file.op("Div", x, file.op("Sqrt", file.op("Add", power, np.float32(op.epsilon))))
+    file.finish(node, file.op("Add", file.op("Mul", normalized, gamma), beta))
+
+
+def _unmask(file: Exporter, node: Node, op: Any) -> None:
+    x = file.real(node.inputs[0])
+    file.finish(node, file.op("Where", file.op("Greater", x, np.float32(SENTINEL)), x, np.float32(0)))
+
+
 WRITERS: dict[str, Writer] = {
     **dict.fromkeys((*_FUNCTION_OF, "compare"), _arithmetic),
     **dict.fromkeys(("cast", "elementwise", "requantize"), _one_tensor),
     "concat": _concat,
-    "log_softmax": _softmax,
-    "softmax": _softmax,
+    **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),
+    **dict.fromkeys(("log_softmax", "softmax"), _softmax),
+    "unmask": _unmask,
 }

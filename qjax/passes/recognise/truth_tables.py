@@ -33,15 +33,28 @@ class Table(NamedTuple):
 
 
 def tabulate(m: Matcher, tensor: str, floats_are_flags: bool = False, depth: int = 0) -> Table | None:
-    """The tensor's table, if it has one. With `floats_are_flags`, the model's float inputs are sources too."""
+    """The tensor's table, if it has one. With `floats_are_flags`, float inputs are sources too."""
     node, spec = m.graph.producers.get(tensor), m.specs[tensor]
     if m.graph.is_constant(tensor):
         return _of_constant(m, m.value(tensor))
-    if is_float(spec) or (node and any(is_float(m.specs[name]) for name in node.inputs)):
+    if _passes_through_floats(m, tensor, _MAX_DEPTH - depth):
         found = _of_node(m, node, floats_are_flags, depth) if node and depth < _MAX_DEPTH else None
         if found or (is_float(spec) and (node or not floats_are_flags)):
             return found
     return Table((tensor,), _PROBES > 0 if spec.dtype == bool else _PROBES.astype(spec.dtype))
+
+
+def _passes_through_floats(m: Matcher, tensor: str, depth: int) -> bool:
+    """Whether a tensor is a float, or comes from one by way of booleans."""
+    level = {tensor}
+    for _ in range(depth + 1):
+        if any(is_float(m.specs[name]) for name in level):
+            return True
+        nodes = (
+            m.graph.producers.get(name) for name in level if name == tensor or m.specs[name].dtype == bool
+        )
+        level = {name for node in nodes if node for name in node.inputs}
+    return False
 
 
 def _of_constant(m: Matcher, value: np.ndarray) -> Table | None:

@@ -1,0 +1,115 @@
+"""SmoothQuant (Xiao et al. 2022, arXiv 2211.10438)."""
+
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from pydantic import Field
+
+from qjax.graph.graph import Graph, Node, unique_name
+from qjax.graph.model import Model
+from qjax.methods.method import Method
+from qjax.ops.batch_norm import BatchNorm
+from qjax.ops.layer_norm import LayerNorm
+from qjax.passes.place import Settings
+from qjax.passes.tidy import rebuild
+from qjax.ranges.statistics import channel_extremes
+from qjax.ranges.task import Task
+
+# A channel that is quiet on the calibration data may not be so on other data, so it counts as at least
+# this share of the median one.
+_FLOOR = 1 / 4
+
+
+class Smooth(Method):
+    """Moves the outliers of a dense layer's input into its weights: `x·W = (x / s)·(s W)`.
+
+    For each input channel, `s = max|x|^alpha / max|W|^(1 - alpha)`. The division is folded into the norm
+    that makes x, if only dense layers read that. Otherwise, given `product_inputs`, it becomes a node
+    "NAME:smooth" on the way into that scheme. Tied weights stay as they are.
+
+    Attributes:
+        alpha: 0 leaves all the difficulty with the activations, and 1 moves all of it to the weights.
+    """
+
+    name = "smooth"
+
+    alpha: float = Field(default=0.5, ge=0, le=1)
+
+    def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
+        graph, params = model.graph, dict(model.params)
+        taken, nodes = {*graph.tensors, *(node.name for node in graph.nodes)}, []
+        scaled: dict[str, str] = {}
+
+        def fresh(wanted: str) -> str:
+            taken.add(name := unique_name(wanted, taken))
+            return name
+
+        for node in graph.nodes:
+            if _is_smoothable(model, node) and settings[node.name].reads and settings[node.name].weights:
+                x, source = node.inputs[0], graph.producers.get(node.inputs[0])
+                if x not in scaled and not (source and _readers(model, source)):
+                    name = scaled[x] = fresh(f"{source.name if source else x}:smooth")
+                    start = {"gamma": 1, "beta": 0, "mean": 0, "variance": 1}
+                    vectors = {fresh(f"{name}.{part}"): value for part, value in start.items()}
+                    width = len(params[node.inputs[1]])
+                    params |= {
+                        key: jax.device_put(np.full(width, v, np.float32)) for key, v in vectors.items()
+                    }
+                    nodes.append(Node(name, BatchNorm(0.0), (x, *vectors), name))
+                node = node.replace(inputs=(scaled.get(x, x), *node.inputs[1:]))
+            nodes.append(node)
+        return rebuild(model, nodes, params)
+
+    def rewrite(self, task: Task) -> Model:
+        model = task.model
+        found = {node: layers for node in model.graph.live_nodes if (layers := _readers(model, node))}
+        found = {
+            node: layers
+            for node, layers in found.items()
+            if any(task.plan.scheme(layer.inputs[0]) or layer.name in task.plan.dynamic for layer in layers)
+        }
+        seen = channel_extremes(task, tuple(node.output for node in found))
+        params = {name: np.asarray(value) for name, value in model.params.items()}
+        changed = set()
+        for node, layers in found.items():
+            weights = [layer.inputs[1] for layer in layers]
+            activations = np.maximum(-seen[node.output].lo, seen[node.output].hi)
+            rows = np.max([np.abs(params[name]).max(axis=1) for name in weights], axis=0)
+            scale = _relative(activations) ** self.alpha / _relative(rows) ** (1 - self.alpha)
+            params |= {name: params[name] / scale for name in node.inputs[1:3]}
+            params |= {name: params[name] * scale[:, None] for name in weights}
+            changed |= {*node.inputs[1:3], *weights}
+        origins = tuple(origin for origin in model.graph.origins if origin.tensor not in changed)
+        return Model(model.graph.replace(origins=origins), jax.device_put(params))
+
+
+def _relative(reach: np.ndarray) -> np.ndarray:
+    typical = np.median(reach[reach > 0]) if reach.any() else 1
+    return np.maximum(reach / typical, _FLOOR).astype(np.float32)
+
+
+def _is_own(model: Model, weight: str) -> bool:
+    return weight in model.params and model.graph.uses(weight) == 1
+
+
+def _is_smoothable(model: Model, node: Node) -> bool:
+    is_layer = node.op.kind == "dense" and not model.graph.is_constant(node.inputs[0])
+    return is_layer and _is_own(model, node.inputs[1])
+
+
+def _readers(model: Model, node: Node) -> list[Node]:
+    """The layers that read a norm, if a scale can move from its gamma and beta into all of them."""
+    if not isinstance(node.op, LayerNorm | BatchNorm) or node.clip not in (None, (0, np.inf)):
+        return []
+    readers = _behind_quantizers(model.graph, node.output)
+    own = all(_is_own(model, name) for name in node.inputs[1:3])
+    return readers if own and all(reader and _is_smoothable(model, reader) for reader in readers) else []  # type: ignore[return-value]
+
+
+def _behind_quantizers(graph: Graph, tensor: str) -> list[Node | None]:
+    """The nodes that read a tensor's values. None stands for the model's output."""
+    found: list[Node | None] = [None] if tensor in graph.outputs else []
+    for node in (node for node in graph.consumers(tensor) if tensor in node.inputs):
+        found += _behind_quantizers(graph, node.output) if node.op.kind == "requantize" else [node]
+    return found
