@@ -8,7 +8,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples name files that the reader brings.
-SELF_CONTAINED = ["README.md", "docs/concepts.md", "docs/recipes.md", "docs/extending.md"]
+SELF_CONTAINED = [
+    "README.md",
+    *(f"docs/{n}.md" for n in ("concepts", "recipes", "transformers", "extending")),
+]
 
 
 @pytest.mark.parametrize("page", SELF_CONTAINED)
@@ -21,5 +24,5 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"`[^`\n]*`", "", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -94,6 +94,21 @@ def test_a_non_finite_value_in_calibration_is_named_with_its_batch(ranges):
         both(model, [f32([[0, 1]]), f32([[0, 1]]), f32([[0, 1000]])], ranges=ranges)
 
 
+def masked_shares(scores, mask):
+    """With the additive mask as a constant, and as an input."""
+    constant = qjax.trace(lambda _, x: jax.nn.softmax(x + mask), None, scores)
+    given = qjax.trace(lambda _, x, mask: jax.nn.softmax(x + mask), None, scores, mask)
+    data = {"x": scores, "mask": mask}
+    return [both(constant, scores)[1](scores)[0], both(given, data)[1](data)[0]]
+
+
+@pytest.mark.parametrize("sentinel", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+def test_a_mask_s_sentinel_sets_no_range(sentinel):
+    shares = masked_shares(f32([[1, 2, 3]]), f32([[0, 0, sentinel]]))
+    np.testing.assert_allclose(shares, [[0.27, 0.73, 0]] * 2, atol=0.01)
+    np.testing.assert_allclose(masked_shares(f32([[0, 20]]), f32([[0, sentinel]])), [[1, 0]] * 2, atol=1e-6)
+
+
 def test_calibration_streams_with_a_state_of_constant_size(monkeypatch):
     example = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, n, 8"), np.float32)
     model, sizes, update = (

@@ -128,7 +128,7 @@ def test_calls_are_checked():
         ({"input_ranges": {"image": (0, 1)}}, "Unknown input"),
         ({"input_ranges": {"x": (1, 0)}}, "minimum first"),
         ({"overrides": {"midle": {"weights": "int4"}}}, "Did you mean 'middle'"),
-        ({"activations": "int8/group4"}, "only weights have groups"),
+        ({"weights": "int8/token"}, "only weights have groups"),
     ],
 )
 def test_mistakes_in_a_recipe_are_found_before_any_data_is_needed(fields, message):

@@ -163,11 +163,23 @@ class Comparison:
                 row |= self._evaluation.measure(sim, integer, f"Evaluating {name}")
                 row |= {"bytes": integer.nbytes, "bops": bit_operations(sim)}
                 row["float_ops"] = list(integer.float_ops)
+                _warn_of_formats(integer)
                 result = Result(row, sim, integer)
             except Exception as error:  # whatever stops one recipe must not lose the others
                 row["error"], result = describe(error), Result(row, error=error)
         row["seconds"] = round(time.perf_counter() - started, 2)
         return result
+
+
+def _warn_of_formats(integer: IntegerModel) -> None:
+    schemes = (*integer.plan.schemes.values(), *integer.plan.dynamic.values())
+    if names := sorted({scheme.name for scheme in schemes if not scheme.uniform}):
+        warnings.warn(
+            f"There is no integer reading of {', '.join(names)}: the integer column is the stored codes, "
+            "multiplied in float.",
+            QjaxWarning,
+            stacklevel=2,
+        )
 
 
 def describe(error: Exception) -> str:

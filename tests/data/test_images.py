@@ -142,5 +142,5 @@ def test_imagenet_sample(shared_data):
     assert (len(dataset), batch["label"][0]) == (1300, int(last.parent.name))
     with Image.open(last) as image:
         np.testing.assert_equal(
-            batch["x"][0], np.asarray(image.convert("RGB"))[2:226, 2:226].transpose(2, 0, 1)
+            batch["x"][0], np.asarray(image.convert("RGB"))[1:225, 1:225].transpose(2, 0, 1)
         )

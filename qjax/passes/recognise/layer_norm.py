@@ -36,7 +36,7 @@ def layer_norm(m: Matcher, node: Node) -> str | None:
         return None
     for (centred, exponent), spread in (live, live[::-1]):
         difference = m.made_by(centred, Subtract)
-        for x in (centred, *(difference.inputs[:1] if difference else ())) if exponent == 1 else ():
+        for x in (*(difference.inputs[:1] if difference else ()), centred) if exponent == 1 else ():
             if m.shape(x) == shape and (op := _confirmed(m, x, centred, spread)):
                 return m.add(op, x, vector_product(m, gammas, shape[-1]), as_vector(m, beta, shape[-1]))
     return None

@@ -12,6 +12,7 @@ from qjax.graph.op import Op
 from qjax.ops.arithmetic import Add, Divide, Multiply, Subtract
 from qjax.ops.movement import Reshape
 from qjax.ops.pooling import AveragePool, Mean, ReduceMax, ReduceMin, Sum
+from qjax.ops.requantize import Where
 from qjax.ops.softmax import LogSoftmax, Softmax
 from qjax.passes.recognise.matching import Matcher
 
@@ -130,13 +131,24 @@ def less_logsumexp(m: Matcher, node: Node) -> str | None:
 def _sum_of_exponentials(m: Matcher, tensor: str) -> tuple[str, int] | None:
     """`x` and the axis, if the tensor is `sum(exp(x), axis, keepdims=True)`."""
     total = m.made_by(tensor, Sum)
-    x = m.argument_of(total.inputs[0], "exp") if total and len(total.op.axes) == 1 else None
+    x = m.argument_of(_unfiltered(m, total.inputs[0]), "exp") if total and len(total.op.axes) == 1 else None
     if x is None:
         return None
     rank = len(m.shape(x))
     axis = total.op.axes[0] % rank
     # Without keepdims, a sum over the first axis still broadcasts back in the right place.
     return (x, -1 if axis == rank - 1 else axis) if total.op.keepdims or axis == 0 else None
+
+
+def _unfiltered(m: Matcher, tensor: str) -> str:
+    """`jax.nn.softmax(where=...)` sums only some powers, though the others are those of minus infinity."""
+    choice = m.made_by(tensor, Where)
+    shift = m.made_by(m.argument_of(choice.inputs[1], "exp") or "", Subtract) if choice else None
+    inner = m.made_by(shift.inputs[0], Where) if shift else None
+    if inner and inner.inputs[0] == choice.inputs[0]:
+        fills = m.scalar(choice.inputs[2]), m.scalar(inner.inputs[2])
+        return choice.inputs[1] if fills == (0, -math.inf) else tensor
+    return tensor
 
 
 def _unshifted(m: Matcher, tensor: str, axis: int) -> str:

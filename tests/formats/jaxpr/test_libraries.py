@@ -230,5 +230,5 @@ def test_nnx_state_and_embedding():
         return nnx.merge(graph, state)(ids)
 
     model = qjax.trace(fn, state, ids[:1])
-    assert (kinds(model), list(model.params)) == (["gather"], ["layers/0/embedding"])
+    assert (kinds(model), list(model.params)) == (["embedding"], ["layers/0/embedding"])
     assert_same(model, fn, state, ids)

@@ -114,11 +114,11 @@ CASES = {
         IMAGE,
         "reshape broadcast reshape gather",
     ),
-    "take": (lambda p, i: jnp.take(p["table"], i, axis=0), np.int32([[1, -1], [8, 0], [3, 3]]), "gather"),
+    "take": (lambda p, i: jnp.take(p["table"], i, axis=0), np.int32([[1, -1], [8, 0], [3, 3]]), "embedding"),
     "vmapped row": (
         lambda p, i: jax.vmap(lambda j: jnp.asarray(p["table"])[j])(i),
         np.int32([1, -1, 4]),
-        "gather",
+        "embedding",
     ),
     "argmax": (lambda p, x: x.argmax(-1), ROWS, "argmax"),
     "constant branch": (lambda p, x: lax.cond(p["v"][0] > 99, jnp.sin, jnp.tanh, x), ROWS, "elementwise"),

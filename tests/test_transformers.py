@@ -1,0 +1,110 @@
+import jax
+import numpy as np
+import pytest
+
+import qjax
+from qjax import Recipe
+from qjax.graph.padding import find_padding
+from qjax.ranges.statistics import collect
+from tests.jaxprs import float_primitives
+from tests.transformers import norm, sentences, text_model
+
+
+def sqnr(quantized, model, data):
+    return qjax.evaluate(quantized, data, "sqnr", reference=model)
+
+
+def test_the_integer_preset_holds_no_float_and_takes_any_length(tmp_path):
+    model, data = text_model(), sentences()
+    sim = qjax.quantize(model, Recipe.preset("transformer-integer"), [data, sentences(length=5)])
+    integer = qjax.lower(sim)
+    assert integer.float_ops == ()
+    assert not float_primitives(integer.run_codes, data)
+    assert not {"input_ids", "attention_mask"} & set(integer.qparams)
+    products = [node for node in sim.graph.live_nodes if node.op.kind in ("dense", "matmul")]
+    assert {sim.plan.scheme(node.inputs[0]).bits for node in products} == {8}
+    longer = sentences(length=11, seed=1)
+    qjax.save(integer, tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(qjax.load(tmp_path / "model.safetensors")(longer), sim(longer))
+    assert sqnr(integer, model, longer) > 22
+
+
+def test_the_w8a8_preset_runs_only_the_products_on_codes():
+    model, data = text_model(), sentences()
+    sim = qjax.quantize(model, Recipe.preset("transformer-w8a8"), data)
+    integer = qjax.lower(sim)
+    kinds = {node.name: node.op.kind for node in integer.graph.live_nodes}
+    in_float = {kinds[name] for name in integer.float_ops}
+    assert {"layer_norm", "softmax"} <= in_float and not {"dense", "matmul"} & in_float
+    np.testing.assert_array_equal(integer(data), sim(data))
+    assert sqnr(integer, model, data) > 22
+
+
+def test_padding_shapes_neither_extremes_nor_histograms():
+    """The reference is each sentence on its own, with no padding at all."""
+    data = sentences(count=6, length=4, padded_to=9)
+    rows = [
+        {name: x[row : row + 1, :length] for name, x in data.items()}
+        for row, length in enumerate(data["attention_mask"].sum(axis=1))
+    ]
+    found = []
+
+    def spy(task):
+        found.append(collect(task, histograms=True))
+        return qjax.ranges.MinMax()(task)
+
+    for batches in (data, rows):
+        qjax.quantize(text_model(), Recipe(ranges=spy), batches)
+    padded, alone = found
+    assert len(alone) > 12
+    for name, expected in alone.items():
+        bounds = [(min(seen.lo, 0), max(seen.hi, 0)) for seen in (padded[name], expected)]
+        np.testing.assert_allclose(*bounds, rtol=1e-4, err_msg=name)
+        assert padded[name].bins()[2].sum() == expected.bins()[2].sum(), name
+
+
+def test_padding_that_a_model_does_not_hide_counts():
+    def pooled(p, x, keep):
+        shares = jax.nn.softmax(jax.numpy.where(keep[:, None], x @ x.swapaxes(1, 2), -1e9))
+        return (shares @ x + x).mean(axis=1)
+
+    x, keep = np.ones((2, 4, 3), np.float32), np.arange(4) < np.array([[4], [2]])
+    x[~keep] = 41
+    model, data = qjax.trace(pooled, None, x, keep), {"x": x, "keep": keep}
+    np.testing.assert_array_equal(find_padding(model, data), ~keep)
+    qparams = qjax.quantize(model, Recipe(ranges="minmax"), data).qparams
+    np.testing.assert_allclose([qparams["x"].range[1], qparams["output"].range[1]], [1, 22], rtol=1e-5)
+
+
+@pytest.mark.parametrize("methods", [[], ["gptq"]], ids=["search", "gptq"])
+def test_padding_does_not_shape_the_weights(methods):
+    data = sentences()
+    other = data | {"input_ids": np.where(data["attention_mask"], data["input_ids"], 7)}
+    recipe = Recipe(weights="int3", activations=None, methods=methods)
+    first, second = (qjax.lower(qjax.quantize(text_model(), recipe, d)).weights for d in (data, other))
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+
+
+@pytest.mark.parametrize("scheme", ["uint8", "uint8/token"])
+def test_smoothing_keeps_the_function_and_tames_an_outlier_channel(scheme):
+    model, data = text_model(outlier=60.0), sentences(count=64)
+    plain = Recipe(activations=None, product_inputs=scheme, ranges="minmax")
+    rough, smooth = (qjax.quantize(model, r, data) for r in (plain, plain.replace(methods=["smooth"])))
+    rewritten = qjax.Model(smooth.graph, smooth.params["weights"])
+    np.testing.assert_allclose(rewritten(data), model(data), atol=2e-4)
+    assert sqnr(qjax.lower(smooth), model, data) > sqnr(rough, model, data) + 6
+    # The first norm feeds dense layers alone, and takes the scale itself. A residual sum reads the second.
+    added = [node for node in smooth.graph.live_nodes if node.name.endswith(":smooth")]
+    norms = [node.output for node in smooth.graph.live_nodes if node.op.kind == "layer_norm"]
+    assert [name in {node.inputs[0] for node in added} for name in norms] == [False, True]
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("onnxruntime", "onnx"), ("litert", "tflite")])
+def test_a_norm_is_exact_in_each_runtime(tmp_path, target, suffix):
+    x = np.random.default_rng(0).normal(size=(64, 3, 8)).astype(np.float32)
+    model = qjax.trace(norm, {"gamma": np.linspace(1, 2, 8, dtype="f"), "beta": np.ones(8, "f")}, x)
+    integer = qjax.lower(qjax.quantize(model, Recipe(target=target), x))
+    qjax.save(integer, tmp_path / f"model.{suffix}")
+    assert integer.float_ops == () and sqnr(integer, model, x) > 22
+    assert qjax.verify(tmp_path / f"model.{suffix}", x, integer).mismatches == 0
