@@ -11,7 +11,7 @@ demo: $(VENV)/.base
 	$(BIN)/qjax run digits --out runs/digits
 
 test: $(VENV)/.test
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 notebooks: $(VENV)/.test
 	$(BIN)/python experiments/run_notebooks.py

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -14,6 +15,21 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("qjax")
+
+
+# What these check could be broken by the compiler's optimizations, such as fusing a multiply with an add.
+OPTIMIZED = ("test_exactness", "test_hazards", "test_dynamic", "kernels", "schemes", "targets")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_quickly(request):
+    """Most tests spend their time compiling tiny programs. QJAX_OPTIMIZE_ALL=1 runs all as users do."""
+    sensitive = request.path.stem in OPTIMIZED or request.path.parent.name in OPTIMIZED
+    quickly = not sensitive and not os.environ.get("QJAX_OPTIMIZE_ALL")
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quickly))  # for child processes
+        yield
 
 
 def skip_outside_ci(reason):

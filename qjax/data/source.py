@@ -67,7 +67,7 @@ class Source(BaseModel):
     arrays: dict[str, str] | None = None
     classes: str | tuple[str, ...] | None = None
     folder: str | None = None
-    tokenizer: str | None = Field(None, min_length=1)
+    tokenizer: str | None = Field(default=None, min_length=1)
     length: PositiveInt | None = None
     columns: dict[Literal["text", "pair", "label"], str] | None = None
 

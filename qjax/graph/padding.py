@@ -4,6 +4,9 @@ A position is padding if an attention mask hides it from every query. No op says
 their positions, so the model is run a second time with other vectors at those: what changes came from them.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +20,7 @@ from qjax.graph.op import Role
 from qjax.graph.reading import Tensors, compute, over_batch
 
 
-def find_padding(model: Model, inputs: Tensors) -> np.ndarray | None:
+def find_padding(model: Model, inputs: Mapping[str, Any]) -> np.ndarray | None:
     """Booleans `[batch, length]` that are true at padding, or None if the batch has none."""
     if not _masked_nodes(model.graph):
         return None

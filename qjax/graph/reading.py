@@ -87,7 +87,8 @@ def bind(
 ) -> Tensors:
     """Matches a call's arguments to the graph's inputs, checking their shapes and casting them."""
     if len(args) == 1 and isinstance(args[0], Mapping):
-        args, kwargs = (), {**args[0], **kwargs}
+        kwargs = {**args[0], **kwargs}
+        args = ()
     names = graph.input_names
     for name in kwargs:
         if name not in names:

@@ -40,7 +40,9 @@ def _softplus(x: Array) -> Array:
 
 def _lookup(x: Array, start: float, step: float, *values: float) -> Array:
     """The nearest of the `values`, which lie at `start + i * step`: a function that a file tabulates."""
-    return jnp.take(np.float32(values), jnp.round((x - start) / step).astype(jnp.int32), mode="clip")
+    return jnp.take(
+        np.array(values, np.float32), jnp.round((x - start) / step).astype(jnp.int32), mode="clip"
+    )
 
 
 # Tables evaluate these in float64, which rules out functions with derivative rules of their own (jax.nn).

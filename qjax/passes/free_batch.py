@@ -8,6 +8,7 @@ the op if it has the batch size baked in. Where no rule applies, the graph stays
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from qjax.graph.graph import Graph, Node
 from qjax.graph.model import Model, Specs, infer_specs
@@ -92,7 +93,7 @@ def _carry(graph: Graph, node: Node, axes: Mapping[str, int], specs: Specs) -> t
         case Transpose():
             return op, op.permutation.index(axis)
         case Slice():
-            bounds = list(op.bounds)
+            bounds: list[Any] = list(op.bounds)
             if axis < len(bounds):
                 _require(not any(isinstance(bound, Size) for bound in bounds[axis]))
                 _require(range(shape[axis])[slice(*bounds[axis])] == range(shape[axis]))

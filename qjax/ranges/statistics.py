@@ -100,7 +100,7 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
 
     for index, batch in enumerate(track(task.data, "Calibrating", task.data.count)):
         state, finite = update(state, batch.inputs)
-        if not (finite := np.asarray(finite)).all():
+        if not np.asarray(finite).all():
             name = observed[int(np.argmin(finite))][0]
             raise QjaxError(f"Tensor {name!r} became NaN or infinite on calibration batch {index}.")
         if not histograms:
@@ -135,7 +135,8 @@ def _start(model: Model, example: Batch, observed: Observed, histograms: bool) -
         {name: np.full(shape, bound, np.float32) for name, shape in shapes.items()}
         for bound in (np.inf, -np.inf)
     )
-    return jax.device_put(_State(lo, hi, {name: np.zeros(BINS, np.int32) for name in shapes if histograms}))
+    counts = {name: np.zeros(BINS, np.int32) for name in shapes if histograms}
+    return _State(*jax.device_put((lo, hi, counts)))
 
 
 @partial(jax.jit, static_argnames="observed")

@@ -54,7 +54,7 @@ def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
         )
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
         raise QjaxError(f"A range must be finite in float32, but got ({lo}, {hi}).")
-    if (low > high).any():
+    if np.greater(low, high).any():
         raise QjaxError(f"A range's minimum must not exceed its maximum, but got ({lo}, {hi}).")
     scale, zero_point = _fit(np, scheme, low.astype(np.float64), high.astype(np.float64))
     return jax.device_put((scale, zero_point))

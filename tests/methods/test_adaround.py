@@ -4,7 +4,7 @@ from qjax.methods.adaround import _uniform
 from qjax.methods.pieces import blocks
 from tests.methods.models import chain, convnet, error, quantized
 
-WEIGHTS_ONLY = {"weights": "int3", "activations": None}
+WEIGHTS_ONLY = {"weights": "int3", "activations": None, "ranges": "minmax"}
 
 
 def test_a_residual_block_stays_together():

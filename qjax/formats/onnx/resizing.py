@@ -1,5 +1,6 @@
 """Converters for Resize and Upsample."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from qjax.formats.onnx.context import Context, converts, floats
@@ -57,7 +58,7 @@ def _resize(
     refuse_if(mode not in MODES, f"the mode {mode!r}")
     refuse_if(coordinates not in COORDINATES, f"the coordinate mode {coordinates!r}")
     refuse_if(x.rank < 3, "resizing a matrix")
-    before = [1.0] * x.rank if factors else g.sizes(x)
+    before: Sequence[Any] = [1.0] * x.rank if factors else g.sizes(x)
     given = dict(zip(axes, factors or lengths, strict=True))
     after = [given.get(axis, size) for axis, size in enumerate(before)]
     if coordinates == "align_corners" and factors:

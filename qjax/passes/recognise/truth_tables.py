@@ -15,7 +15,7 @@ from qjax.passes.axes import POINTWISE
 from qjax.passes.recognise.matching import Matcher
 
 # The values at which each source is tried. A boolean is false at the first two.
-_PROBES = np.float32([-1, 0, 1, 2, 1000])
+_PROBES = np.array([-1, 0, 1, 2, 1000], np.float32)
 _MAX_SOURCES = 5
 _MAX_DEPTH = 24
 _MOVING = (Broadcast, Identity, Reshape, Slice, Transpose)
@@ -83,7 +83,8 @@ def _of_node(m: Matcher, node: Node, floats_are_flags: bool, depth: int) -> Tabl
     grids = dict(zip(sources, np.indices((len(_PROBES),) * len(sources)), strict=True))
     operands = (table.values[tuple(grids[source] for source in table.sources)] for table in tables)
     with np.errstate(all="ignore"):
-        return Table(sources, np.asarray(node.op.apply(*map(np.asarray, operands))))
+        values = node.apply(dict(zip(node.inputs, map(np.asarray, operands), strict=True)))
+    return Table(sources, np.asarray(values))
 
 
 def _aligned(m: Matcher, tensors: Sequence[str], shape: tuple[int, ...]) -> tuple[str, ...]:
