@@ -62,8 +62,8 @@ class Checkpoint:
 
     def setting(self, key: str, default: Setting) -> Setting:
         """A value of the config, which must have the type of its default. Numbers must be positive."""
-        value: Any = self.config.get(key, default)
-        if type(value) is not type(default) or (type(value) in (int, float) and not value > 0):
+        value = self.config.get(key, default)
+        if type(value) is not type(default) or (type(value) in (int, float) and not float(value) > 0):
             raise QjaxError(
                 f"{key} in the config of {self.name} must be like {default!r}, not {value!r:.60}."
             )

@@ -195,7 +195,7 @@ def reduction(
     refuse_if(0 in x.shape and all(isinstance(size, int) for size in g.sizes(x)), "an empty tensor")
     if name == "Prod":
         refuse_if(x.data is None, "a product of data")
-        return Value.known(np.multiply.reduce(np.asarray(x.data), over, keepdims=keep))
+        return Value.known(np.prod(np.asarray(x.data), over, keepdims=keep))  # type: ignore[call-overload]
     if name in ("Max", "Min", "Sum"):
         return g.add({"Max": ReduceMax, "Min": ReduceMin, "Sum": Sum}[name](over, keep), x)
     if name == "Mean":
