@@ -1,6 +1,7 @@
 """SmoothQuant (Xiao et al. 2022, arXiv 2211.10438)."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import jax
 import numpy as np
@@ -8,17 +9,22 @@ from pydantic import Field
 
 from qjax.graph.graph import Graph, Node, unique_name
 from qjax.graph.model import Model
+from qjax.graph.padding import find_padding, without_padding
+from qjax.graph.reading import compute
 from qjax.methods.method import Method
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.layer_norm import LayerNorm
 from qjax.passes.place import Settings
 from qjax.passes.tidy import rebuild
-from qjax.ranges.statistics import channel_extremes
+from qjax.ranges.statistics import Statistics, channel_extremes
 from qjax.ranges.task import Task
+from qjax.schemes import Scheme
 
 # A channel that is quiet on the calibration data may not be so on other data, so it counts as at least
 # this share of the median one.
 _FLOOR = 1 / 4
+# Beyond these, channels fit their calibration so tightly that other data clips.
+_ALPHAS = np.linspace(0, 0.8, 9)
 
 
 class Smooth(Method):
@@ -29,12 +35,13 @@ class Smooth(Method):
     "NAME:smooth" on the way into that scheme. Tied weights stay as they are.
 
     Attributes:
-        alpha: 0 leaves all the difficulty with the activations, and 1 moves all of it to the weights.
+        alpha: 0 leaves all the difficulty with the activations, and 1 moves all of it to the weights. By
+            default, each tensor gets the one that leaves the least rounding noise in the layers' outputs.
     """
 
     name = "smooth"
 
-    alpha: float = Field(default=0.5, ge=0, le=1)
+    alpha: float | None = Field(default=None, ge=0, le=1)
 
     def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
         graph, params = model.graph, dict(model.params)
@@ -71,17 +78,58 @@ class Smooth(Method):
         }
         seen = channel_extremes(task, tuple(node.output for node in found))
         params = {name: np.asarray(value) for name, value in model.params.items()}
-        changed = set()
+        changed, samples = set(), _sample(task, found) if found and self.alpha is None else {}
         for node, layers in found.items():
             weights = [layer.inputs[1] for layer in layers]
             activations = np.maximum(-seen[node.output].lo, seen[node.output].hi)
             rows = np.max([np.abs(params[name]).max(axis=1) for name in weights], axis=0)
-            scale = _relative(activations) ** self.alpha / _relative(rows) ** (1 - self.alpha)
+            alphas = _ALPHAS.tolist() if self.alpha is None else [self.alpha]
+            scale, *others = (_relative(activations) ** a / _relative(rows) ** (1 - a) for a in alphas)
+            if others:
+                noise = partial(_noise, task, layers, seen[node.output], samples[node.output])
+                scale = min(scale, *others, key=noise)
             params |= {name: params[name] / scale for name in node.inputs[1:3]}
             params |= {name: params[name] * scale[:, None] for name in weights}
             changed |= {*node.inputs[1:3], *weights}
         origins = tuple(origin for origin in model.graph.origins if origin.tensor not in changed)
         return Model(model.graph.replace(origins=origins), jax.device_put(params))
+
+
+def _sample(task: Task, found: Mapping[Node, list[Node]]) -> dict[str, np.ndarray]:
+    """What each node gives on one batch, as rows `[positions, channels]`."""
+    inputs = task.data.sample(task.data.batch_size).inputs
+    values = compute(task.model, inputs, tuple(node.output for node in found))
+    padding = find_padding(task.model, inputs)
+    return {
+        node.output: without_padding(layers[0], np.asarray(x), padding).reshape(-1, x.shape[-1])
+        for (node, layers), x in zip(found.items(), values, strict=True)
+    }
+
+
+def _noise(task: Task, layers: list[Node], seen: Statistics, x: np.ndarray, scale: np.ndarray) -> float:
+    """The layers' output noise, up to a factor: `step(x)² · |W|² + |x|² · step(W)²`."""
+    x, total = x / scale, 0.0
+    power = np.square(x, dtype=np.float64).sum(axis=1).mean()
+    for layer in layers:
+        weight = np.asarray(task.model.params[layer.inputs[1]]) * scale[:, None]
+        if tokens := task.plan.dynamic.get(layer.name):
+            steps = _squared_steps(tokens, x.T)
+        else:
+            extremes = np.concatenate([seen.lo / scale, seen.hi / scale])
+            steps = _squared_steps(task.plan.scheme(layer.inputs[0]), extremes[:, None])
+        total += steps * float(np.vdot(weight, weight))
+        total += power * _squared_steps(task.plan.scheme(layer.inputs[1]), weight) * weight.shape[1]
+    return total
+
+
+def _squared_steps(scheme: Scheme | None, columns: np.ndarray) -> float:
+    """The mean squared step of an even grid over each column, or over all if the scheme has one scale."""
+    if scheme is None:
+        return 0.0
+    axis = None if scheme.granularity == "tensor" else 0
+    below, above = -columns.min(axis, initial=0), columns.max(axis, initial=0)
+    span = 2 * np.maximum(below, above) if scheme.symmetric else below + above
+    return float(np.square(span / 2**scheme.bits, dtype=np.float64).mean())
 
 
 def _relative(reach: np.ndarray) -> np.ndarray:
