@@ -4,10 +4,12 @@ import pytest
 
 import qjax
 from qjax import Recipe
-from qjax.graph.padding import find_padding
+from qjax.graph.padding import find_padding, find_paddings
 from qjax.ranges.statistics import collect
 from tests.jaxprs import float_primitives
-from tests.transformers import norm, sentences, text_model
+from tests.transformers import PAD, VOCABULARY, norm, sentences, text_model
+
+ANY_SIZE = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length"), np.int32)
 
 
 def sqnr(quantized, model, data):
@@ -108,3 +110,43 @@ def test_a_norm_is_exact_in_each_runtime(tmp_path, target, suffix):
     qjax.save(integer, tmp_path / f"model.{suffix}")
     assert integer.float_ops == () and sqnr(integer, model, x) > 22
     assert qjax.verify(tmp_path / f"model.{suffix}", x, integer).mismatches == 0
+
+
+def translate(p, source, target):
+    def attend(x, y, ids):
+        return x + jax.nn.softmax(jax.numpy.where(ids[:, None] != PAD, x @ y.swapaxes(1, 2), -1e9)) @ y
+
+    x, y = p[source], p[target]
+    x, y = attend(x, x, source), attend(y, y, target)
+    y = attend(y, x, source)
+    return attend(y, y, target)
+
+
+@pytest.mark.parametrize("length", [8, 5])
+def test_an_encoder_and_a_decoder_each_have_their_own_padding(length):
+    table = np.random.default_rng(0).uniform(-0.3, 0.3, (VOCABULARY, 4)).astype(np.float32)
+    table[PAD] = 40
+    data = {"source": sentences()["input_ids"], "target": sentences(length=length, seed=1)["input_ids"]}
+    model = qjax.trace(translate, table, *data.values())
+    sim = qjax.quantize(model, Recipe(ranges="minmax"), data)
+    products = [node.output for node in sim.graph.live_nodes if node.op.kind == "matmul"]
+    assert max(sim.qparams[name].range[1] for name in products) < 10
+    np.testing.assert_allclose(
+        sim.qparams["output"].range[1], model(data)[data["target"] != PAD].max(), rtol=0.01
+    )
+
+
+def test_a_square_of_positions_is_not_taken_for_a_batch_of_sequences():
+    """With as many rows as positions, a causal mask and a relative bias have the shape of the padding."""
+
+    def attend(p, input_ids, attention_mask):
+        x, places = p["tokens"][input_ids], jax.numpy.arange(input_ids.shape[1])
+        scores = x @ x.swapaxes(1, 2) + p["bias"][places[:, None] - places][..., 0]
+        x = jax.nn.softmax(scores, where=attention_mask[:, None] > 0) @ x
+        return jax.nn.softmax(x @ x.swapaxes(1, 2), where=places[:, None] >= places)
+
+    params = {"tokens": np.ones((VOCABULARY, 4), np.float32), "bias": np.ones((16, 1), np.float32)}
+    model, data = qjax.trace(attend, params, ANY_SIZE, ANY_SIZE), sentences(count=8, length=8)
+    ((entries, padding),) = find_paddings(model, data).items()
+    assert len(entries) == 1
+    np.testing.assert_array_equal(padding, data["attention_mask"] == 0)

@@ -19,7 +19,7 @@ from qjax.errors import QjaxError
 from qjax.graph import sharding
 from qjax.graph.batches import Arrays, Batch
 from qjax.graph.model import Model
-from qjax.graph.padding import find_padding, with_real_places
+from qjax.graph.padding import Paddings, find_paddings, with_real_places
 from qjax.graph.reading import Tensors, compute
 from qjax.progress import track
 from qjax.ranges.task import Task
@@ -96,7 +96,7 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
 
     def update(state: _State, arrays: Arrays) -> tuple[_State, Array]:
         inputs = sharding.split(arrays)
-        return _update(model, state, inputs, sharding.split(find_padding(model, inputs)), observed)
+        return _update(model, state, inputs, sharding.split(find_paddings(model, inputs)), observed)
 
     for index, batch in enumerate(track(task.data, "Calibrating", task.data.count)):
         state, finite = update(state, batch.inputs)
@@ -141,13 +141,13 @@ def _start(model: Model, example: Batch, observed: Observed, histograms: bool) -
 
 @partial(jax.jit, static_argnames="observed")
 def _update(
-    model: Model, state: _State, inputs: Tensors, padding: Array | None, observed: Observed
+    model: Model, state: _State, inputs: Tensors, paddings: Paddings | None, observed: Observed
 ) -> tuple[_State, Array]:
     names = tuple(name for name, _ in observed)
-    if padding is None:
+    if paddings is None:
         tensors = [(x, jnp.ones(x.shape, bool)) for x in compute(model, inputs, names)]
     else:
-        tensors = with_real_places(model, inputs, padding, names)
+        tensors = with_real_places(model, inputs, paddings, names)
     new, finite = _State({}, {}, {}), []
     for (name, per_channel), (x, real) in zip(observed, tensors, strict=True):
         x = jnp.where(real, x, 0)  # which every range holds
