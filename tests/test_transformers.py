@@ -150,3 +150,22 @@ def test_a_square_of_positions_is_not_taken_for_a_batch_of_sequences():
     ((entries, padding),) = find_paddings(model, data).items()
     assert len(entries) == 1
     np.testing.assert_array_equal(padding, data["attention_mask"] == 0)
+
+
+def test_positions_and_masked_pooling_lower_with_no_float_and_save(tmp_path):
+    def embed(table, input_ids, attention_mask):
+        x = table[input_ids] + jax.numpy.sin(jax.numpy.arange(input_ids.shape[1]) / 3)[:, None]
+        count = jax.numpy.maximum(attention_mask.sum(axis=1, keepdims=True), 1e-9)
+        return (x * attention_mask[..., None]).sum(axis=1) / count
+
+    table, data = np.random.default_rng(0).normal(size=(VOCABULARY, 4)).astype(np.float32), sentences()
+    data["attention_mask"][0] = 0
+    model = qjax.trace(embed, table, ANY_SIZE, ANY_SIZE)
+    sim = qjax.quantize(model, Recipe(activations="int16", ranges="minmax"), data)
+    qjax.save(qjax.lower(sim), tmp_path / "model.safetensors")
+    integer = qjax.load(tmp_path / "model.safetensors")
+    assert integer.float_ops == () and not float_primitives(integer.run_codes, data)
+    np.testing.assert_array_equal(integer(data), sim(data))
+    np.testing.assert_allclose(integer(data), embed(table, **data), atol=2e-3)
+    gradients = jax.jit(jax.grad(lambda params: sim.apply(params, data).sum()))(sim.params)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))

@@ -49,6 +49,10 @@ class Op(IntegerForm):
         """The float form. Each op narrows this signature to its own inputs."""
         raise NotImplementedError
 
+    def surrogate(self, *inputs: Array) -> Array:
+        """The float form whose gradients stand for the integer form's. Its inputs have been rounded."""
+        return self.apply(*inputs)
+
     def static_range(self, *inputs: Range) -> Range | None:
         """The output's range without data, given the inputs'. None means that there is no rule."""
         return None

@@ -153,7 +153,7 @@ class _Simulation:
             self.emit(node.output, execute_float(node, self.values))
             return
         op = node.sized_op(self.values)
-        real = op.apply(*(self.values[name] for name in node.inputs))
+        real = op.surrogate(*(self.values[name] for name in node.inputs))
         with jax.enable_x64(True):
             result, accumulator = execute_integer(
                 self.plan, node, self.constants[node.name], self.zero_points, self.stored

@@ -121,13 +121,37 @@ class PRelu(Op):
 
 
 @dataclass(frozen=True)
-class Divide(FloatOp):
-    """`a / b`."""
+class Divide(Op):
+    """`a / b`. In integers: `round(M * (a - za) / ((b - zb) * 2^shift))`, for the `generic` target alone.
+
+    A divisor of zero saturates the result, and 0 / 0 is 0.
+    """
 
     kind = "divide"
 
     def apply(self, a: Array, b: Array) -> Array:
         return a / b
+
+    def surrogate(self, *inputs: Array) -> Array:
+        """A divisor that the model keeps above zero by an epsilon can still round to zero."""
+        a, b = inputs
+        return jnp.where(b == 0, jnp.sign(a) * 1e20, a / jnp.where(b == 0, 1, b))
+
+    def supports(self, site: Site) -> bool:
+        return site.target.name == "generic" and site.output is not None
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        a, b = (operand.params.scale for operand in operands)
+        multiplier, shift = fixed_point.to_fixed_point(scale_ratio([a], b.astype(jnp.float64) * output.scale))
+        return {"multiplier": multiplier, "shift": shift}
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        a, b = (codes.steps.astype(jnp.int64) for codes in inputs)
+        # The extra bit lets the remainder break a tie at the smallest shift too.
+        scaled = jnp.where(b < 0, -a, a) * constants["multiplier"] * 2
+        quotient = fixed_point.round_to_odd(*jnp.divmod(scaled, jnp.maximum(jnp.abs(b), 1)))
+        steps = fixed_point.shift_right(quotient, constants["shift"] + 1, site.rounding)
+        return jnp.where(b == 0, jnp.sign(a) << 30, steps) + constants["zero_point"]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Ops whose result is a boolean or an index, and casts."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ from jax import Array, lax
 
 from qjax.graph.op import FloatOp, Op
 from qjax.ops.elementwise import FUNCTIONS
-from qjax.targets.target import Codes, Constants, Site
+from qjax.schemes import QuantParams
+from qjax.targets.target import Codes, Constants, Operand, Site
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,24 @@ class ArgMax(Op):
 
 @dataclass(frozen=True)
 class Cast(FloatOp):
+    """In float, but for one case: to the `generic` target, whole numbers are codes with a scale of 1."""
+
     kind = "cast"
 
     dtype: str
 
     def apply(self, x: Array) -> Array:
         return x.astype(self.dtype)
+
+    def supports(self, site: Site) -> bool:
+        to_codes = self.dtype == "float32" and site.inputs[0] is None and site.output is not None
+        return to_codes and site.target.name == "generic"
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        return site.rescaler.prepare([jnp.float32(1)], output.scale)
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return site.rescaler.apply(inputs[0].steps, constants, site.rounding) + constants["zero_point"]
 
 
 @dataclass(frozen=True)

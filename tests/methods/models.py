@@ -6,7 +6,7 @@ import numpy as np
 
 import qjax
 from qjax.graph.builder import Builder
-from qjax.ops.arithmetic import Add, Divide
+from qjax.ops.arithmetic import Add, Divide, Power
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
 from qjax.ops.movement import Reshape, Transpose
@@ -55,7 +55,7 @@ def awkward():
     builder, rng = Builder(), np.random.default_rng(2)
     a, b = builder.input("a", (2, 3, 16)), builder.input("b", (2, 3, 16))
     tied = builder.constant("tied", rng.normal(0, 0.25, (16, 16)))
-    x = builder.add(Transpose((1, 0, 2)), builder.add(Divide(), a, b))
+    x = builder.add(Transpose((1, 0, 2)), builder.add(Divide(), a, builder.add(Power(), b, b)))
     x = builder.add(Dense(), x, tied, name="encode", clip=RELU)
     x = builder.add(Dense(), x, builder.add(Transpose((1, 0)), tied), name="decode")
     data = {"a": correlated(rng, 3 * 126, 16).reshape(-1, 3, 16), "b": rng.uniform(1, 1.2, (126, 3, 16))}

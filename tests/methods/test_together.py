@@ -20,7 +20,7 @@ def test_methods_compose_on_an_awkward_graph_and_end_in_an_exact_integer_model()
     sim, data = quantized(awkward(), **fields, methods=methods), awkward()[1]
     integer = qjax.lower(sim)
     np.testing.assert_array_equal(integer(data), sim(data))
-    assert integer.float_ops == ("divide",)
+    assert integer.float_ops == ("power",)
     assert error(awkward(), integer) < error(awkward(), quantized(awkward(), **fields)) / 2
 
 

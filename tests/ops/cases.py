@@ -45,7 +45,7 @@ CASES = [
     (arithmetic.Maximum(), IMAGE, IMAGE),
     (arithmetic.Minimum(), IMAGE, weight(4)),
     (arithmetic.PRelu(), IMAGE, weight(4)),
-    (arithmetic.Divide(), IMAGE, positive(4)),
+    (arithmetic.Divide(), IMAGE, positive(4) * np.float32([1, -1, 1, -1])),
     (arithmetic.Power(), positive(4), IMAGE),
     (Elementwise.of("gelu"), IMAGE),
     (pooling.MaxPool((3, 3), (2, 2), ceil_mode=True), IMAGE),

@@ -139,7 +139,7 @@ def test_every_layer_kind_runs_and_lowers(scheme):
     integer = qjax.lower(
         qjax.quantize(model, Recipe.preset("armnn", activations=scheme, input_ranges=bounds))
     )
-    in_float = {"Comparison", "Division", "LogSoftmax", "Normalization", "InstanceNormalization"}
+    in_float = {"Comparison", "LogSoftmax", "Normalization", "InstanceNormalization"}
     assert {name.split("/")[0] for name in integer.float_ops} == in_float
     for name, result, real in zip(outputs, integer(inputs), model(inputs), strict=True):
         assert (result.shape, result.dtype) == (real.shape, real.dtype)

@@ -9,7 +9,9 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.formats.jaxpr.dimensions import Shape
-from qjax.formats.jaxpr.writer import Bounds, Writer, output_shape, rule
+from qjax.formats.jaxpr.writer import Bounds, Writer, is_floating, output_shape, rule
+from qjax.ops.discrete import Cast
+from qjax.ops.indexing import Arange
 from qjax.ops.movement import Pad
 from qjax.ops.requantize import Concat
 
@@ -120,9 +122,11 @@ def _pad(w: Writer, equation: Any, x: str, fill: str) -> str | None:
 
 
 @rule("iota")
-def _iota(w: Writer, equation: Any) -> str | None:
+def _iota(w: Writer, equation: Any) -> str:
     axis, shape = equation.params["dimension"], output_shape(equation)
-    if jax.export.is_symbolic_dim(shape[axis]):
-        return None
-    steps = np.arange(shape[axis]).astype(equation.params["dtype"])
-    return w.constant(steps.reshape(-1, *[1] * (len(shape) - axis - 1)))
+    column = (shape[axis], *[1] * (len(shape) - axis - 1))
+    if not jax.export.is_symbolic_dim(shape[axis]):
+        return w.constant(np.arange(shape[axis]).astype(equation.params["dtype"]).reshape(column))
+    steps = w.reshape(w.add(Arange(0, w.sizes(shape[axis])), shape=column[:1]), column)
+    dtype = "float32" if is_floating(equation.outvars[0]) else np.dtype(equation.params["dtype"]).name
+    return steps if dtype in ("int32", "int64") else w.add_broadcasting(Cast(dtype), steps)
