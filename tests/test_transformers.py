@@ -5,6 +5,7 @@ import pytest
 import qjax
 from qjax import Recipe
 from qjax.graph.padding import find_padding, find_paddings
+from qjax.pipeline import prepare
 from qjax.ranges.statistics import collect
 from tests.jaxprs import float_primitives
 from tests.transformers import PAD, VOCABULARY, norm, sentences, text_model
@@ -169,3 +170,20 @@ def test_positions_and_masked_pooling_lower_with_no_float_and_save(tmp_path):
     np.testing.assert_allclose(integer(data), embed(table, **data), atol=2e-3)
     gradients = jax.jit(jax.grad(lambda params: sim.apply(params, data).sum()))(sim.params)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+
+
+LAST_TOKEN = {
+    "take_along_axis": lambda x, last: jax.numpy.take_along_axis(x, last[:, None, None], axis=1),
+    "vmap": jax.vmap(lambda x, last: x[last]),
+}
+
+
+@pytest.mark.parametrize("name", LAST_TOKEN)
+def test_the_last_real_token_is_picked_from_codes(name):
+    def pick(table, input_ids, attention_mask):
+        return LAST_TOKEN[name](table[input_ids], attention_mask.sum(axis=1) - 1)
+
+    table, data = np.random.default_rng(0).normal(size=(VOCABULARY, 4)).astype(np.float32), sentences()
+    model = qjax.trace(pick, table, ANY_SIZE, ANY_SIZE)
+    np.testing.assert_array_equal(model(data), pick(table, **data))
+    assert prepare(model, Recipe()).plan.float_ops == {}

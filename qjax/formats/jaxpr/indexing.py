@@ -1,5 +1,6 @@
 """Rules for indexing. With a symbolic batch, even `x[:, ::2]` is traced as a gather."""
 
+import math
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from qjax.formats.jaxpr.movement import take_one
 from qjax.formats.jaxpr.writer import Bounds, Writer, output_shape, rule
 from qjax.ops.arithmetic import Add
 from qjax.ops.discrete import Compare
+from qjax.ops.indexing import GatherElements
 from qjax.ops.movement import Gather
 from qjax.ops.requantize import Concat, Where
 
@@ -38,7 +40,7 @@ def _clamped(start: Dim, length: Dim, size: Dim) -> Bounds:
 def _gather(w: Writer, equation: Any, x: str, indices: str) -> str | None:
     numbers, lengths = equation.params["dimension_numbers"], equation.params["slice_sizes"]
     if numbers.operand_batching_dims:
-        return None
+        return _gather_by_row(w, equation, x, indices)
     shape = w.shapes[x]
     # For each axis that is not taken whole, the entry of the index vectors that says where to start.
     moving = {axis: k for k, axis in enumerate(numbers.start_index_map) if lengths[axis] != shape[axis]}
@@ -53,6 +55,23 @@ def _gather(w: Writer, equation: Any, x: str, indices: str) -> str | None:
     y = w.add(Gather(axis), x, indices, shape=(*fixed[:axis], *grid, *fixed[axis + 1 :]))
     places = {other: other + (len(grid) - 1) * (other > axis) for other in range(len(shape)) if other != axis}
     return _arrange(w, equation, y, places, {j: axis + j for j in range(len(grid))})
+
+
+def _gather_by_row(w: Writer, equation: Any, x: str, indices: str) -> str | None:
+    """Each row has indices of its own for the next axis, as when a text's last real token is picked."""
+    numbers, lengths = equation.params["dimension_numbers"], equation.params["slice_sizes"]
+    axis, shape, result = len(numbers.operand_batching_dims), w.shapes[x], output_shape(equation)
+    leading, grid = tuple(range(axis)), w.shapes[indices][:-1]
+    if (
+        (numbers.operand_batching_dims, numbers.start_indices_batching_dims) != (leading, leading)
+        or numbers.start_index_map[:1] != (axis,)
+        or tuple(lengths[axis:]) != (1, *shape[axis + 1 :])
+        or numbers.offset_dims != tuple(range(len(grid), len(result)))
+    ):
+        return None
+    rows, rest = (*shape[:axis], math.prod(grid[axis:])), shape[axis + 1 :]
+    indices = w.expand(w.reshape(_component(w, indices, 0), (*rows, *[1] * len(rest))), (*rows, *rest))
+    return w.reshape(w.add(GatherElements(axis), x, indices, shape=(*rows, *rest)), result)
 
 
 def _gather_on_grid(
