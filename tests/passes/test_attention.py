@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import qjax
+from qjax.pipeline import prepare
 from tests.jaxprs import float_primitives
 from tests.transformers import norm
 
@@ -103,3 +104,14 @@ def test_flax_attention_lowers_with_no_float(name):
     assert not float_primitives(integer.run_codes, integer.qparams["x"].quantize(X), KEEP)
     np.testing.assert_array_equal(integer(X, KEEP), sim(X, KEEP))
     np.testing.assert_allclose(integer(X, KEEP)[KEEP], block(params, X, KEEP)[KEEP], atol=0.35)
+
+
+def test_the_inverted_mask_of_torch_exports_leaves_no_float():
+    def attend(_, s, keep):
+        inverted = 1.0 - keep[:, None]
+        return jax.nn.softmax(s + jnp.where(inverted.astype(bool), jnp.finfo(jnp.float32).min, inverted))
+
+    inputs = X[..., :5], KEEP.astype(np.int32)
+    model = qjax.trace(attend, None, *inputs)
+    assert prepare(model, qjax.Recipe()).plan.float_ops == {} and "cast" not in kinds(model)
+    np.testing.assert_allclose(model(*inputs), attend(None, *inputs), atol=1e-6)

@@ -146,6 +146,11 @@ def power(g: Context, x: Value, exponent: Value) -> Value:
     return g.add(Power(), floats(x), exponent if exponent.real else g.add(Cast("float32"), exponent))
 
 
+@converts("IsNaN")
+def is_nan(g: Context, x: Value) -> Value:
+    return g.add(Compare("ne"), x, x)
+
+
 @converts("Where")
 def where(g: Context, condition: Value, a: Value, b: Value) -> Value:
     return g.add(Where(), condition, a, b)

@@ -120,10 +120,12 @@ def where_true(m: Matcher, table: Table, test: Callable[[np.ndarray], np.ndarray
     flags = []
     for axis, source in enumerate(table.sources):
         negative, zero, one, *larger = np.moveaxis(passes, axis, 0)
-        if not all(np.array_equal(one, other) for other in larger):
-            return None
         if m.specs[source].dtype == bool:
             flags.append(source)
+        elif not all(np.array_equal(one, other) for other in larger):
+            if not all(np.array_equal(zero, other) for other in (negative, *larger)):
+                return None
+            flags.append(m.add(Compare("eq"), source, m.constant(1, m.specs[source].dtype)))
         elif np.array_equal(negative, one):
             flags.append(m.add(Cast("bool"), source))
         elif np.array_equal(negative, zero):
