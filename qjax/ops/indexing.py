@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
+from qjax.errors import QjaxError
 from qjax.graph.op import FloatOp, ForwardingOp, Op
 from qjax.graph.size import Size
 from qjax.targets.target import Codes, Constants, Site
@@ -12,15 +13,24 @@ from qjax.targets.target import Codes, Constants, Site
 
 @dataclass(frozen=True)
 class Arange(FloatOp):
-    """The int32 values of `range(start, stop, step)`, for bounds that follow the inputs' shapes."""
+    """The int32 values of `range(start, stop, step)`, for bounds that follow the inputs' shapes.
+
+    If these are the positions of a text, `tokens` is its length, and more tokens than positions are refused.
+    """
 
     kind = "arange"
 
     start: int | Size
     stop: int | Size
     step: int = 1
+    tokens: int | Size = 0
 
     def apply(self) -> Array:
+        if self.tokens and self.tokens > self.stop:  # type: ignore[operator]
+            raise QjaxError(
+                f"The input has {self.tokens} tokens, more than the model's window of {self.stop}. "
+                "Truncate it, or cut it into windows."
+            )
         return jnp.asarray(range(self.start, self.stop, self.step), jnp.int32)  # type: ignore[arg-type]
 
 

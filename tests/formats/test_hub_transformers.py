@@ -155,7 +155,7 @@ def test_gpt2_matches_numpy_with_padding_on_either_side(prefix, tied, tmp_path):
     np.testing.assert_allclose(logits[mask == 1], np.vstack([full, short, short]), atol=2e-5)
     assert ("lm_head.weight" in model.params) != tied
     assert {"h.1.attn.c_attn.query", "h.0.mlp.c_fc", "lm_head"} <= {node.name for node in model.graph.nodes}
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises(qjax.QjaxError, match="7 tokens, more than the model's window of 6"):
         model(*np.ones((2, 1, WINDOW + 1), int))
 
 

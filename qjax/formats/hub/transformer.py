@@ -150,10 +150,10 @@ class TextTransformer(Transformer):
         """Declares the inputs. Gives the index of each column, and the keys to attend to as booleans."""
         for name in (IDS, MASK):
             self.input(name, (None, None), "int32", example=(2, min(window, 16)))
-        # Past the window the shapes no longer match, so that a position is never clamped in silence.
-        columns = self.add(Arange(0, Size("min", (Size.of(IDS, 1), window))), name="columns")
-        kept = self.add(Compare("ne"), MASK, self.constant("mask.zero", np.int32(0)), name="mask.tokens")
         batch, length = self.rows(IDS)
+        # An exported file has no check of `tokens`. Past the window its shapes no longer match instead.
+        columns = self.add(Arange(0, Size("min", (length, window)), tokens=length), name="columns")
+        kept = self.add(Compare("ne"), MASK, self.constant("mask.zero", np.int32(0)), name="mask.tokens")
         return columns, self.add(Reshape((batch, 1, 1, length)), kept, name="mask.keys")
 
     def embed(self, name: str, table: np.ndarray, ids: str) -> str:
