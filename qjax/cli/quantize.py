@@ -9,8 +9,6 @@ import typer
 from qjax.cli.shared import Device, start_jax, stdout
 from qjax.errors import QjaxError, unknown
 
-# The runtime that reads each format, whose arithmetic the model should then have.
-
 
 def quantize(
     model: Annotated[str, typer.Argument(help="A float model: .onnx, .tflite, .safetensors or hf:NAME.")],
@@ -26,7 +24,10 @@ def quantize(
     ] = None,
     calibration: Annotated[
         str | None,
-        typer.Option(help="A .npz or .npy file, a folder of images, an Arm NN list or a named data set."),
+        typer.Option(help="A .npz or .npy file, a folder of images, text, an Arm NN list or a data set."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="For text: hf:NAME or a folder. A hub model brings its own.")
     ] = None,
     input_range: Annotated[
         list[str] | None,
@@ -64,7 +65,7 @@ def quantize(
         raise QjaxError(f"{model} is quantized already. Name the float model that it was made from.")
     recipe = recipe.replace(input_ranges=_by_input(bounds, source.inputs))
     shapes = {spec.name: spec.shape for spec in source.graph.inputs}
-    data = None if calibration is None else qjax.data.load(calibration, inputs=shapes)
+    data = None if calibration is None else _open_data(calibration, tokenizer, model, shapes)
     integer = qjax.lower(qjax.quantize(source, recipe, data))
     _check_output(out, force)
     qjax.save(integer, out, **options)
@@ -72,6 +73,21 @@ def quantize(
     if integer.float_ops:
         count = f"{len(integer.float_ops)} of {len(integer.graph.live_nodes)}"
         stdout.print(f"{count} nodes compute in float. `qjax inspect` says why.", soft_wrap=True)
+
+
+def _open_data(path: str, tokenizer: str | None, model: str, shapes: dict[str, Any]) -> Any:
+    """A hub model says how its text and its image files are read. Arrays are taken as they are."""
+    from qjax.data.source import described
+    from qjax.formats.files import is_hub_model
+    from qjax.formats.hub import preprocessing
+    from qjax.formats.hub.transformer import IDS
+
+    options: dict[str, Any] = {"path": path, "tokenizer": tokenizer}
+    if is_hub_model(model) and IDS in shapes:
+        return described(options).open(shapes, text_model=model)
+    if is_hub_model(model) and Path(path).expanduser().is_dir():
+        options["preprocess"] = preprocessing(model)
+    return described(options).open(shapes)
 
 
 def _check_output(out: Path, force: bool) -> None:

@@ -31,10 +31,14 @@ def load(source: str | os.PathLike[str]) -> Any:
 
     "hf:owner/name" is a model on the Hugging Face hub, and a folder is a copy of one.
     """
-    path = Path(source).expanduser()
-    if os.fspath(source).startswith("hf:") or path.is_dir():
+    if is_hub_model(source):
         return importlib.import_module("qjax.formats.hub").read(source)
+    path = Path(source).expanduser()
     return _handler(_READERS, path)(checked_file(path, "model"))
+
+
+def is_hub_model(source: str | os.PathLike[str]) -> bool:
+    return os.fspath(source).startswith("hf:") or Path(source).expanduser().is_dir()
 
 
 def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:

@@ -9,7 +9,7 @@ from qjax import zoo
 from qjax.data import Dataset, Preprocess
 from qjax.data.dataset import Inputs
 from qjax.errors import QjaxError
-from qjax.formats.files import load, save
+from qjax.formats.files import is_hub_model, load, save
 from qjax.formats.hub import preprocessing
 from qjax.formats.hub.transformer import IDS
 from qjax.graph import sharding
@@ -64,7 +64,7 @@ def trained(choice: Zoo, subject: Subject, data_hash: str, store: Store | None) 
 
 def _open_data(config: Config, inputs: Inputs) -> dict[str, Dataset]:
     data = {}
-    hub_model = config.model if isinstance(config.model, str) and config.model.startswith("hf:") else None
+    hub_model = config.model if isinstance(config.model, str) and is_hub_model(config.model) else None
     for use, source in config.data:
         if source is None:
             continue
