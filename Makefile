@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install --no-compile
 INSTALL := $(INSTALLER) --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint notebooks
+.PHONY: demo test lint notebooks benchmark gpu
 
 demo: $(VENV)/.base
 	$(BIN)/qjax run digits --out runs/digits
@@ -15,6 +15,13 @@ test: $(VENV)/.test
 
 notebooks: $(VENV)/.test
 	$(BIN)/python experiments/run_notebooks.py
+
+benchmark: $(VENV)/.bench
+	$(BIN)/python experiments/benchmark.py $(ARGS)
+
+gpu: $(VENV)/.test $(VENV)/.bench $(VENV)/.cuda
+	$(BIN)/python experiments/benchmark.py gpu --json runs/benchmark-gpu.json
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
