@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install --no-compile
 INSTALL := $(INSTALLER) --quiet --constraint constraints.txt --editable
 
+# Packages are installed uncompiled, so without bytecode every child process of a test would compile JAX anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint notebooks benchmark gpu
 
 demo: $(VENV)/.base

@@ -17,8 +17,10 @@ def test_a_residual_block_stays_together():
 def test_learned_rounding_beats_nearest_and_moves_no_weight_past_a_neighbour():
     model, _ = chain()
     nearest = quantized(chain(), **WEIGHTS_ONLY)
-    learned = quantized(chain(), **WEIGHTS_ONLY, methods=[{"adaround": {"steps": 200, "scale_rate": 0}}])
-    assert error(chain(), learned) < error(chain(), nearest) / 2
+    # With fewer steps, so small a model's result hangs on the last bit of its gradients.
+    options = {"steps": 1000, "batch_size": 64, "scale_rate": 0}
+    learned = quantized(chain(), **WEIGHTS_ONLY, methods=[{"adaround": options}])
+    assert error(chain(), learned) < error(chain(), nearest) / 3
     for name, params in nearest.qparams.items():
         np.testing.assert_array_equal(learned.qparams[name].scale, params.scale)
         assert (np.abs(learned.params["weights"][name] - model.params[name]) <= params.scale * 1.001).all()
