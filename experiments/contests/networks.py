@@ -21,7 +21,7 @@ DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def images(model: qjax.Model, count: int) -> np.ndarray:
-    return np.random.default_rng(0).uniform(0, 2, (count, *model.graph.inputs[0].shape[1:])).astype("f")
+    return np.random.default_rng(0).uniform(0, 2, (count, *model.graph.inputs[0].example[1:])).astype("f")
 
 
 def lowered(model: qjax.Model, data: Any, **fields: Any) -> qjax.IntegerModel:
