@@ -1,7 +1,6 @@
 """SmoothQuant (Xiao et al. 2022, arXiv 2211.10438)."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import jax
 import numpy as np
@@ -36,7 +35,8 @@ class Smooth(Method):
 
     Attributes:
         alpha: 0 leaves all the difficulty with the activations, and 1 moves all of it to the weights. By
-            default, each tensor gets the one that leaves the least rounding noise in the layers' outputs.
+            default, each tensor gets the one that leaves the least noise in the layers' outputs, from
+            rounding and from clipping examples that had no part in the scale.
     """
 
     name = "smooth"
@@ -81,13 +81,11 @@ class Smooth(Method):
         changed, samples = set(), _sample(task, found) if found and self.alpha is None else {}
         for node, layers in found.items():
             weights = [layer.inputs[1] for layer in layers]
-            activations = np.maximum(-seen[node.output].lo, seen[node.output].hi)
             rows = np.max([np.abs(params[name]).max(axis=1) for name in weights], axis=0)
-            alphas = _ALPHAS.tolist() if self.alpha is None else [self.alpha]
-            scale, *others = (_relative(activations) ** a / _relative(rows) ** (1 - a) for a in alphas)
-            if others:
-                noise = partial(_noise, task, layers, seen[node.output], samples[node.output])
-                scale = min(scale, *others, key=noise)
+            own, alpha = seen[node.output], self.alpha
+            if alpha is None:
+                alpha = _best_alpha(task, layers, own, samples[node.output], rows)
+            scale = _scale(own.lo, own.hi, rows, alpha)
             params |= {name: params[name] / scale for name in node.inputs[1:3]}
             params |= {name: params[name] * scale[:, None] for name in weights}
             changed |= {*node.inputs[1:3], *weights}
@@ -106,8 +104,40 @@ def _sample(task: Task, found: Mapping[Node, list[Node]]) -> dict[str, np.ndarra
     }
 
 
-def _noise(task: Task, layers: list[Node], seen: Statistics, x: np.ndarray, scale: np.ndarray) -> float:
-    """The layers' output noise, up to a factor: `step(x)² · |W|² + |x|² · step(W)²`."""
+def _scale(lo: np.ndarray, hi: np.ndarray, rows: np.ndarray, alpha: float) -> np.ndarray:
+    return _relative(np.maximum(-lo, hi)) ** alpha / _relative(rows) ** (1 - alpha)
+
+
+def _best_alpha(task: Task, layers: list[Node], seen: Statistics, x: np.ndarray, rows: np.ndarray) -> float:
+    alphas = _ALPHAS.tolist()
+    noise = np.array([_rounding(task, layers, seen, x, _scale(seen.lo, seen.hi, rows, a)) for a in alphas])
+    static = [layer.inputs[1] for layer in layers if task.plan.scheme(layer.inputs[0])]
+    if static and len(x) > 1:
+        gains = np.sum(
+            [np.square(np.asarray(task.model.params[name])).sum(axis=1) for name in static], axis=0
+        )
+        first, second = np.array_split(x, 2)
+        noise += (_clipping(first, second, rows, gains) + _clipping(second, first, rows, gains)) / 2
+    return alphas[np.argmin(noise)]
+
+
+def _clipping(fitted: np.ndarray, unseen: np.ndarray, rows: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """For each alpha, the output noise from clipping `unseen` to a scale and range found on `fitted`.
+
+    A channel that fires rarely, as one for a single class does, looks quiet and would be amplified.
+    """
+    lo, hi, noise = fitted.min(axis=0, initial=0), fitted.max(axis=0, initial=0), []
+    positions, channels = np.nonzero((unseen < lo) | (unseen > hi))
+    beyond = unseen[positions, channels]
+    for alpha in _ALPHAS.tolist():
+        scale = _scale(lo, hi, rows, alpha)
+        kept = np.clip(beyond, (lo / scale).min() * scale[channels], (hi / scale).max() * scale[channels])
+        noise.append(np.square(beyond - kept, dtype=np.float64) @ gains[channels] / len(unseen))
+    return np.array(noise)
+
+
+def _rounding(task: Task, layers: list[Node], seen: Statistics, x: np.ndarray, scale: np.ndarray) -> float:
+    """The layers' output noise from rounding: `(step(x)² · |W|² + |x|² · step(W)²) / 12`."""
     x, total = x / scale, 0.0
     power = np.square(x, dtype=np.float64).sum(axis=1).mean()
     for layer in layers:
@@ -119,7 +149,7 @@ def _noise(task: Task, layers: list[Node], seen: Statistics, x: np.ndarray, scal
             steps = _squared_steps(task.plan.scheme(layer.inputs[0]), extremes[:, None])
         total += steps * float(np.vdot(weight, weight))
         total += power * _squared_steps(task.plan.scheme(layer.inputs[1]), weight) * weight.shape[1]
-    return total
+    return total / 12
 
 
 def _squared_steps(scheme: Scheme | None, columns: np.ndarray) -> float:
