@@ -80,7 +80,7 @@ class Train(Learning):
 
     Attributes:
         learning_rate: that of weights, as a fraction of each tensor's root mean square. The default is 0.01
-            at 4 bits or fewer, and less for wider schemes, which have less to repair.
+            at 2 bits, and less for wider schemes, which have less to repair.
         dampening: the final weight of a penalty that stops weights from oscillating between two codes.
         keep_codes: weights move with their scale, so that learning it does not undo a method's rounding.
     """

@@ -96,7 +96,7 @@ def _optimizer(sim: SimulatedModel, settings: Learning) -> optax.GradientTransfo
     weight_rate = settings.learning_rate if isinstance(settings, Train) else 0.0
     if weight_rate is None:
         bits = min((scheme.bits for scheme in sim.plan.schemes.values()), default=8)
-        weight_rate = 1e-2 * 2 ** (-0.75 * np.clip(bits - 4, 0, 4))
+        weight_rate = 1e-2 * 2 ** (-0.75 * np.clip(bits - 2, 0, 4))
     rates = {"weights": weight_rate, "scales": settings.scale_rate, "zero_points": settings.zero_point_rate}
     make = OPTIMIZERS[settings.optimizer] if isinstance(settings.optimizer, str) else settings.optimizer
     parts = {
