@@ -58,6 +58,7 @@ def conv_int8(
     `padding` holds (before, after) for each spatial axis, and is filled with the int8 scalar `pad_value`.
     """
     _check_channels(x, w, groups)
+    x = lax.optimization_barrier(x)  # Fused with the padding, the rescale that made x runs far slower.
     return _conv_int8(pad_spatial(x, padding, pad_value), w, tuple(strides), tuple(dilation))
 
 
