@@ -7,12 +7,12 @@ import argparse
 import tempfile
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
-from onnxruntime import quantization
+from contests import peers
+from contests.networks import RESNET18, float_onnx
 from timing import median_with_spread, time_in_turn
 
 import qjax
@@ -20,12 +20,11 @@ from qjax.formats.hub import preprocessing
 from qjax.formats.onnx.runtime import exactness_options
 from qjax.graph.batches import Batches
 
-MODEL = "hf:timm/resnet18.a1_in1k"
 CALIBRATION_IMAGES = 256
 
 
 def images(folder: str, **options: int | None) -> qjax.data.Dataset:
-    return qjax.data.load(folder, preprocess=preprocessing(MODEL) | {"crop_pct": None}, **options)
+    return qjax.data.load(folder, preprocess=preprocessing(RESNET18) | {"crop_pct": None}, **options)
 
 
 def check(sim: qjax.SimulatedModel, integer: qjax.IntegerModel, file: Path, data: qjax.data.Dataset) -> None:
@@ -52,22 +51,6 @@ def session_options(threads: int) -> onnxruntime.SessionOptions:
     return options
 
 
-def quantized_by_runtime(model: qjax.Model, sample: np.ndarray, folder: Path) -> Path:
-    """The same network, with batch norm folded, through `quantize_static` with uint8 activations."""
-    floats, file = folder / "float.onnx", folder / "theirs.onnx"
-    recipe = qjax.Recipe(weights=None, activations=None, ranges="static", target="onnxruntime")
-    qjax.save(qjax.lower(qjax.quantize(model, recipe)), floats)
-    batches = iter([{model.inputs[0]: sample}])
-    quantization.quantize_static(
-        floats,
-        file,
-        SimpleNamespace(get_next=lambda: next(batches, None)),
-        per_channel=True,
-        activation_type=quantization.QuantType.QUInt8,
-    )
-    return file
-
-
 def compare_speed(files: dict[str, Path], name: str, sample: np.ndarray) -> None:
     sessions = {
         key: onnxruntime.InferenceSession(file, session_options(threads=2)) for key, file in files.items()
@@ -89,7 +72,7 @@ def main() -> None:
     parser.add_argument("--time", action="store_true", help="time the file beside that of quantize_static")
     arguments = parser.parse_args()
 
-    model = qjax.load(MODEL)
+    model = qjax.load(RESNET18)
     calibration = images(arguments.calibration, limit=min(arguments.limit or 2**31, CALIBRATION_IMAGES))
     sim = qjax.quantize(model, qjax.Recipe(target="onnxruntime"), calibration)
     integer = qjax.lower(sim)
@@ -100,7 +83,7 @@ def main() -> None:
         print(f"{file.stat().st_size:,} bytes; passes the full checker", flush=True)
         if arguments.time:
             sample = next(iter(Batches(model.graph, calibration, batch_size=16))).inputs[model.inputs[0]]
-            theirs = quantized_by_runtime(model, sample, Path(folder))
+            theirs = peers.quantize_static(float_onnx(model, folder), [{model.inputs[0]: sample}])
             compare_speed({"ours": file, "theirs": theirs}, model.inputs[0], sample)
         if arguments.check:
             check(sim, integer, file, images(arguments.check, limit=arguments.limit))

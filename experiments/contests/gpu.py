@@ -13,7 +13,7 @@ import qjax
 from contests import Contest, Ratio
 from contests.kernels import bind
 from contests.networks import RESNET18, images, lowered
-from qjax.kernels.dot import dot_int8
+from qjax.kernels.dot import matmul
 
 
 def gpu() -> Iterator[Contest]:
@@ -33,7 +33,7 @@ def on_default_device(matrix: int, values: int, batch: int) -> Iterator[Contest]
     yield Contest(f"ResNet-18, batch {batch}", time_in_turn(rivals), [Ratio("float", "int8")])
 
     shapes = [(matrix, matrix)] * 2
-    rivals = {"int8": bind(dot_int8, np.int8, *shapes), "bfloat16": bind(jnp.matmul, jnp.bfloat16, *shapes)}
+    rivals = {"int8": bind(matmul, np.int8, *shapes), "bfloat16": bind(jnp.matmul, jnp.bfloat16, *shapes)}
     yield Contest(f"{matrix}³ matmul", time_in_turn(rivals), [Ratio("bfloat16", "int8", at_least=1.3)])
 
     x, params = jax.random.normal(jax.random.key(0), (values,)), qjax.Scheme.parse("uint8").params(-3.0, 3.5)

@@ -12,7 +12,7 @@ from timing import time_in_turn
 import qjax
 from contests import Contest, Ratio, peers
 from qjax.kernels.conv import conv_float, conv_int8
-from qjax.kernels.dot import dot_int8, matmul
+from qjax.kernels.dot import matmul
 
 SAME_3X3 = {"strides": (1, 1), "dilation": (1, 1), "padding": ((1, 1), (1, 1))}
 
@@ -31,7 +31,7 @@ def xla_depthwise(x: jax.Array, w: jax.Array) -> jax.Array:
 def kernels() -> Iterator[Contest]:
     twice = [Ratio("float32", "int8", at_least=2)]
     shapes = ((1024, 1024), (1024, 1024))
-    rivals = {"int8": bind(dot_int8, np.int8, *shapes), "float32": bind(matmul, np.float32, *shapes)}
+    rivals = {"int8": bind(matmul, np.int8, *shapes), "float32": bind(matmul, np.float32, *shapes)}
     yield Contest("1024³ matmul", time_in_turn(rivals), twice)
 
     shapes = ((16, 28, 28, 128), (3, 3, 128, 128))

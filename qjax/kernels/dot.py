@@ -21,13 +21,3 @@ def full_precision(x: jax.Array) -> str | None:
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`jnp.matmul` of two int8 or two float arrays, with nothing lost to a narrow type."""
     return jnp.matmul(a, b, precision=full_precision(a), preferred_element_type=accumulator_dtype(a))
-
-
-def dot_int8(x: jax.Array, w: jax.Array) -> jax.Array:
-    """Multiply int8 `x` [..., K] by int8 `w` [K, N], giving int32 [..., N]."""
-    return matmul(x, w)
-
-
-def matmul_int8(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Multiply int8 `a` [..., M, K] by int8 `b` [..., K, N] into int32, broadcasting as `jnp.matmul` does."""
-    return matmul(a, b)

@@ -10,7 +10,7 @@ from jax import Array
 from qjax.errors import QjaxError
 from qjax.graph.op import AccumulatingOp
 from qjax.kernels import wide
-from qjax.kernels.dot import dot_int8, matmul_int8
+from qjax.kernels.dot import matmul
 from qjax.ops.weighted import Product, code_span
 from qjax.targets.target import Codes, Constants, Site
 
@@ -27,9 +27,9 @@ class Dense(Product):
 
     def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
         if len(w) <= wide.MAX_TERMS:
-            return dot_int8(x, w)
+            return matmul(x, w)
         parts = (slice(start, start + wide.MAX_TERMS) for start in range(0, len(w), wide.MAX_TERMS))
-        return reduce(add, (dot_int8(x[..., part], w[part]).astype(jnp.int64) for part in parts))
+        return reduce(add, (matmul(x[..., part], w[part]).astype(jnp.int64) for part in parts))
 
     def input_sums(self, x: Array, weight_shape: tuple[int, ...], fill: Array) -> Array:
         return x.sum(axis=-1, keepdims=True, dtype=jnp.int32)
@@ -56,7 +56,7 @@ class MatMul(AccumulatingOp):
             jnp.int32 if terms * code_span(site.scheme(0)) * code_span(site.scheme(1)) < 2**31 else jnp.int64
         )
         total = wide.sum_of_byte_products(
-            lambda _, x, y: matmul_int8(x, y), wide.signed_bytes(a.values), wide.signed_bytes(b.values), dtype
+            lambda _, x, y: matmul(x, y), wide.signed_bytes(a.values), wide.signed_bytes(b.values), dtype
         )
         a_offset, b_offset = (wide.byte_offset(codes.values.dtype) for codes in inputs)
         row_sums = (a.values.astype(dtype) - a_offset).sum(axis=-1, keepdims=True, dtype=dtype)

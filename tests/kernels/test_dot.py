@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from qjax.kernels.dot import dot_int8, matmul_int8
+from qjax.kernels.dot import matmul
 
 
 def random_bytes(*shapes):
@@ -28,7 +28,7 @@ def assert_exact(product, a, b):
     ],
 )
 def test_dot_equals_numpy(shape, outputs):
-    assert_exact(dot_int8, *random_bytes(shape, (shape[-1], outputs)))
+    assert_exact(matmul, *random_bytes(shape, (shape[-1], outputs)))
 
 
 @pytest.mark.parametrize(
@@ -41,20 +41,20 @@ def test_dot_equals_numpy(shape, outputs):
     ],
 )
 def test_matmul_broadcasts_as_numpy_does(shapes):
-    assert_exact(matmul_int8, *random_bytes(*shapes))
+    assert_exact(matmul, *random_bytes(*shapes))
 
 
 @pytest.mark.parametrize(("a", "b"), [(-128, -128), (-128, 127), (127, 127)])
 def test_extremes_neither_saturate_nor_round(a, b):
     """Pairs of these products overflow 16 bits, and their sum is past float32's whole numbers."""
-    assert_exact(dot_int8, np.full((33, 4099), a, np.int8), np.full((4099, 35), b, np.int8))
+    assert_exact(matmul, np.full((33, 4099), a, np.int8), np.full((4099, 35), b, np.int8))
 
 
 def test_shifted_unsigned_codes_do_not_saturate():
     shifted, w = np.full(2, 255 - 128, np.int8), np.full((2, 1), 127, np.int8)
-    assert dot_int8(shifted, w) + 128 * w.sum() == 64770
+    assert matmul(shifted, w) + 128 * w.sum() == 64770
 
 
 def test_dot_under_vmap_with_64_bit_types():
     with jax.enable_x64(True):
-        assert_exact(jax.vmap(dot_int8), *random_bytes((3, 5, 7), (3, 7, 2)))
+        assert_exact(jax.vmap(matmul), *random_bytes((3, 5, 7), (3, 7, 2)))
