@@ -12,12 +12,22 @@ from qjax.errors import QjaxError
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def as_path(path: object, what: str) -> Path:
+    """What a user gave as a path, with `~` expanded. `what` names the file in errors: "model"."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
+        raise QjaxError(f"Give the path of the {what}, not {path!r:.60}.")
+    return Path(os.path.expanduser(text))
+
+
 def checked_file(path: str | os.PathLike[str], what: str) -> Path:
     """`path`, once it is known to be a readable file with content. `what` names it in errors: "model"."""
-    file = Path(os.path.expanduser(path))
+    file = as_path(path, what)
     try:
         if file.is_dir():
             raise QjaxError(f"The {what} {file} is a folder. Name a file.")
+        if file.exists() and not file.is_file():  # Looking at the start of a pipe would use it up.
+            raise QjaxError(f"The {what} {file} is a pipe or a device. Save it to a file first.")
         with file.open("rb") as stream:
             start = stream.read(len(_LFS_POINTER))
     except FileNotFoundError:
@@ -44,7 +54,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     Missing parent folders are made. The temporary path has the same suffix, since many writers choose a
     format by it.
     """
-    target = Path(os.path.expanduser(path))
+    target = as_path(path, "file to write")
     temporary = target.parent / f".partial-{secrets.token_hex(6)}{target.suffix}"
     try:
         if target.is_dir():

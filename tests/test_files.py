@@ -1,5 +1,8 @@
+import os
+
 import pytest
 
+import qjax
 from qjax.errors import QjaxError
 from qjax.files import atomic_write, checked_file
 
@@ -18,6 +21,32 @@ def test_unusable_file_is_named(tmp_path, content, message):
 def test_folder_is_not_a_file(tmp_path):
     with pytest.raises(QjaxError, match="is a folder"):
         checked_file(tmp_path, "model")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_and_not_read_in_part(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(tmp_path / "pipe", "r+b", buffering=0) as pipe:
+        pipe.write(b"x" * 100)
+        with pytest.raises(QjaxError, match="is a pipe"):
+            checked_file(tmp_path / "pipe", "config")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: qjax.load(None), "path of the model, not None"),
+        (lambda: qjax.load(b"m.onnx"), "path of the model, not b'm.onnx'"),
+        (lambda: qjax.load("~nobody-at-all/m.onnx"), "does not exist"),
+        (lambda: qjax.save(None, "m.safetensors", edges="float"), "option .* 'edges'.*Known: bit_order"),
+        (lambda: qjax.data.load(None), "Bad data option"),
+        (lambda: qjax.data.load("d.npy", inputs=["x"]), "maps names to shapes"),
+        (lambda: qjax.data.load("d.npy", inputs={"x": 8}), "maps names to shapes"),
+    ],
+)
+def test_arguments_of_the_wrong_kind_are_named(call, message):
+    with pytest.raises(QjaxError, match=message):
+        call()
 
 
 def test_write_replaces_the_file_only_on_success(tmp_path):

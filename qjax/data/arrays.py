@@ -1,6 +1,7 @@
 """NumPy files as data sets. Nothing is ever unpickled."""
 
 import lzma
+import math
 import struct
 import tokenize
 import zipfile
@@ -16,9 +17,10 @@ from qjax.data.dataset import LABEL, SINGLE_INPUT, Batch, Inputs, Reader, read_t
 from qjax.data.preprocess import Preprocess, prepare_array
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
+from qjax.limits import check_tensor
 
 _LABEL_NAMES = (LABEL, "labels", "y")
-_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError)
+_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, OverflowError, SyntaxError, tokenize.TokenError)
 _ARCHIVE_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 # Of the fixed part of a zip member's header, only the lengths of the two fields that follow it.
 _ZIP_HEADER = struct.Struct("<26xHH")
@@ -35,6 +37,8 @@ class ArrayReader(Reader):
                 raise QjaxError(
                     f"{name!r} in {origin} is one number. Its first axis must count the examples."
                 )
+            check_tensor(f"An example of {name!r} in {origin}", values.shape[1:])
+            check_tensor(f"The first axis of {name!r} in {origin}", values.shape[:1])
         if len({len(values) for values in arrays.values()}) > 1:
             lengths = ", ".join(f"{name!r} has {len(values)}" for name, values in arrays.items())
             raise QjaxError(f"The arrays of {origin} differ in their number of examples: {lengths}.")
@@ -138,15 +142,19 @@ def _read_member(file: Path, archive: zipfile.ZipFile, name: str) -> np.ndarray:
     """Maps an array that `np.savez` stored as it is. A compressed one can only be read whole."""
     member = archive.getinfo(name)
     with archive.open(member) as stream:
-        if member.compress_type == zipfile.ZIP_STORED and npy.read_magic(stream) == (1, 0):
-            shape, fortran_order, dtype = npy.read_array_header_1_0(stream)
-            size = int(np.prod(shape)) * dtype.itemsize
-            if not dtype.hasobject and 0 < size == member.file_size - stream.tell():
-                with file.open("rb") as raw:
-                    raw.seek(member.header_offset)
-                    skipped = sum(_ZIP_HEADER.unpack(raw.read(_ZIP_HEADER.size)))
-                    offset = raw.tell() + skipped + stream.tell()
-                return np.memmap(file, dtype, "r", offset, shape, "F" if fortran_order else "C")
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(stream)
+        size, stored = math.prod(shape) * dtype.itemsize, member.file_size - stream.tell()
+        if member.compress_type == zipfile.ZIP_STORED and not dtype.hasobject and 0 < size == stored:
+            with file.open("rb") as raw:
+                raw.seek(member.header_offset)
+                skipped = sum(_ZIP_HEADER.unpack(raw.read(_ZIP_HEADER.size)))
+                offset = raw.tell() + skipped + stream.tell()
+            return np.memmap(file, dtype, "r", offset, shape, "F" if fortran_order else "C")
+        check_tensor(f"Only an array from np.savez, uncompressed, may be so large: {name} in {file}", shape)
+        if size > stored and not dtype.hasobject:
+            raise ValueError(f"{name} has {stored:,} bytes, and its shape needs {size:,}")
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)
 
@@ -177,6 +185,8 @@ def _reading(file: Path, kind: str) -> Iterator[None]:
         yield
     except QjaxError:
         raise
+    except MemoryError as error:
+        raise QjaxError(f"{file} does not fit in memory. Save it uncompressed, with np.savez.") from error
     except _DAMAGE + _ARCHIVE_DAMAGE as error:
         if "Object arrays" in str(error) or "Python objects" in str(error):
             raise QjaxError(

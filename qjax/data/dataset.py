@@ -78,8 +78,8 @@ class Dataset:
 
     def batches(self, size: int = 32) -> Iterator[Batch]:
         """All examples in order, `size` at a time. The last batch may be shorter."""
-        if size < 1:
-            raise QjaxError(f"The batch size must be at least 1, not {size}.")
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise QjaxError(f"The batch size must be a whole number and at least 1, not {size!r}.")
         return (self._reader.read(self._rows[start : start + size]) for start in range(0, len(self), size))
 
     def fingerprint(self) -> str:

@@ -125,8 +125,10 @@ def _listed_classes(folder: Path, names: list[str], classes: str | Sequence[str]
 def _decode(file: Path) -> np.ndarray:
     """The upright image as uint8 RGB of shape (height, width, 3). Transparency is dropped."""
     checked_file(file, "image")
+    # Pillow goes by content, and would hand PostScript under any name to Ghostscript, which runs it.
+    formats = [name for suffix, name in Image.registered_extensions().items() if suffix in _SUFFIXES]
     try:
-        with Image.open(file) as stored:
+        with Image.open(file, formats=formats) as stored:
             image = ImageOps.exif_transpose(stored)
         if image.mode == "F" or image.mode.startswith("I"):
             levels = np.asarray(image)

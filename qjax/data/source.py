@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -103,6 +104,8 @@ class Source(BaseModel):
         `text_model` is the hub model that the data is for: it gives the window, the names of labels and the
         default tokenizer. Without it, the tokenizer's repository does.
         """
+        if inputs is not None and not (isinstance(inputs, Mapping) and all(map(_is_shape, inputs.values()))):
+            raise QjaxError(f"`inputs` maps names to shapes, as in {{'x': (None, 8)}}, not {inputs!r:.60}.")
         steps = self.preprocess or Preprocess()
         path = Path(os.path.expanduser(self.path))
         tokenizer = self.tokenizer or text_model
@@ -227,6 +230,10 @@ def described(source: Any) -> Source:
         return Source.model_validate(source)
     except ValidationError as error:
         raise _explained(error) from None
+
+
+def _is_shape(shape: Any) -> bool:
+    return isinstance(shape, Sequence) and all(isinstance(size, Integral | None) for size in shape)
 
 
 def _explained(error: ValidationError) -> QjaxError:

@@ -1,13 +1,14 @@
 """`load` and `save`: the format follows from the file's name."""
 
 import importlib
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from qjax.errors import QjaxError, unknown
-from qjax.files import checked_file
+from qjax.files import as_path, checked_file
 from qjax.graph.reading import Reading
 
 # "module:function" under qjax.formats, imported on use because most formats need an optional package.
@@ -31,22 +32,30 @@ def load(source: str | os.PathLike[str]) -> Any:
 
     "hf:owner/name" is a model on the Hugging Face hub, and a folder is a copy of one.
     """
-    if is_hub_model(source):
-        return importlib.import_module("qjax.formats.hub").read(source)
-    path = Path(source).expanduser()
-    return _handler(_READERS, path)(checked_file(path, "model"))
+    path = as_path(source, "model")
+    try:
+        if is_hub_model(source):
+            return importlib.import_module("qjax.formats.hub").read(source)
+        return _handler(_READERS, path)(checked_file(path, "model"))
+    except MemoryError as error:
+        raise QjaxError(f"There is not enough memory to load the model {source}.") from error
 
 
 def is_hub_model(source: str | os.PathLike[str]) -> bool:
-    return os.fspath(source).startswith("hf:") or Path(source).expanduser().is_dir()
+    return os.fspath(source).startswith("hf:") or os.path.isdir(os.path.expanduser(source))
 
 
 def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
     """Writes a model, replacing any file of that name only once the new one is complete."""
     if not isinstance(path, str | os.PathLike):
         raise QjaxError(f"save takes a model and then a path, but the path is a {type(path).__name__}.")
-    path = Path(path).expanduser()
-    writer(path)(model, path, **options)
+    path = as_path(path, "model")
+    write = writer(path)
+    known = list(inspect.signature(write).parameters)[2:]
+    for option in options:
+        if option not in known:
+            raise unknown(f"option for a {path.suffix} file:", option, known)
+    write(model, path, **options)
 
 
 def writer(path: Path) -> Callable[..., Any]:

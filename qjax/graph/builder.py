@@ -9,6 +9,7 @@ import numpy as np
 from qjax.graph.graph import Graph, Input, Node, Origin, unique_name
 from qjax.graph.model import Model, infer_spec
 from qjax.graph.op import Op
+from qjax.limits import check_nodes, check_tensor
 
 
 class Builder:
@@ -29,12 +30,14 @@ class Builder:
         example: Sequence[int] | None = None,
     ) -> str:
         sizes = tuple(2 if size is None else size for size in shape) if example is None else tuple(example)
+        check_tensor(f"The input {name!r}", sizes)
         self.inputs.append(Input(name, tuple(shape), sizes, _working_dtype(dtype).name))
         self.specs[name] = jax.ShapeDtypeStruct(sizes, _working_dtype(dtype))
         return name
 
     def constant(self, name: str, value: Any) -> str:
         name, array = unique_name(name, self.specs), np.asarray(value)
+        check_tensor(f"The constant {name!r}", array.shape)
         self.params[name] = array.astype(_working_dtype(array.dtype), copy=False)
         self.specs[name] = jax.ShapeDtypeStruct(array.shape, self.params[name].dtype)
         return name
@@ -51,7 +54,9 @@ class Builder:
         name = unique_name(name or op.kind, self.nodes)
         node = Node(name, op, inputs, unique_name(output or name, self.specs), clip)
         self.specs[node.output] = infer_spec(node, self.specs)
+        check_tensor(f"The result of {name!r}", self.specs[node.output].shape)
         self.nodes[name] = node
+        check_nodes(len(self.nodes))
         return node.output
 
     def build(self, *outputs: str) -> Model:

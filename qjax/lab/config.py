@@ -19,12 +19,12 @@ from qjax.lab.compare import blaming
 from qjax.lab.config_file import find_config, parse_override, read_tree, set_key
 from qjax.lab.metrics import NAMES as METRICS
 from qjax.lab.user_code import Python
+from qjax.limits import MAX_ROWS
 from qjax.options import Options
 from qjax.recipe import Recipe
 from qjax.zoo import ZooTraining
 from qjax.zoo import inputs as zoo_inputs
 
-MAX_ROWS = 1000
 _SOURCE_PATHS = ("path", "labels", "classes", "folder")
 
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**32)]

@@ -3,19 +3,17 @@
 import io
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from qjax.errors import QjaxError, unknown
-from qjax.files import checked_file
-
-MAX_BYTES = 2**20
-MAX_DEPTH = 32
-MAX_VALUES = 10_000  # with aliases expanded
+from qjax.files import as_path, checked_file
+from qjax.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES, MAX_CONFIG_VARIABLES
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
@@ -24,7 +22,7 @@ _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 
 def find_config(source: str | Path) -> Path:
     """The file of that name or, failing that, the bundled config."""
-    path = Path(source).expanduser()
+    path = as_path(source, "config")
     if not path.is_file() and len(path.parts) == 1 and path.suffix not in (".yaml", ".yml"):
         bundled = {file.stem: file for file in sorted(_BUNDLED.glob("*.yaml"))}
         if path.name not in bundled:
@@ -34,8 +32,8 @@ def find_config(source: str | Path) -> Path:
 
 
 def read_tree(file: Path) -> dict[str, Any]:
-    if file.stat().st_size > MAX_BYTES:
-        raise QjaxError(f"{file} is larger than the limit of {MAX_BYTES:,} bytes. Is it a config?")
+    if file.stat().st_size > MAX_CONFIG_BYTES:
+        raise QjaxError(f"{file} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes. Is it a config?")
     tree = _parse(file.read_bytes(), str(file))
     if not isinstance(tree, dict) or not tree:
         raise QjaxError(f"{file} must hold a mapping with the keys model, data and recipes.")
@@ -45,7 +43,7 @@ def read_tree(file: Path) -> dict[str, Any]:
 def parse_override(text: str) -> tuple[str, Any]:
     """The key and the value, which is read as YAML."""
     key, equals, value = text.partition("=")
-    if not equals or not all(key.strip().split(".")) or key.count(".") > MAX_DEPTH:
+    if not equals or not all(key.strip().split(".")):
         raise QjaxError(f"An override is key.path=value, as in seeds=[0,1], but got {text!r:.80}.")
     document = f"value:\n  {value}".encode(errors="replace")
     return key.strip(), _parse(document, f"the override {key}")["value"]
@@ -54,6 +52,8 @@ def parse_override(text: str) -> tuple[str, Any]:
 def set_key(tree: Any, key: str, value: Any) -> tuple[str, ...]:
     """Replaces the value at a dotted key, and returns the parts. An existing key may hold dots itself."""
     parts = key.split(".")
+    if len(parts) > MAX_CONFIG_DEPTH:
+        raise QjaxError(f"The key {key!r:.60} nests deeper than {MAX_CONFIG_DEPTH} levels.")
     slot: Any
     if isinstance(tree, list):
         if not parts[0].isdecimal() or int(parts[0]) >= len(tree):
@@ -75,9 +75,8 @@ def set_key(tree: Any, key: str, value: Any) -> tuple[str, ...]:
 def _parse(text: bytes, where: str) -> Any:
     try:
         _check_structure(text)
-        return _with_text_keys(
-            OmegaConf.to_container(OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=MAX_VALUES))
-        )
+        loaded = OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=None)
+        return _with_text_keys(OmegaConf.to_container(loaded, resolve=False))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = f"{error.context or ''} {error.problem}".strip().split(" See ")[0].rstrip(".")
@@ -87,27 +86,71 @@ def _parse(text: bytes, where: str) -> Any:
     except yaml.reader.ReaderError as error:
         raise QjaxError(f"Cannot read {where}: {error.reason}. Save it as UTF-8 text.") from None
     except RecursionError:
-        raise QjaxError(f"Cannot read {where}: its aliases nest too deeply.") from None
+        raise QjaxError(f"Cannot read {where}: a ${{...}} in it nests too deeply.") from None
+    except (LookupError, AttributeError):
+        raise QjaxError(f"Cannot read {where}: a value does not suit its !!tag. Remove the tag.") from None
     except (OmegaConfBaseException, OSError, ValueError) as error:
         raise QjaxError(f"Cannot read {where}: {str(error).splitlines()[0]}") from None
 
 
+@dataclass
+class _Extent:
+    """The size of a value once its aliases are expanded."""
+
+    values: int = 1
+    characters: int = 0
+    variables: int = 0
+    depth: int = 0
+
+    def include(self, item: "_Extent") -> None:
+        self.values += item.values
+        self.characters += item.characters
+        self.variables += item.variables
+        self.depth = max(self.depth, item.depth + 1)
+
+    def excess(self, levels_above: int) -> str | None:
+        if self.depth + levels_above > MAX_CONFIG_DEPTH:
+            return f"it nests deeper than {MAX_CONFIG_DEPTH} levels"
+        for count, limit, unit in (
+            (self.values, MAX_CONFIG_VALUES, "values"),
+            (self.characters, MAX_CONFIG_BYTES, "characters"),
+            (self.variables, MAX_CONFIG_VARIABLES, "uses of ${...}"),
+        ):
+            if count > limit:
+                return f"it has more than {limit:,} {unit}, with any aliases expanded"
+        return None
+
+
+class _Collection(NamedTuple):
+    anchor: str | None
+    extent: _Extent
+    is_key: Iterator[bool]  # of each next item
+    keys: set[str]
+
+
 def _check_structure(text: bytes) -> None:
     """Goes by the parser's events, since building a deep document overflows the stack of the C loader."""
-    # For each open collection: whether each next item is a key, and the keys so far.
-    stack: list[tuple[Iterator[bool], set[str]]] = []
-    for count, event in enumerate(yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))):
-        problem = f"it has more than {MAX_VALUES:,} values" if count > 2 * MAX_VALUES else None
-        is_key = isinstance(event, yaml.NodeEvent) and stack and next(stack[-1][0])
-        if is_key and isinstance(event, yaml.ScalarEvent) and event.value != "<<":
-            problem = f"duplicate key {event.value!r}" if event.value in stack[-1][1] else problem
-            stack[-1][1].add(event.value)
+    stack = [_Collection(None, _Extent(0), itertools.repeat(False), set())]
+    anchors: dict[str | None, _Extent] = {}
+    for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        problem, parent = None, stack[-1]
+        is_key = isinstance(event, yaml.NodeEvent) and next(parent.is_key)
+        if isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = _Extent(1, len(event.value), event.value.count("${"))
+            parent.extent.include(anchors[event.anchor])
+            if is_key and event.value != "<<":
+                problem = f"duplicate key {event.value!r}" if event.value in parent.keys else None
+                parent.keys.add(event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            parent.extent.include(anchors.get(event.anchor, _Extent()))
         elif isinstance(event, yaml.CollectionStartEvent):
-            stack.append((itertools.cycle([isinstance(event, yaml.MappingStartEvent), False]), set()))
-            problem = f"it nests deeper than {MAX_DEPTH} levels" if len(stack) > MAX_DEPTH else problem
+            keys = itertools.cycle([isinstance(event, yaml.MappingStartEvent), False])
+            stack.append(_Collection(event.anchor, _Extent(depth=1), keys, set()))
         elif isinstance(event, yaml.CollectionEndEvent):
-            stack.pop()
-        if problem:
+            anchors[parent.anchor] = stack.pop().extent
+            stack[-1].extent.include(parent.extent)
+        # The first entry is the document, which is no level of its own.
+        if problem := problem or stack[-1].extent.excess(levels_above=len(stack) - 2):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 

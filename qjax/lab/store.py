@@ -77,7 +77,7 @@ class Store:
             row = stored["row"]
             if stored["files"] != self._files(row):
                 return None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return None
         if not row.get("error"):
             self._finished[key] = row

@@ -44,6 +44,13 @@ def test_a_variable_that_is_not_set_is_named(tmp_path, monkeypatch):
         checked_file(load(tmp_path, CLEAN, "model=$MODELS/m.onnx").config.model, "model")
 
 
+def test_aliases_are_expanded_and_interpolations_are_not(tmp_path):
+    text = HEAD + "recipes: {a: &a {weights: int4}, b: {<<: *a}}\nenvironment: ['${model}', '${oc.env:PATH}']"
+    experiment = load(tmp_path, text)
+    assert experiment.tree["recipes"]["b"] == {"weights": "int4"}
+    assert experiment.tree["environment"] == ["${model}", "${oc.env:PATH}"]
+
+
 def test_shards_split_a_grid(tmp_path):
     sweep = "seeds: [0, 1]\nrecipes: {g: {sweep: {weights: [int4, int8], train.steps: [1, 2, 3]}}}"
     experiment = load(tmp_path, HEAD + sweep)
@@ -70,7 +77,13 @@ def test_shards_split_a_grid(tmp_path):
         ("- a", "must hold a mapping"),
         ("a: " + "[" * 40, "deeper than 32"),
         ("a: " + "[" * 100_000, "nest"),
-        (ALIASES, "expansion exceeds"),
+        (ALIASES, "more than 10,000 values"),
+        (f"a: &a {'x' * 2**19}\nb: [*a, *a]", "more than 1,048,576 characters"),
+        (f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}", "line 2: it nests deeper than 32"),
+        ("a: " + "${" * 2000, "more than 256 uses"),
+        (CLEAN + f"  a: {{sweep: {{{'a.' * 500}a: [1]}}}}", "nests deeper than 32"),
+        ("a: !!bool x", "tag"),
+        ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("#" * 2**21, "larger than the limit"),
     ],
     ids=lambda value: value[-20:],

@@ -9,6 +9,7 @@ import numpy as np
 from qjax.formats.onnx.context import Context, converts
 from qjax.formats.onnx.values import Value, listed, refuse_if
 from qjax.graph.size import Size
+from qjax.limits import check_tensor
 from qjax.ops.discrete import Cast, Compare
 from qjax.ops.indexing import Arange, GatherElements
 from qjax.ops.movement import Broadcast, Gather, Pad, Slice
@@ -66,6 +67,7 @@ def constant_of_shape(g: Context, shape: Value, *, value: Any = None) -> Value:
 def arange(g: Context, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     if start.constant and limit.constant and delta.constant:
         first, last, step = (listed(bound, "a bound")[0] for bound in (start, limit, delta))
+        check_tensor("Its result", [(last - first) // step])
         return Value.known(np.arange(first, last, step).astype(start.dtype))
     bounds = []
     for bound in (start, limit, delta):

@@ -1,6 +1,6 @@
 """From a file to onnx's own record of a model, with its external data read and its functions inlined."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -10,6 +10,7 @@ from onnx import external_data_helper
 
 from qjax.errors import QjaxError
 from qjax.files import checked_file
+from qjax.limits import check_nodes
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
@@ -24,6 +25,7 @@ def parse(path: Path) -> onnx.ModelProto:
     # The opsets follow the graph, so a file that was cut between the two still decodes.
     if not model.graph.output or not model.opset_import:
         raise damaged
+    _count_nodes(model)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     for tensor in _tensors(model.graph):
@@ -44,6 +46,18 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from graphs_in(attribute.g)
+
+
+def _count_nodes(model: onnx.ModelProto) -> None:
+    """Counts each call of a function with its body, which inlining is about to copy."""
+    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+    waiting: list[Iterable[onnx.NodeProto]] = [model.graph.node]
+    count = 0
+    while waiting:
+        for node in waiting.pop():
+            check_nodes(count := count + 1)
+            waiting.append(bodies.get((node.domain, node.op_type, node.overload), ()))
+            waiting += (attribute.g.node for attribute in node.attribute if attribute.HasField("g"))
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -5,16 +5,19 @@ Shape arithmetic is done in NumPy, on arrays of objects where a `Size` stands fo
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import jax
 import numpy as np
 import onnx
 
 from qjax.errors import QjaxError
 from qjax.graph.op import Op
 from qjax.graph.size import Size, measured_tensors
+from qjax.limits import check_tensor
 
 _TYPES = (
     "FLOAT",
@@ -199,6 +202,12 @@ _ON_SIZES: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _result_shape(op: Op, arrays: list[Any]) -> tuple[int, ...]:
+    with suppress(TypeError, ValueError, IndexError):  # NumPy may still manage, or will say why not.
+        return jax.eval_shape(op.apply, *arrays).shape
+    return ()
+
+
 def evaluate(op: Op, inputs: tuple[Value, ...]) -> Any:
     """The op's result, or None if it has to wait for the model's inputs."""
     if any(value.data is None for value in inputs) or any(True for _ in measured_tensors(op)):
@@ -206,6 +215,8 @@ def evaluate(op: Op, inputs: tuple[Value, ...]) -> Any:
     arrays = [value.data for value in inputs]
     function = _IN_NUMPY.get(op.kind)
     if not any(value.symbolic for value in inputs):
+        if op.kind not in ("reshape", "transpose", "slice", "cast"):  # these cannot grow a tensor
+            check_tensor("Its result", _result_shape(op, arrays))
         with np.errstate(all="ignore"):
             return (function or _as_it_is)(op, *arrays)
     function = function or _ON_SIZES.get(getattr(op, "steps", getattr(op, "function", op.kind)))

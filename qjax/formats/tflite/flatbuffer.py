@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.errors import QjaxError, require
+from qjax.limits import check_nodes
 
 IDENTIFIER = b"TFL3"
 # The schema's enumerations, by number. Of its fused activations, these are the ones that kernels apply.
@@ -107,6 +108,7 @@ def _check_counts(model: Any, size: int) -> None:
     counts = (model.BuffersLength(), model.SubgraphsLength(), model.OperatorCodesLength())
     if main is None or 4 * max(*counts, main.TensorsLength(), main.OperatorsLength()) > size:
         raise ValueError("a list is longer than the file")
+    check_nodes(main.OperatorsLength())
 
 
 def _subgraph(model: Any, content: bytes) -> Subgraph:

@@ -10,6 +10,7 @@ from qjax.errors import QjaxError
 from qjax.formats.tflite.flatbuffer import MIRROR_MODES, Operator, Tensor
 from qjax.formats.tflite.importer import Converter, Importer, fused_clip, known
 from qjax.graph.size import Size
+from qjax.limits import check_tensor
 from qjax.ops.indexing import Arange, GatherElements, TopIndices
 from qjax.ops.movement import Broadcast, Gather, Pad, Reshape, Slice, Transpose
 from qjax.ops.requantize import Concat
@@ -240,6 +241,7 @@ def _range(graph: Importer, operator: Operator) -> None:
     if any(isinstance(bound, Size) for bound in bounds):
         graph.emit(Arange(*bounds), output=operator.outputs[0])
     else:
+        check_tensor("its result", [(bounds[1] - bounds[0]) // bounds[2]])
         graph.define(operator.outputs[0], np.arange(*bounds).astype(operator.outputs[0].dtype))
 
 
