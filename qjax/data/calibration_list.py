@@ -67,7 +67,7 @@ def _rows(path: Path) -> Iterator[_Row]:
             if not any(fields):
                 continue
             where = f"{path}, line {table.line_num}"
-            if len(fields) != 3:
+            if len(fields) < 3 or any(fields[3:]):  # Spreadsheets add empty cells to a row.
                 raise QjaxError(
                     f"{where}: expected 3 fields separated by commas ({_ROW}), "
                     f"found {len(fields)} in {','.join(fields)[:80]!r}."

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,6 +35,7 @@ _TEXT_COLUMNS = (
     ("text",),
 )
 _LABEL_COLUMNS = ("label", "labels", "gold_label", "is_duplicate")
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 class Table(NamedTuple):
@@ -62,8 +64,8 @@ def read_table(path: Path, columns: Columns, label_ids: Mapping[str, int]) -> Ta
 
 
 def _key(name: str) -> str:
-    """Names of columns and of labels match whatever their case and the spaces around them."""
-    return name.strip().casefold()
+    """Names of columns and of labels match whatever their case, outer spaces and way of writing accents."""
+    return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
@@ -75,6 +77,8 @@ def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
     header = [_key(name) for name in rows.pop(min(rows, default=0), [])]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise QjaxError(f"{path} has two columns called {repeated[0]!r}. Rename one.")
+    if rows:
+        _refuse_total(path, max(rows), rows[max(rows)])
     for line, row in rows.items():
         if len(row) < len(header) - header.count("") or "".join(row[len(header) :]).strip():
             raise QjaxError(
@@ -82,6 +86,15 @@ def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
                 f"{len(header)}. {_form(path)}"
             )
     return {line: dict(zip(header, row, strict=False)) for line, row in rows.items()}
+
+
+def _refuse_total(path: Path, line: int, last_row: Sequence[str]) -> None:
+    first = next(cell for cell in last_row if cell.strip())
+    if _key(first).rstrip(": ") in _TOTALS:
+        raise QjaxError(
+            f"{path}, line {line}: the last row starts with {first!r}, as a spreadsheet's row of totals "
+            "does. Delete it or, if it is an example, move it up."
+        )
 
 
 def _json_lines(path: Path, text: str) -> Records:

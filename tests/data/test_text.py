@@ -41,6 +41,7 @@ def rows(data):
             'review\tmood\n" good, films\tup\nbad\tdown',
             {"columns": {"text": "review", "label": "mood"}, "classes": ["down", "up"]},
         ),
+        ("a.tsv", 'text\tlabel\n" good, films\tre\u0301ussi\nbad\traté', {"classes": ["raté", "réussi"]}),
     ],
 )
 def test_each_form_of_a_table_gives_the_same_examples(read, name, text, options):
@@ -94,6 +95,8 @@ def test_plain_text_is_cut_into_whole_windows_by_a_byte_pair_tokenizer(tmp_path)
         ("a.csv", "text,label\ngood,", {}, "line 2: 'label' holds nothing"),
         ("a.csv", "text,label\ngood,positive\nbad,meh", {}, "line 3: the label 'meh'.*NEGATIVE"),
         ("a.csv", "text,label\ngood,positive\nbad,0", {}, "mixes numbers with label names"),
+        ("a.csv", "text,label\ngood,1\nbad,1\nTotal,2\n,", {}, "line 4: .*'Total'.*row of totals"),
+        ("a.tsv", "id\ttext\n1\tgood\n\tSUM:", {}, "line 3: .*row of totals"),
         ("a.csv", "text,Text\na,b", {}, "two columns called 'text'"),
         ("a.csv", "text,label\n", {}, "no examples"),
         ("a.csv", "review\ngood", {"columns": {"text": "reviews"}}, "Did you mean 'review'"),
