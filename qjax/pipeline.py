@@ -96,7 +96,7 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     prepared = fuse_activations(prepared) if recipe.fuse_activations else prepared
     prepared = embed_indices(legalize(prepared, target))
     check_finite(prepared.params, "After folding (is a variance negative?), weight")
-    for method in recipe.methods if target.name == "generic" else ():
+    for method in recipe.methods if target.unrestricted else ():
         prepared = method.extend(prepared, resolve(recipe, prepared)[0])
     prepared, plan = place(prepared, *resolve(recipe, prepared), target)
     exact, pinned = recipe.simulation == "exact", frozenset(recipe.input_ranges)

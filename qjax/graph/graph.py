@@ -82,6 +82,13 @@ class Graph:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return by_fields(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Graph":
+        """A graph never changes, and the code in an opaque node cannot be copied."""
+        return self
+
     @cached_property
     def _hash(self) -> int:
         return hash((self.inputs, self.nodes, self.outputs))
@@ -136,6 +143,10 @@ class Graph:
     def tensors(self) -> frozenset[str]:
         return frozenset((*self.input_names, *self.producers, *self._consumers, *self.outputs))
 
+    def names(self) -> set[str]:
+        """Those of all tensors and nodes, as a new set for `claim_name`."""
+        return {*self.tensors, *(node.name for node in self.nodes)}
+
     def replace(self, nodes: Iterable[Node] | None = None, **changes: Any) -> "Graph":
         return dataclasses.replace(self, nodes=self.nodes if nodes is None else tuple(nodes), **changes)
 
@@ -147,3 +158,14 @@ def unique_name(wanted: str, taken: Container[str]) -> str:
         count += 1
         name = f"{wanted}_{count}"
     return name
+
+
+def claim_name(wanted: str, taken: set[str]) -> str:
+    """A unique name, which is added to `taken`."""
+    taken.add(name := unique_name(wanted, taken))
+    return name
+
+
+def by_fields(record: Any) -> tuple[Any, ...]:
+    """How to pickle a dataclass without its cached hash, since strings hash otherwise in each process."""
+    return type(record), tuple(getattr(record, field.name) for field in dataclasses.fields(record))

@@ -37,6 +37,10 @@ class Op(IntegerForm):
 
     kind: ClassVar[str]
     roles: ClassVar[tuple[Role, ...]] = ()  # by position; later inputs are activations
+    # What passes may do with the op. Leaving these off is always right, and at worst less efficient.
+    pointwise: ClassVar[bool] = False  # it treats all axes alike, and broadcasts its inputs
+    along_axis: ClassVar[bool] = False  # it does so but for its field `axis`
+    takes_clip: ClassVar[bool] = False  # it rounds to a grid of its own, which can span a clipped range alone
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -78,6 +82,26 @@ class ForwardingOp(Op):
         return self.apply(*(codes.values for codes in inputs))
 
 
+class RankingOp(Op):
+    """An op that makes indices from the order of its input's values, which is also that of their codes."""
+
+    def supports(self, site: Site) -> bool:
+        return True
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return self.apply(inputs[0].values)
+
+
+class NormalizingOp(Op):
+    """An op whose inputs after the first are stored vectors, which end up in its multipliers."""
+
+    def static_range(self, *inputs: Range) -> Range:
+        return DEFAULT_RANGE
+
+    def supports(self, site: Site) -> bool:
+        return site.output is not None and all(site.constant[1:])
+
+
 class AccumulatingOp(Op):
     """An op whose integer form is an exact integer sum followed by the target's rescaling."""
 
@@ -113,6 +137,7 @@ class WeightedOp(AccumulatingOp):
     """A linear map of `(x, weight, optional bias)`. Output channels are the last axis of all three."""
 
     roles = (Role.ACTIVATION, Role.WEIGHT, Role.BIAS)
+    takes_clip = True
 
     def supports(self, site: Site) -> bool:
         return all(site.constant[1:])

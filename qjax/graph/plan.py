@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from qjax.errors import QjaxError
-from qjax.graph.graph import Graph, Node
+from qjax.graph.graph import Graph, Node, by_fields
 from qjax.graph.masks import mask_logic
 from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.op import Role
@@ -47,6 +47,9 @@ class Plan:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return by_fields(self)
 
     @cached_property
     def _hash(self) -> int:
@@ -127,7 +130,7 @@ def _reads_float_mask(graph: Graph, node: Node, real: set[str]) -> bool:
 
 
 def _why_dynamic(node: Node, scheme: Scheme, site: Site) -> str:
-    if site.target.name != "generic":
+    if not site.target.unrestricted:
         raise QjaxError(
             f"The {site.target.name} target cannot run {node.name!r}: it has no {scheme.name} activations. "
             "Use one scale per tensor, or target='generic'."

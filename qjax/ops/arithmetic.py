@@ -9,7 +9,7 @@ from jax import Array
 
 from qjax.graph.op import AccumulatingOp, FloatOp, Op, Range
 from qjax.kernels import fixed_point
-from qjax.ops.requantize import prepare_each, rescale_one, union
+from qjax.ops.requantize import Merging, rescale_one
 from qjax.ops.weighted import code_span
 from qjax.schemes import QuantParams
 from qjax.targets.generic import scale_ratio
@@ -21,6 +21,8 @@ class Add(Op):
     """`a + b`. In integers: `round((Ma * (a - za) + Mb * (b - zb)) / 2^shift)`, with one rounding."""
 
     kind = "add"
+    pointwise = True
+    takes_clip = True
     sign: ClassVar[int] = 1
 
     def apply(self, a: Array, b: Array) -> Array:
@@ -59,6 +61,8 @@ class Multiply(AccumulatingOp):
     """`a * b`."""
 
     kind = "multiply"
+    pointwise = True
+    takes_clip = True
 
     def apply(self, a: Array, b: Array) -> Array:
         return a * b
@@ -73,19 +77,14 @@ def _product(site: Site, a: Codes, b: Codes) -> Array:
 
 
 @dataclass(frozen=True)
-class Maximum(Op):
+class Maximum(Merging):
     """`max(a, b)`. Rescaling keeps order, so it is the maximum of the rescaled codes."""
 
     kind = "maximum"
+    pointwise = True
 
     def apply(self, a: Array, b: Array) -> Array:
         return jnp.maximum(a, b)
-
-    def static_range(self, *inputs: Range) -> Range:
-        return union(inputs)
-
-    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
-        return prepare_each(site, operands, output)
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         return self.apply(*(rescale_one(site, constants, i, codes.steps) for i, codes in enumerate(inputs)))
@@ -106,6 +105,7 @@ class PRelu(Op):
     """`x` where it is positive, else `x * slope`."""
 
     kind = "prelu"
+    pointwise = True
 
     def apply(self, x: Array, slope: Array) -> Array:
         return jnp.where(x >= 0, x, x * slope)
@@ -122,12 +122,13 @@ class PRelu(Op):
 
 @dataclass(frozen=True)
 class Divide(Op):
-    """`a / b`. In integers: `round(M * (a - za) / ((b - zb) * 2^shift))`, for the `generic` target alone.
+    """`a / b`. In integers: `round(M * (a - za) / ((b - zb) * 2^shift))`, which no runtime has.
 
     A divisor of zero saturates the result, and 0 / 0 is 0.
     """
 
     kind = "divide"
+    pointwise = True
 
     def apply(self, a: Array, b: Array) -> Array:
         return a / b
@@ -138,7 +139,7 @@ class Divide(Op):
         return jnp.where(b == 0, jnp.sign(a) * 1e20, a / jnp.where(b == 0, 1, b))
 
     def supports(self, site: Site) -> bool:
-        return site.target.name == "generic" and site.output is not None
+        return site.target.unrestricted and site.output is not None
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         a, b = (operand.params.scale for operand in operands)
@@ -159,6 +160,7 @@ class Power(FloatOp):
     """`a ** b`."""
 
     kind = "power"
+    pointwise = True
 
     def apply(self, a: Array, b: Array) -> Array:
         return a**b

@@ -7,20 +7,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qjax.graph.derive import parameter_values
-from qjax.graph.op import DEFAULT_RANGE, Op, Range, Role
+from qjax.graph.op import NormalizingOp, Role
 from qjax.kernels import affine
 from qjax.schemes import QuantParams
 from qjax.targets.target import Codes, Constants, Operand, Site
 
 
 @dataclass(frozen=True)
-class BatchNorm(Op):
+class BatchNorm(NormalizingOp):
     """`(x - mean) * gamma / sqrt(variance + epsilon) + beta` along the last axis.
 
     Inputs: `x, gamma, beta, mean, variance`. In integers it is a multiplier and an offset per channel.
     """
 
     kind = "batch_norm"
+    takes_clip = True
     roles = (Role.ACTIVATION, Role.PARAMETER, Role.PARAMETER, Role.PARAMETER, Role.PARAMETER)
 
     epsilon: float = 1e-5
@@ -30,12 +31,6 @@ class BatchNorm(Op):
 
     def apply(self, x: Array, gamma: Array, beta: Array, mean: Array, variance: Array) -> Array:
         return (x - mean) * self.factor(gamma, variance) + beta
-
-    def static_range(self, *inputs: Range) -> Range:
-        return DEFAULT_RANGE
-
-    def supports(self, site: Site) -> bool:
-        return site.output is not None and all(site.constant[1:])
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         gamma, beta, mean, variance = (

@@ -43,6 +43,7 @@ class MatMul(AccumulatingOp):
     """`a [..., m, k] @ b [..., k, n]`, with the leading axes broadcast."""
 
     kind = "matmul"
+    takes_clip = True
 
     def apply(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.graph.op import FloatOp, Op
+from qjax.graph.op import FloatOp, RankingOp
 from qjax.ops.elementwise import FUNCTIONS
 from qjax.schemes import QuantParams
 from qjax.targets.target import Codes, Constants, Operand, Site
@@ -19,6 +19,7 @@ class Compare(FloatOp):
     """A boolean function of two tensors: "gt", "ge", "lt", "le", "eq", "ne", "and" or "or"."""
 
     kind = "compare"
+    pointwise = True
 
     function: str
 
@@ -27,8 +28,8 @@ class Compare(FloatOp):
 
 
 @dataclass(frozen=True)
-class ArgMax(Op):
-    """The int32 index of the first maximum, or minimum. Codes are ordered as their values are."""
+class ArgMax(RankingOp):
+    """The int32 index of the first maximum, or minimum."""
 
     kind = "argmax"
 
@@ -41,18 +42,13 @@ class ArgMax(Op):
         indices = (lax.argmin if self.minimum else lax.argmax)(x, self.axis % x.ndim, jnp.int32)
         return jnp.expand_dims(indices, self.axis) if self.keepdims else indices
 
-    def supports(self, site: Site) -> bool:
-        return True
-
-    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        return self.apply(inputs[0].values)
-
 
 @dataclass(frozen=True)
 class Cast(FloatOp):
-    """In float, but for one case: to the `generic` target, whole numbers are codes with a scale of 1."""
+    """In float, but for one case: to an unrestricted target, whole numbers are codes with a scale of 1."""
 
     kind = "cast"
+    pointwise = True
 
     dtype: str
 
@@ -61,7 +57,7 @@ class Cast(FloatOp):
 
     def supports(self, site: Site) -> bool:
         to_codes = self.dtype == "float32" and site.inputs[0] is None and site.output is not None
-        return to_codes and site.target.name == "generic"
+        return to_codes and site.target.unrestricted
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         return site.rescaler.prepare([jnp.float32(1)], output.scale)

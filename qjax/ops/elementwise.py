@@ -104,6 +104,7 @@ class Elementwise(Op):
     """A short program over `FUNCTIONS`; the last step is the result."""
 
     kind = "elementwise"
+    pointwise = True
 
     steps: tuple[Step, ...]
 

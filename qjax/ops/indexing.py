@@ -6,9 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from qjax.errors import QjaxError
-from qjax.graph.op import FloatOp, ForwardingOp, Op
+from qjax.graph.op import FloatOp, ForwardingOp, RankingOp
 from qjax.graph.size import Size
-from qjax.targets.target import Codes, Constants, Site
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,9 @@ class Arange(FloatOp):
                 f"The input has {self.tokens} tokens, more than the model's window of {self.stop}. "
                 "Truncate it, or cut it into windows."
             )
-        return jnp.asarray(range(self.start, self.stop, self.step), jnp.int32)  # type: ignore[arg-type]
+        steps = range(self.start, self.stop, self.step)  # type: ignore[arg-type]
+        # Not from a list, so that the shape is known, and held to the limits, before anything is allocated.
+        return steps.start + steps.step * jnp.arange(len(steps), dtype=jnp.int32)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class CumulativeSum(FloatOp):
 
 
 @dataclass(frozen=True)
-class TopIndices(Op):
+class TopIndices(RankingOp):
     """The int32 indices of the `count` largest, or smallest, values. Equals keep their order."""
 
     kind = "top_indices"
@@ -57,12 +58,6 @@ class TopIndices(Op):
     def apply(self, x: Array) -> Array:
         order = jnp.argsort(x, self.axis, stable=True, descending=self.largest).astype(jnp.int32)
         return order[(*(slice(None),) * (self.axis % x.ndim), slice(self.count))]
-
-    def supports(self, site: Site) -> bool:
-        return True
-
-    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        return self.apply(inputs[0].values)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from qjax.errors import QjaxError
 from qjax.graph.derive import parameter_values
-from qjax.graph.op import DEFAULT_RANGE, Op, Range, Role
+from qjax.graph.op import NormalizingOp, Role
 from qjax.kernels import affine, fixed_point
 from qjax.schemes import QuantParams
 from qjax.schemes.rounding import divide_wide, round_values
@@ -23,7 +23,7 @@ _NEWTON_STEPS = 5
 
 
 @dataclass(frozen=True)
-class LayerNorm(Op):
+class LayerNorm(NormalizingOp):
     """`(x - mean) / sqrt(variance + epsilon) * gamma + beta` (Ba et al. 2016, arXiv 1607.06450).
 
     Inputs: `x [..., n], gamma [n], beta [n]`. In integers, with exact sums over the row's steps q, the
@@ -41,12 +41,6 @@ class LayerNorm(Op):
         if self.centred:
             x = x - x.mean(-1, keepdims=True)
         return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * gamma + beta
-
-    def static_range(self, *inputs: Range) -> Range:
-        return DEFAULT_RANGE
-
-    def supports(self, site: Site) -> bool:
-        return site.output is not None and all(site.constant[1:])
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         gamma, beta = (parameter_values(operand).astype(jnp.float64) for operand in operands[1:])

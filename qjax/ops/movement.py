@@ -20,6 +20,7 @@ class Identity(ForwardingOp):
     """Gives a tensor a second name."""
 
     kind = "identity"
+    pointwise = True
 
     def apply(self, x: Array) -> Array:
         return x

@@ -108,6 +108,7 @@ class AveragePool(Pool, Averaging):
     """`count_padding` says whether padded zeros count towards the divisor."""
 
     kind = "average_pool"
+    takes_clip = True
 
     count_padding: bool = False
 

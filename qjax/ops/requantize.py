@@ -27,11 +27,22 @@ def rescale_one(site: Site, constants: Constants, index: int, steps: Array) -> A
     return site.rescaler.apply(steps, own, site.rounding) + constants["zero_point"]
 
 
+class Merging(Op):
+    """An op whose every result is a value of one of its inputs, each rescaled on the way in."""
+
+    def static_range(self, *inputs: Range) -> Range:
+        return union(inputs)
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        return prepare_each(site, operands, output)
+
+
 @dataclass(frozen=True)
 class Requantize(AccumulatingOp):
     """The identity, where a tensor enters a quantizer of its own: from float, or from another scheme."""
 
     kind = "requantize"
+    pointwise = True
 
     def apply(self, x: Array) -> Array:
         return x
@@ -44,21 +55,17 @@ class Requantize(AccumulatingOp):
 
 
 @dataclass(frozen=True)
-class Concat(Op):
-    """Joins tensors along an axis. Each keeps its own scale and is rescaled on the way in."""
+class Concat(Merging):
+    """Joins tensors along an axis."""
 
     kind = "concat"
+    along_axis = True
+    takes_clip = True
 
     axis: int = -1
 
     def apply(self, *inputs: Array) -> Array:
         return jnp.concatenate(inputs, axis=self.axis)
-
-    def static_range(self, *inputs: Range) -> Range:
-        return union(inputs)
-
-    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
-        return prepare_each(site, operands, output)
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         assert site.output is not None
@@ -70,19 +77,17 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
-class Where(Op):
+class Where(Merging):
     """`a` where a boolean tensor holds, else `b`."""
 
     kind = "where"
+    pointwise = True
 
     def apply(self, condition: Array, a: Array, b: Array) -> Array:
         return jnp.where(condition, a, b)
 
     def static_range(self, *inputs: Range) -> Range:
         return union(inputs[1:])
-
-    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
-        return prepare_each(site, operands, output)
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         branches = (rescale_one(site, constants, i, codes.steps) for i, codes in enumerate(inputs[1:]))

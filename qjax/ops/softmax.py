@@ -27,6 +27,7 @@ class Softmax(AccumulatingOp):
     """
 
     kind = "softmax"
+    along_axis = True
     roles = (Role.ACTIVATION, Role.MASK)
 
     axis: int = -1
@@ -73,6 +74,7 @@ class Unmask(FloatOp):
     """An additive mask with 0 in place of its sentinels: the bias that it gives the scores which it keeps."""
 
     kind = "unmask"
+    pointwise = True
     roles = (Role.MASK,)
 
     def apply(self, x: Array) -> Array:
@@ -85,6 +87,7 @@ class Unmask(FloatOp):
 @dataclass(frozen=True)
 class LogSoftmax(FloatOp):
     kind = "log_softmax"
+    along_axis = True
 
     axis: int = -1
 

@@ -1,4 +1,4 @@
-"""What the passes that move axes know of ops and shapes."""
+"""Tells the axes of a fixed length from the free ones, and follows them through reshapes."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -7,31 +7,6 @@ from typing import NamedTuple
 
 from qjax.errors import QjaxError
 from qjax.graph.model import Model, infer_specs
-from qjax.ops.arithmetic import Add, Divide, Maximum, Multiply, Power, PRelu
-from qjax.ops.discrete import Cast, Compare
-from qjax.ops.elementwise import Elementwise
-from qjax.ops.movement import Identity
-from qjax.ops.requantize import Concat, Requantize, Where
-from qjax.ops.softmax import LogSoftmax, Softmax, Unmask
-
-# Ops that treat all axes alike, and broadcast their inputs. Subtract is an Add, and Minimum a Maximum.
-POINTWISE = (
-    Add,
-    Cast,
-    Compare,
-    Divide,
-    Elementwise,
-    Identity,
-    Maximum,
-    Multiply,
-    Power,
-    PRelu,
-    Requantize,
-    Unmask,
-    Where,
-)
-# Ops that do so but for their `axis`.
-ALONG_AXIS = (Concat, LogSoftmax, Softmax)
 
 # By how much to stretch the free axis at each position. Unlike factors tell axes apart, but not every
 # graph takes them.

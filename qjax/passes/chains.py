@@ -21,10 +21,6 @@ _AS_FUNCTION = {
     "minimum": "min",
     "where": "where",
 }
-# Kinds that round their result to a grid of their own, which can then span the clipped range alone.
-TAKES_CLIP = frozenset(
-    {"dense", "conv", "matmul", "add", "subtract", "multiply", "batch_norm", "concat", "average_pool"}
-)
 # Longer programs are split, which bounds the work on a graph that is one long chain.
 _MAX_STEPS = 64
 
@@ -66,7 +62,7 @@ def _ends_chain(model: Model, node: Node) -> bool:
     source = model.graph.producers.get(node.inputs[0])
     readers = model.graph.consumers(node.output)
     clips_on = len(readers) == 1 and _AS_FUNCTION.get(readers[0].op.kind) in ("min", "max")
-    fusable = source is not None and source.op.kind in (*TAKES_CLIP, "max_pool")
+    fusable = source is not None and (source.op.takes_clip or source.op.kind == "max_pool")
     return fusable and not clips_on and model.graph.uses(node.inputs[0]) == 1
 
 

@@ -46,6 +46,6 @@ def _owners(graph: Graph, target: Target, tensors: Iterable[str]) -> Iterable[No
     for tensor in tensors:
         while node := graph.producers.get(tensor):
             yield node
-            if not target.forms.get(node.op.kind, node.op).keeps_params(node.op):
+            if not target.form(node.op).keeps_params(node.op):
                 break
             tensor = node.inputs[0]

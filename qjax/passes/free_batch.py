@@ -24,7 +24,6 @@ from qjax.ops.normalize import InstanceNorm, LocalResponseNorm
 from qjax.ops.pooling import Pool, Reduction
 from qjax.ops.requantize import Concat
 from qjax.ops.resize import Resize
-from qjax.passes.axes import ALONG_AXIS, POINTWISE
 
 _BATCH_FIRST = (Conv, InstanceNorm, Pool, Resize)
 _ON_LAST_AXIS = (BatchNorm, Dense, LayerNorm, LocalResponseNorm)
@@ -79,7 +78,7 @@ def _check_size(size: Size, axes: Mapping[str, int], specs: Specs) -> Size:
 def _carry(graph: Graph, node: Node, axes: Mapping[str, int], specs: Specs) -> tuple[Op, int]:
     """The op for any batch size, and the axis of its result that holds the batch."""
     op = node.op
-    if isinstance(op, (*POINTWISE, *ALONG_AXIS, MatMul)):
+    if op.pointwise or op.along_axis or isinstance(op, MatMul):
         return op, _broadcast_axis(node, axes, specs)
     live = [index for index, name in enumerate(node.inputs) if name in axes]
     if isinstance(op, Gather) and live == [1]:
@@ -124,13 +123,14 @@ def _carry(graph: Graph, node: Node, axes: Mapping[str, int], specs: Specs) -> t
 
 def _broadcast_axis(node: Node, axes: Mapping[str, int], specs: Specs) -> int:
     """Activations must agree on the axis, counted from the end, and constants must not vary along it."""
-    op, result = node.op, specs[node.output].shape
+    op: Any = node.op
+    result = specs[node.output].shape
     found = {axes[name] - specs[name].ndim for name in node.inputs if name in axes}
     _require(len(found) == 1)
     axis = found.pop()
     if isinstance(op, MatMul):
         _require(axis < -2 and all(specs[name].ndim >= 2 for name in node.inputs))
-    if isinstance(op, ALONG_AXIS):
+    if op.along_axis:
         _require((op.axis - axis) % len(result) != 0)
     for name in node.inputs:
         size = specs[name].shape[axis] if specs[name].ndim >= -axis else 1

@@ -3,7 +3,6 @@
 from qjax.graph.graph import Node
 from qjax.graph.model import Model
 from qjax.ops.elementwise import Elementwise
-from qjax.passes.chains import TAKES_CLIP
 from qjax.passes.tidy import rebuild
 
 
@@ -26,4 +25,4 @@ def fuse_activations(model: Model) -> Model:
 
 
 def _takes_clip(node: Node) -> bool:
-    return node.op.kind in TAKES_CLIP and node.clip is None
+    return node.op.takes_clip and node.clip is None

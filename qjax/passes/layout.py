@@ -5,24 +5,19 @@ An op that can work in any order of axes works on the viewed tensor, and its res
 op that needs a particular order, or an output, makes a view real.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from qjax.graph.graph import Node, unique_name
+from qjax.graph.graph import Node, claim_name
 from qjax.graph.model import Model
 from qjax.graph.op import Op
 from qjax.graph.size import Size, map_sizes
 from qjax.ops.dense import Dense
-from qjax.ops.discrete import ArgMax
-from qjax.ops.movement import Broadcast, Gather, Pad, Reshape, Slice, Transpose
-from qjax.ops.pooling import Reduction
-from qjax.passes.axes import ALONG_AXIS, ONE, POINTWISE, Extent, extents, reshape_groups
+from qjax.ops.movement import Pad, Reshape, Slice, Transpose
+from qjax.passes.axes import ONE, Extent, extents, reshape_groups
+from qjax.passes.orders import Order, along, picked, places, reordered
 from qjax.passes.tidy import drop_identities, fold_constants, rebuild
-
-# The source's axes, in the order that they are stored: (0, 2, 3, 1) for NCHW held as NHWC.
-Order = tuple[int, ...]
 
 
 class _View(NamedTuple):
@@ -50,7 +45,7 @@ class _Walk:
         self.nodes: dict[str, Node] = {}
         self.copies: dict[tuple[str, Order], str] = {}
         self.row_orders: dict[str, tuple[tuple[Extent, ...], Order]] = {}
-        self.taken = set(self.graph.tensors) | {node.name for node in self.graph.nodes}
+        self.taken = self.graph.names()
 
     def run(self) -> list[Node]:
         for name in self.graph.input_names:
@@ -61,7 +56,7 @@ class _Walk:
                 self.nodes[node.output] = node
             elif isinstance(node.op, Transpose) and node.clip is None:
                 tensor, order = self.view(node.inputs[0])
-                self.views[node.output] = _View(tensor, _places(order, node.op.permutation))
+                self.views[node.output] = _View(tensor, places(order, node.op.permutation))
             elif isinstance(node.op, Reshape):
                 self.reshape(node, node.op)
             else:
@@ -69,7 +64,7 @@ class _Walk:
                 self.compute(self.with_permuted_rows(node) if flattened else node)
             if node.output in self.graph.outputs and node.output not in self.nodes:
                 tensor, order = self.view(node.output)
-                op, name = self.reordering(tensor, _places(sorted(order), order)), node.name
+                op, name = self.reordering(tensor, places(sorted(order), order)), node.name
                 if not isinstance(node.op, Transpose):
                     name = self.fresh(f"{name}:transpose")
                 self.append(Node(name, op, (tensor,), node.output))
@@ -82,7 +77,8 @@ class _Walk:
             op, name = readers[0].op, readers[0].output
             if isinstance(op, Transpose):
                 return op.permutation
-            if len(self.shapes[name]) != rank or not isinstance(op, (*POINTWISE, *ALONG_AXIS, Pad, Slice)):
+            keeps_axes = op.pointwise or op.along_axis or isinstance(op, Pad | Slice)
+            if len(self.shapes[name]) != rank or not keeps_axes:
                 break
         return None
 
@@ -90,9 +86,7 @@ class _Walk:
         return self.views.get(name) or _View(name, tuple(range(len(self.shapes[name]))))
 
     def fresh(self, wanted: str) -> str:
-        name = unique_name(wanted, self.taken)
-        self.taken.add(name)
-        return name
+        return claim_name(wanted, self.taken)
 
     def append(self, node: Node) -> str:
         source = self.nodes.get(node.inputs[0]) if isinstance(node.op, Reshape) else None
@@ -108,7 +102,7 @@ class _Walk:
 
     def stored_shape(self, tensor: str) -> tuple[Extent, ...]:
         view = self.view(tensor)
-        return _picked(self.shapes[tensor], view.order) if view.tensor == tensor else self.shapes[tensor]
+        return picked(self.shapes[tensor], view.order) if view.tensor == tensor else self.shapes[tensor]
 
     def sizes(self, tensor: str) -> list[int | Size]:
         shape = self.stored_shape(tensor)
@@ -120,7 +114,7 @@ class _Walk:
         moved = [axis for axis in permutation if shape[axis] != ONE]
         if moved != sorted(moved):
             return Transpose(permutation)
-        return Reshape(_picked(self.sizes(tensor), permutation))
+        return Reshape(picked(self.sizes(tensor), permutation))
 
     def fetch(self, name: str, order: Order | None = None) -> str:
         """A tensor that holds `name` with its axes in `order`. Missing leading axes are added."""
@@ -134,16 +128,16 @@ class _Walk:
                 self.copies[tensor, (-missing,)] = self.add(op, tensor, (*(ONE,) * missing, *shape))
             tensor = self.copies[tensor, (-missing,)]
             stored = (*range(missing), *(axis + missing for axis in stored))
-        return self.transposed(tensor, _places(order, stored))
+        return self.transposed(tensor, places(order, stored))
 
     def transposed(self, tensor: str, permutation: Order) -> str:
         shape = self.stored_shape(tensor)
         if all(axis == place or shape[axis] == shape[place] == ONE for place, axis in enumerate(permutation)):
             return tensor
         if (tensor, permutation) not in self.copies:
-            copy = self.add(self.reordering(tensor, permutation), tensor, _picked(shape, permutation))
+            copy = self.add(self.reordering(tensor, permutation), tensor, picked(shape, permutation))
             self.copies[tensor, permutation] = copy
-            self.copies[copy, _places(sorted(permutation), permutation)] = tensor
+            self.copies[copy, places(sorted(permutation), permutation)] = tensor
         return self.copies[tensor, permutation]
 
     def measured(self, size: Size) -> Size:
@@ -158,16 +152,16 @@ class _Walk:
         if order != tuple(sorted(order)):
             if output in self.graph.outputs:
                 output = self.fresh(f"{output}:channels_last")
-                self.shapes[output] = _picked(self.shapes[node.output], order)
+                self.shapes[output] = picked(self.shapes[node.output], order)
             self.views[node.output] = _View(output, order)
         self.append(node.replace(op=map_sizes(op, self.measured), inputs=tuple(inputs), output=output))
 
     def compute(self, node: Node) -> None:
         rank = len(self.shapes[node.output])
-        if isinstance(node.op, (*POINTWISE, *ALONG_AXIS)):
+        if node.op.pointwise or node.op.along_axis:
             order = self.common_order(node.inputs, rank)
             plain = order == tuple(range(rank))
-            op = node.op if isinstance(node.op, POINTWISE) else along(node.op, order)
+            op = node.op if node.op.pointwise else along(node.op, order)
             self.emit(node, op, [self.fetch(name, None if plain else order) for name in node.inputs], order)
         elif node.inputs and (moved := reordered(node.op, self.view(node.inputs[0]).order, rank)):
             inputs = [self.view(node.inputs[0]).tensor, *map(self.fetch, node.inputs[1:])]
@@ -197,7 +191,7 @@ class _Walk:
             merged = groups[-1][0]
             rows = sorted(merged, key=stored.index)
             if rows != merged:
-                self.row_orders[node.output] = (_picked(shape, merged), _places(rows, merged))
+                self.row_orders[node.output] = (picked(shape, merged), places(rows, merged))
             groups[-1] = (rows, groups[-1][1])
         else:
             groups.sort(key=lambda group: min(map(stored.index, group[0])))
@@ -207,7 +201,7 @@ class _Walk:
         ones = [axis for axis, size in enumerate(result) if size == ONE]
         batch = int(order[0] == 0)
         order = sorted(order + ones) if order == sorted(order) else [*order[:batch], *ones, *order[batch:]]
-        self.emit(node, Reshape(_picked(op.shape, order)), [tensor], tuple(order))
+        self.emit(node, Reshape(picked(op.shape, order)), [tensor], tuple(order))
 
     def feeds_weights(self, node: Node, merged: list[int], made: list[int]) -> bool:
         """Whether the last axis of a reshape is only summed over, by dense layers with weights of their own.
@@ -235,45 +229,3 @@ class _Walk:
         moved = self.transposed(blocks, (*permutation, len(rows)))
         weight = self.add(Reshape((matrix[0][0], -1)), moved, matrix)
         return node.replace(inputs=(node.inputs[0], weight, *node.inputs[2:]))
-
-
-def _places(axes: Sequence[int], order: Sequence[int]) -> Order:
-    """Where each of `axes` stands in `order`."""
-    return tuple(order.index(axis) for axis in axes)
-
-
-def _picked(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
-    return tuple(values[axis] for axis in order)
-
-
-def along(op: Any, order: Order) -> Op:
-    return dataclasses.replace(op, axis=order.index(op.axis % len(order)))
-
-
-def _without(order: Order, axes: Sequence[int]) -> Order:
-    kept = [axis for axis in order if axis not in axes]
-    return _places(kept, sorted(kept))
-
-
-def reordered(op: Op, order: Order, result_rank: int) -> tuple[Op, Order] | None:
-    """The op for a first input that is stored in `order`, and the order of its result; if there is one."""
-    rank = len(order)
-    if order == tuple(range(rank)):
-        return None
-    if isinstance(op, Pad):
-        return dataclasses.replace(op, widths=_picked(op.widths, order)), order
-    if isinstance(op, Slice):
-        return Slice(_picked((*op.bounds, *((None, None, None),) * rank), order)), order
-    if isinstance(op, Broadcast) and result_rank == rank:
-        return Broadcast(_picked((*(1,) * (rank - len(op.shape)), *op.shape), order)), order
-    if isinstance(op, Reduction):
-        axes = [axis % rank for axis in op.axes]
-        moved = dataclasses.replace(op, axes=tuple(sorted(_places(axes, order))))
-        return moved, order if op.keepdims else _without(order, axes)
-    if isinstance(op, ArgMax):
-        return along(op, order), order if op.keepdims else _without(order, [op.axis % rank])
-    if isinstance(op, Gather):
-        taken, added = op.axis % rank, result_rank - rank
-        grown = (range(axis + added * (axis > taken), axis + added * (axis >= taken) + 1) for axis in order)
-        return along(op, order), tuple(axis for axes in grown for axis in axes)
-    return None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qjax.graph.graph import Node, unique_name
+from qjax.graph.graph import Node, claim_name
 from qjax.graph.model import Model, constant_values, infer_specs, is_float
 from qjax.graph.reading import Tensors
 from qjax.graph.size import Size
@@ -21,12 +21,8 @@ _NAMED = [
 def batch_norm_to_depthwise(model: Model) -> Model:
     """LiteRT has no batch norm. A depthwise 1×1 convolution keeps a scale per channel and a wide offset."""
     graph, specs, values = model.graph, infer_specs(model), constant_values(model)
-    taken, nodes = {*graph.tensors, *(node.name for node in graph.nodes)}, []
+    taken, nodes = graph.names(), []
     params: Tensors = {}
-
-    def fresh(wanted: str) -> str:
-        taken.add(name := unique_name(wanted, taken))
-        return name
 
     for node in graph.nodes:
         known = [name in values for name in node.inputs]
@@ -38,13 +34,15 @@ def batch_norm_to_depthwise(model: Model) -> Model:
         *leading, channels = specs[x].shape
         axes = 1 if len(leading) == 2 else 2
         factor = node.op.factor(gamma, variance) * np.ones(channels, np.float32)
-        weight, bias = fresh(f"{node.name}:weight"), fresh(f"{node.name}:bias")
+        weight, bias = (claim_name(f"{node.name}:{part}", taken) for part in ("weight", "bias"))
         params |= {weight: factor.reshape(*(1,) * (axes + 1), channels), bias: beta - mean * factor}
         conv = node.replace(op=Conv((1,) * axes, groups=channels), inputs=(x, weight, bias))
         if len(leading) == axes + 1:
             nodes.append(conv)
             continue
-        rows, result, back = (fresh(f"{node.name}:{part}") for part in ("rows", "result", "reshape"))
+        rows, result, back = (
+            claim_name(f"{node.name}:{part}", taken) for part in ("rows", "result", "reshape")
+        )
         sizes = (Size.of(x, axis) for axis in range(len(leading)))
         nodes += [
             Node(rows, Reshape((-1, 1, 1, channels)), (x,), rows),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qjax.errors import QjaxError
-from qjax.graph.graph import Node, unique_name
+from qjax.graph.graph import Node, claim_name
 from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.op import FloatOp, Op, Role, WeightedOp
 from qjax.graph.plan import Plan, has_integer_kernels, make_plan
@@ -52,7 +52,7 @@ class _Placer:
     def __init__(self, model: Model, target: Target) -> None:
         self.graph, self.target = model.graph, target
         self.real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
-        self.taken = {*self.graph.tensors, *(node.name for node in self.graph.nodes)}
+        self.taken = self.graph.names()
         self.nodes: list[Node] = []
         self.schemes: dict[str, Scheme] = {}
         self.shared: dict[str, str] = {}
@@ -73,8 +73,7 @@ class _Placer:
         self.schemes[tensor] = scheme.replace(granularity=default) if scheme.granularity == "auto" else scheme
 
     def fresh(self, wanted: str) -> str:
-        name = unique_name(wanted, self.taken)
-        self.taken.add(name)
+        name = claim_name(wanted, self.taken)
         self.real.add(name)
         return name
 
@@ -84,7 +83,7 @@ class _Placer:
         return name
 
     def add(self, node: Node, settings: Settings) -> None:
-        form = self.target.forms.get(node.op.kind, node.op)
+        form = self.target.form(node.op)
         keeps = (form.keeps_params(node.op) or settings.keep_params) and not settings.skipped
         inputs = tuple(self.operand(node, index, settings, keeps) for index in range(len(node.inputs)))
         node, incoming = node.replace(inputs=inputs), self.scheme(inputs[0]) if inputs else None

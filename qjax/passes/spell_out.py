@@ -1,6 +1,6 @@
 """Writes layer and RMS norms in simpler ops, for the runtimes that have no integer kernel for them."""
 
-from qjax.graph.graph import Node, unique_name
+from qjax.graph.graph import Node, claim_name
 from qjax.graph.model import Model, infer_specs
 from qjax.graph.op import Op
 from qjax.ops.arithmetic import Add, Multiply, Subtract
@@ -13,10 +13,10 @@ from qjax.passes.tidy import rebuild
 def spell_out_norms(model: Model) -> Model:
     """The last of a norm's nodes keeps its name; the others are called "NAME:step"."""
     graph, specs = model.graph, infer_specs(model)
-    taken, nodes = {*graph.tensors, *(node.name for node in graph.nodes)}, []
+    taken, nodes = graph.names(), []
 
     def add(norm: Node, step: str, op: Op, *inputs: str) -> str:
-        taken.add(name := unique_name(f"{norm.name}:{step}", taken))
+        name = claim_name(f"{norm.name}:{step}", taken)
         nodes.append(Node(name, op, inputs, name))
         return name
 

@@ -1,12 +1,17 @@
-"""Targets: whose integer arithmetic to reproduce."""
+"""Targets: whose integer arithmetic to reproduce. Each `Target` that a module here defines is registered."""
+
+import importlib
+import pkgutil
 
 from qjax.errors import unknown
-from qjax.targets.generic import GENERIC
-from qjax.targets.litert import LITERT
-from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
 from qjax.targets.target import Target
 
-TARGETS = {target.name: target for target in (GENERIC, LITERT, ONNXRUNTIME, ONNXRUNTIME_INT8)}
+TARGETS = {
+    value.name: value
+    for module in pkgutil.iter_modules(__path__)
+    for value in vars(importlib.import_module(f"{__name__}.{module.name}")).values()
+    if isinstance(value, Target)
+}
 
 
 def get_target(target: str | Target) -> Target:

@@ -30,5 +30,9 @@ class FixedPoint:
 
 
 GENERIC = Target(
-    "generic", weights=Scheme.parse("int8"), activations=Scheme.parse("uint8"), rescaler=FixedPoint()
+    "generic",
+    weights=Scheme.parse("int8"),
+    activations=Scheme.parse("uint8"),
+    rescaler=FixedPoint(),
+    unrestricted=True,
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, SupportsIndex
 
 from jax import Array
 
@@ -47,7 +47,7 @@ class Site:
 
     @property
     def form(self) -> "IntegerForm":
-        return self.target.forms.get(self.op.kind, self.op)
+        return self.target.form(self.op)
 
     @property
     def rescaler(self) -> "Rescaler":
@@ -105,6 +105,19 @@ class Rescaler(Protocol):
         """The result in output steps, without the zero point. It must not wrap."""
 
 
+# Named, since pickle cannot store a lambda.
+def _widest(site: Site) -> int:
+    return 64
+
+
+def _no_objection(site: Site) -> str | None:
+    return None
+
+
+def _unchanged(scheme: Scheme) -> Scheme:
+    return scheme
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     """One runtime's arithmetic and constraints.
@@ -116,6 +129,9 @@ class Target:
         accumulator_bits: the widest accumulator at a site.
         objection: why the runtime cannot run a site, and what would work; or None.
         adapt: a recipe's activation scheme, with the ties and limits that the runtime gives it.
+        rewrites: the names of the passes in `qjax.passes.legalize` that turn a model into the runtime's ops.
+        unrestricted: whether it may use what no runtime has: integer division and casts, scales that are
+            found on each call, and the nodes that methods add.
     """
 
     name: str
@@ -124,9 +140,23 @@ class Target:
     rescaler: Rescaler
     rescalers: Mapping[str, Rescaler | Callable[[Site], Rescaler]] = field(default_factory=dict)
     forms: Mapping[str, IntegerForm] = field(default_factory=dict)
-    accumulator_bits: Callable[[Site], int] = lambda site: 64
-    objection: Callable[[Site], str | None] = lambda site: None
-    adapt: Callable[[Scheme], Scheme] = lambda scheme: scheme
+    accumulator_bits: Callable[[Site], int] = _widest
+    objection: Callable[[Site], str | None] = _no_objection
+    adapt: Callable[[Scheme], Scheme] = _unchanged
+    rewrites: tuple[str, ...] = ()
+    unrestricted: bool = False
+
+    def form(self, op: Any) -> IntegerForm:
+        """The integer form that this target runs an op in."""
+        return self.forms.get(op.kind, op)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A built-in target is pickled by name, so that it comes back as the same object."""
+        from qjax.targets import TARGETS, get_target  # which import this module
+
+        if TARGETS.get(self.name) is self:
+            return get_target, (self.name,)
+        return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Target":
         """Targets compare by identity, so a copied model has to keep the same one."""

@@ -9,7 +9,7 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.formats.onnx.values import Scaled, Value, evaluate, refuse_if
 from qjax.graph.builder import Builder
-from qjax.graph.graph import unique_name
+from qjax.graph.graph import claim_name
 from qjax.graph.model import Specs, infer_spec
 from qjax.graph.op import Op
 from qjax.graph.size import Size
@@ -71,9 +71,7 @@ class Context:
         return Value("", spec.shape, np.dtype(spec.dtype), tensor=tensor)
 
     def _fresh(self, wanted: str) -> str:
-        name = unique_name(wanted, self._reserved)
-        self._reserved.add(name)
-        return name
+        return claim_name(wanted, self._reserved)
 
     def tensor(self, value: Value) -> str:
         """The name of a value in the graph, where a known value is put when an op first reads it."""

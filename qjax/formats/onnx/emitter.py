@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import require
-from qjax.graph.graph import unique_name
+from qjax.graph.graph import claim_name
 
 onnx = require("onnx", "onnx")
 
@@ -32,9 +32,7 @@ class Emitter:
         self.taken = set(reserved)
 
     def fresh(self, wanted: str) -> str:
-        name = unique_name(wanted, self.taken)
-        self.taken.add(name)
-        return name
+        return claim_name(wanted, self.taken)
 
     def constant(self, value: Any, wanted: str | None = None) -> str:
         name = self.fresh(wanted or f"{self.scope}/constant")

@@ -23,7 +23,7 @@ from qjax.graph.model import Model, infer_specs
 from qjax.graph.op import Role
 from qjax.graph.size import Size
 from qjax.passes.axes import ONE, extents
-from qjax.passes.layout import Order
+from qjax.passes.orders import Order
 from qjax.schemes import Scheme
 from qjax.schemes.params import encode
 from qjax.targets.onnxruntime.forms import byte_shift

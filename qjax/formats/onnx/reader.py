@@ -15,7 +15,7 @@ from qjax.formats.onnx.context import OPERATORS, Context, Converter
 from qjax.formats.onnx.parse import DEFAULT_DOMAINS, graphs_in, opset_of, parse
 from qjax.formats.onnx.unfuse import QUANTIZED_OPERATORS
 from qjax.formats.onnx.values import Unsupported, Value, array_of, dtype_of, listed, refuse_if
-from qjax.graph.graph import unique_name
+from qjax.graph.graph import claim_name
 from qjax.graph.model import Model
 from qjax.graph.reading import Reading
 from qjax.ops.movement import Identity
@@ -224,9 +224,7 @@ class _Conversion:
         name = re.sub(r"[][*?:]", "_", node.name.split(";")[0]) or node.op_type.lower()
         if len(name) > _MAX_NAME:
             name = name[-_MAX_NAME:].split("/", 1)[-1]
-        name = unique_name(name, self.short_names)
-        self.short_names.add(name)
-        return name
+        return claim_name(name, self.short_names)
 
     def name_results(self, node: onnx.NodeProto, results: list[Value], first: int) -> None:
         context = self.context

@@ -15,7 +15,7 @@ from qjax.graph.graph import Node
 from qjax.graph.size import Size
 from qjax.ops.weighted import bias_integers
 from qjax.ops.window import Padding, Pads, explicit_padding, spans
-from qjax.passes.layout import reordered
+from qjax.passes.orders import reordered
 
 Writer = Callable[[Exporter, Node, Any], None]
 

@@ -7,7 +7,7 @@ import numpy as np
 from qjax.formats.onnx.exporter import Exporter
 from qjax.formats.onnx.write_layers import Writer
 from qjax.graph.graph import Node
-from qjax.passes.layout import Order, reordered
+from qjax.passes.orders import Order, reordered
 
 _INT64 = np.iinfo(np.int64)
 

@@ -15,7 +15,7 @@ from qjax.formats.onnx.write_layers import Writer
 from qjax.graph.execute import execute_integer
 from qjax.graph.graph import Node
 from qjax.ops.softmax import SENTINEL
-from qjax.passes.layout import Order
+from qjax.passes.orders import Order
 
 _COMPARISONS = {"gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
 _LOGICAL = {"and": "And", "or": "Or", "not": "Not"}

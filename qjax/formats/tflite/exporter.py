@@ -13,7 +13,7 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.formats.tflite.flatbuffer import INT32, Operator, Tensor
-from qjax.graph.graph import Graph, unique_name
+from qjax.graph.graph import Graph, claim_name
 from qjax.graph.integer import IntegerModel
 from qjax.graph.model import Model, Specs, infer_specs
 from qjax.graph.op import Role
@@ -89,8 +89,7 @@ class Exporter:
         return forms[wanted.dtype]
 
     def fresh(self, wanted: str) -> str:
-        self._taken.add(name := unique_name(wanted, self._taken))
-        return name
+        return claim_name(wanted, self._taken)
 
     def add(self, code: str, inputs: Sequence[Tensor | None], like: Tensor, **options: Any) -> Tensor:
         """Appends an operator whose output has the shape, type and quantization of `like`."""

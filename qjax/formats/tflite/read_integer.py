@@ -122,7 +122,7 @@ def _quantizers(model: Model, sources: Mapping[str, Tensor]) -> tuple[dict[str, 
 
 
 def _keeps_params(node: Node) -> bool:
-    return LITERT.forms.get(node.op.kind, node.op).keeps_params(node.op)
+    return LITERT.form(node.op).keeps_params(node.op)
 
 
 def _activation(tensor: Tensor) -> QuantParams:

@@ -34,5 +34,6 @@ def recognise(model: Model) -> Model:
 
 
 def polish(model: Model) -> Model:
-    """After `tidy`: gives chains the names of the functions that they equal, and drops leftover reshapes."""
-    return drop_identities(rewrite(model, [activations.named_activation, layers.needless_reshape]))
+    """After `tidy`: the patterns that need whole chains, or the transposes between two nodes gone."""
+    patterns = activations.named_activation, layers.needless_reshape, layers.padded_max_pool
+    return drop_identities(rewrite(model, patterns))

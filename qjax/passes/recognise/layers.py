@@ -1,4 +1,6 @@
-"""Patterns of reshapes, and of arithmetic with per-channel constants."""
+"""Patterns of reshapes and padding, and of arithmetic with per-channel constants."""
+
+import dataclasses
 
 import numpy as np
 
@@ -7,7 +9,8 @@ from qjax.graph.model import is_float
 from qjax.ops.arithmetic import Add, Divide, Multiply
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
-from qjax.ops.movement import Embedding, Gather, Reshape
+from qjax.ops.movement import Embedding, Gather, Pad, Reshape
+from qjax.ops.pooling import MaxPool
 from qjax.passes.recognise.matching import Matcher
 
 
@@ -19,6 +22,22 @@ def needless_reshape(m: Matcher, node: Node) -> str | None:
     if m.shape(x) == m.shape(node.output) and node.reads == node.inputs:
         return x
     return m.add(node.op, x) if x != node.inputs[0] else None
+
+
+def padded_max_pool(m: Matcher, node: Node) -> str | None:
+    """Minus infinity, which no grid can hold, is what a max pool pads with itself."""
+    pool, pad = node.op, m.made_by(node.inputs[0], Pad) if node.inputs else None
+    if not isinstance(pool, MaxPool) or not pad or (pad.op.mode, pad.op.value) != ("constant", -np.inf):
+        return None
+    batch, *widths, channels = pad.op.widths
+    plain = not pool.ceil_mode and max(pool.gaps) == 1 and pool.padding not in ("SAME", "SAME_LOWER")
+    if not plain or not batch == channels == (0, 0) or pad.reads != pad.inputs:
+        return None
+    padding = np.add(widths, pool.pads(m.shape(pad.output)[1:-1]))
+    if (padding.max(axis=1) >= pool.window).any():  # a window could lie in the padding alone
+        return None
+    pairs = tuple((before, after) for before, after in padding.tolist())
+    return m.add(dataclasses.replace(pool, padding=pairs), *pad.inputs)
 
 
 def embedding(m: Matcher, node: Node) -> str | None:

@@ -11,7 +11,6 @@ from qjax.graph.model import is_float
 from qjax.graph.size import Size
 from qjax.ops.discrete import Cast, Compare
 from qjax.ops.movement import Broadcast, Identity, Reshape, Slice, Transpose
-from qjax.passes.axes import POINTWISE
 from qjax.passes.recognise.matching import Matcher
 
 # The values at which each source is tried. A boolean is false at the first two.
@@ -67,7 +66,7 @@ def _of_constant(m: Matcher, value: np.ndarray) -> Table | None:
 
 
 def _of_node(m: Matcher, node: Node, floats_are_flags: bool, depth: int) -> Table | None:
-    if not isinstance(node.op, (*POINTWISE, *_MOVING)) or node.clip is not None:
+    if not (node.op.pointwise or isinstance(node.op, _MOVING)) or node.clip is not None:
         return None
     tables = []
     for name in node.inputs:

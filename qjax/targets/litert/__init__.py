@@ -24,4 +24,5 @@ LITERT = Target(
     accumulator_bits=lambda site: 48 if constraints.is_16_bit(site) else 32,
     objection=constraints.objection,
     adapt=constraints.adapt,
+    rewrites=("spell_out_norms", "batch_norm_to_depthwise", "name_activations"),
 )
