@@ -3,6 +3,7 @@ import sys
 
 import huggingface_hub
 import huggingface_hub.errors
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -106,6 +107,21 @@ def test_nodes_are_named_after_timms_modules_and_the_prefix_is_optional(tmp_path
     assert qjax.load(tmp_path).graph == model.graph
 
 
+def test_weights_may_be_in_shards_and_in_bfloat16(tmp_path):
+    weights = {name: w.astype(ml_dtypes.bfloat16) for name, w in narrow_weights((2, 2, 2, 2), (3, 3)).items()}
+    (write_repository(tmp_path) / "model.safetensors").unlink()
+    files = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(weights)}
+    for file in set(files.values()):
+        safetensors.numpy.save_file({n: w for n, w in weights.items() if files[n] == file}, tmp_path / file)
+    (index := tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    params = qjax.load(tmp_path).params
+    for name in ("fc.bias", "bn1.bias", "bn1.weight"):
+        np.testing.assert_array_equal(params[name], weights[name].astype(np.float32), strict=True)
+    index.write_text(json.dumps({"weight_map": files | {"fc.bias": "../other.safetensors"}}))
+    with pytest.raises(qjax.QjaxError, match="file beside it"):
+        qjax.load(tmp_path)
+
+
 def test_preprocessing_follows_the_config(tmp_path):
     settings = {"input_size": [3, 160, 160], "crop_pct": 0.8, "mean": [0.5] * 3, "std": [0.25] * 3}
     steps = qjax.data.Preprocess(**preprocessing(write_repository(tmp_path, pretrained_cfg=settings)))
@@ -145,11 +161,17 @@ def test_damaged_and_missing_files_are_named(name, message, tmp_path):
         qjax.load(f"hf:{tmp_path}/absent")
 
 
+class Gated(huggingface_hub.errors.GatedRepoError):
+    def __init__(self):
+        """Needs no HTTP response."""
+
+
 @pytest.mark.parametrize(
     ("failure", "message"),
     [
         (huggingface_hub.errors.LocalEntryNotFoundError("offline"), "Cannot reach .* give its folder"),
         (huggingface_hub.errors.EntryNotFoundError("404"), "has no config.json"),
+        (Gated(), "is gated. Ask for access"),
         (OSError("401 Unauthorized."), "401 Unauthorized. Check the name"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from qjax.files import checked_file
 
 PREFIX = "hf:"
 _WEIGHTS = "model.safetensors"
+_INDEX = f"{_WEIGHTS}.index.json"
 
 Setting = TypeVar("Setting", bool, int, float, str)
 
@@ -79,7 +81,17 @@ class Checkpoint:
 
     @cached_property
     def weights(self) -> dict[str, np.ndarray]:
-        path = self.file(_WEIGHTS)
+        """Those of the one file, or else of all the shards that an index lists."""
+        if self.has(_WEIGHTS) or not self.has(_INDEX):
+            return self._tensors(_WEIGHTS)
+        files = self.json(_INDEX).get("weight_map")
+        if not isinstance(files, dict) or not all(map(_is_shard, files.values())):
+            raise QjaxError(f"{_INDEX} of {self.name} must map each weight to a .safetensors file beside it.")
+        shards = map(self._tensors, dict.fromkeys(files.values()))
+        return {name: weight for shard in shards for name, weight in shard.items()}
+
+    def _tensors(self, name: str) -> dict[str, np.ndarray]:
+        path = self.file(name)
         try:
             return safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, TypeError, AttributeError) as error:
@@ -118,9 +130,18 @@ class Checkpoint:
         except errors.EntryNotFoundError as error:
             pickles = " qjax reads weights as safetensors only, never as pickles." if name == _WEIGHTS else ""
             raise QjaxError(f"{self.name} has no {name}.{pickles}") from error
+        except errors.GatedRepoError as error:
+            raise QjaxError(
+                f"{self.name} is gated. Ask for access on its page on the Hugging Face hub, "
+                "and log in with `hf auth login`."
+            ) from error
         except Exception as error:  # The client also lets its HTTP library's own errors through.
             cause = str(error).strip().partition("\n")[0]
             raise QjaxError(
                 f"Cannot get {name} of {self.name} from the Hugging Face hub: {cause} "
                 "Check the name (hf:owner/model), and log in with `hf auth login` if the model is private."
             ) from error
+
+
+def _is_shard(name: Any) -> bool:
+    return isinstance(name, str) and re.fullmatch(r"[\w.-]+\.safetensors", name) is not None
