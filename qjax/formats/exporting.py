@@ -1,11 +1,21 @@
 """What the writers of a runtime's file share."""
 
 import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.files import atomic_write
+from qjax.graph import derive
+from qjax.graph.graph import Node
 from qjax.graph.integer import IntegerModel
+from qjax.graph.op import WeightedOp
+from qjax.ops.weighted import bias_integers
+from qjax.schemes import QuantParams
 from qjax.targets.target import Target
 
 _EDGES = ("float", "integer")
@@ -28,7 +38,14 @@ def has_float_edges(model: Any, path: Path, edges: str | None) -> bool:
     return model.plan.preserve_type if edges is None else edges == "float"
 
 
-def warn_of_other_target(model: IntegerModel, target: Target, runtime: str, path: Path) -> None:
+def export(
+    model: IntegerModel, path: Path, target: Target, runtime: str, content: Callable[[], bytes]
+) -> None:
+    """Writes the bytes that `content` makes for a runtime, which has the arithmetic of `target`."""
+    try:
+        made = content()
+    except QjaxError as error:
+        raise QjaxError(f"Cannot write {path}: {error}") from error
     if model.plan.target is not target:
         warnings.warn(
             f"This model has the arithmetic of the {model.plan.target.name} target, so the bits that "
@@ -36,3 +53,28 @@ def warn_of_other_target(model: IntegerModel, target: Target, runtime: str, path
             QjaxWarning,
             stacklevel=4,
         )
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(made)
+
+
+def constant_specs(model: IntegerModel) -> dict[str, Any]:
+    """The shape and type that each constant has in the float form of the graph."""
+    specs = {
+        name: jax.ShapeDtypeStruct(value.shape, np.float32 if model.plan.scheme(name) else value.dtype)
+        for name, value in model.weights.items()
+    }
+    for node, _ in derive.biased_nodes(model.plan):
+        specs[node.inputs[2]] = jax.ShapeDtypeStruct(specs[node.inputs[2]].shape[:1], np.float32)
+    return specs
+
+
+def bias_steps(model: IntegerModel, bias: str) -> np.ndarray:
+    """The bias of an integer layer, as int32 or int64 `[channels]`."""
+    with jax.enable_x64(True):
+        return np.asarray(bias_integers(model.weights[bias]))
+
+
+def bias_unit(model: IntegerModel, node: Node, qparams: Mapping[str, QuantParams]) -> np.ndarray:
+    """What one step of an integer layer's bias is worth."""
+    assert isinstance(node.op, WeightedOp)
+    return np.asarray(node.op.unit(model.plan.site(node), derive.operands(node, qparams, model.weights)))

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.formats.exporting import constant_specs
 from qjax.formats.onnx.emitter import Argument, Emitter, int64s
 from qjax.graph.graph import Node
 from qjax.graph.integer import IntegerModel
@@ -69,22 +70,12 @@ class Exporter(Emitter):
         self.model, self.plan, self.native_types = model, model.plan, native_types
         self.qparams = jax.device_get(model.qparams)
         self.weights = {node.inputs[1] for node in graph.nodes if node.op.role(1) is Role.WEIGHT}
-        floats = Model(graph, self._constant_specs())
+        floats = Model(graph, constant_specs(model))
         self.specs, self.shapes = infer_specs(floats), extents(floats)
         self.held: dict[str, Held] = {}
         self.needs_opset_21 = False
         self.copies: dict[tuple[str, Order], str] = {}
         self._quantizers: dict[str, tuple[str, str]] = {}
-
-    def _constant_specs(self) -> dict[str, Any]:
-        specs = {
-            name: jax.ShapeDtypeStruct(value.shape, np.float32 if name in self.qparams else value.dtype)
-            for name, value in self.model.weights.items()
-        }
-        for node in self.plan.graph.live_nodes:
-            if self.has_integer_bias(node):
-                specs[node.inputs[2]] = jax.ShapeDtypeStruct(specs[node.inputs[2]].shape[:1], np.float32)
-        return specs
 
     def is_integer(self, node: Node) -> bool:
         return node.name in self.plan.integer_nodes

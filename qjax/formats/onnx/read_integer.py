@@ -10,9 +10,10 @@ import onnx
 
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.formats.onnx.context import OPERATORS, Context
+from qjax.formats.onnx.grid import Grid
 from qjax.formats.onnx.reader import convert
 from qjax.formats.onnx.runtime import has_int8_activations
-from qjax.formats.onnx.strip import Grid, Stripped, strip
+from qjax.formats.onnx.strip import Stripped, strip
 from qjax.formats.onnx.values import Value
 from qjax.graph import derive
 from qjax.graph.graph import Node, unique_name
@@ -29,7 +30,7 @@ from qjax.passes.free_batch import free_batch
 from qjax.passes.fuse import fuse_activations
 from qjax.passes.layout import channels_last
 from qjax.passes.tidy import attach_biases, drop_identities, fold_constants, prune
-from qjax.schemes import QuantParams
+from qjax.schemes import QuantParams, scaling
 from qjax.targets.generic import GENERIC
 from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
 
@@ -203,7 +204,7 @@ class _Placer:
         if grid and role is Role.ACTIVATION and len(grid.scale) == 1:
             self.grids[name] = grid
         elif grid and role is Role.WEIGHT and len(grid.scale) in (1, value.shape[-1]):
-            centre = 0 if grid.scheme.signed else 2 ** (grid.scheme.bits - 1)
+            centre = scaling.centre(grid.scheme)
             params = grid.params(symmetric=set(grid.zero_point) == {centre})
             if np.array_equal(params.fake_quantize(value), value):  # else the scales lie along another axis
                 self.qparams[name] = params

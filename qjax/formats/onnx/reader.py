@@ -10,7 +10,16 @@ from typing import Any
 import onnx
 
 from qjax.errors import QjaxError
-from qjax.formats.onnx import arithmetic, layers, movement, resizing  # noqa: F401 (they fill OPERATORS)
+from qjax.formats.onnx import (  # noqa: F401 (they fill OPERATORS)
+    activations,
+    arithmetic,
+    layers,
+    movement,
+    norms,
+    products,
+    reductions,
+    resizing,
+)
 from qjax.formats.onnx.context import OPERATORS, Context, Converter
 from qjax.formats.onnx.parse import DEFAULT_DOMAINS, graphs_in, opset_of, parse
 from qjax.formats.onnx.unfuse import QUANTIZED_OPERATORS

@@ -9,17 +9,18 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import onnx
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array, to_array
 
 from qjax.errors import QjaxError
+from qjax.formats.onnx.grid import Grid
 from qjax.formats.onnx.unfuse import BIAS, attributes_of, unfused
 from qjax.formats.onnx.values import refuse_if
 from qjax.formats.onnx.writer import EDGES_KEY
-from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes import scaling
+from qjax.schemes.stored import real_values
 
 # Operators that give the same result on codes as on their values.
 _MOVING = frozenset(
@@ -30,30 +31,8 @@ _MOVING = frozenset(
 _MEASURING = ("ArgMax", "ArgMin", "Shape", "Size")
 # The runtime has only float kernels for these, which round otherwise than our integer forms.
 _FLOAT_KERNELS = ("ConvTranspose", "Einsum", "ReduceMean")
+_HALF_PRECISION = "its quantizers that do not compute in float32"
 _CODE_TYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16")
-
-
-@dataclass(frozen=True)
-class Grid:
-    """A tensor's scales and zero points, the type of its codes, and any narrower limits that they keep to."""
-
-    scale: tuple[float, ...]
-    zero_point: tuple[int, ...]
-    dtype: str
-    limits: tuple[int, int] | None = None
-
-    @property
-    def scheme(self) -> Scheme:
-        granularity: Any = "tensor" if len(self.scale) == 1 else "channel"
-        bits, signed = jnp.iinfo(self.dtype).bits, self.dtype.startswith("int")
-        return Scheme(bits, signed, symmetric=False, granularity=granularity, limits=self.limits)
-
-    def params(self, symmetric: bool = False) -> QuantParams:
-        scale, zero_point = np.squeeze(self.scale), np.squeeze(self.zero_point)
-        return QuantParams(self.scheme.replace(symmetric=symmetric), scale, zero_point)
-
-    def value(self, code: Any) -> Any:
-        return np.float32(self.scale[0]) * (np.asarray(code, np.float32) - self.zero_point[0])
 
 
 @dataclass
@@ -172,6 +151,11 @@ class _Stripper:
             raise QjaxError(
                 f"the scale {node.input[1]!r} is not positive and finite. Quantize the model again."
             )
+        # The scale's type, unless an attribute gives another, is the one that the operator computes in.
+        chosen = attributes_of(node).get("precision" if node.op_type == "QuantizeLinear" else "output_dtype")
+        narrow = chosen != onnx.TensorProto.FLOAT if chosen else scale.dtype != np.float32
+        if narrow and _HALF_PRECISION not in self.result.inexact:
+            self.result.inexact.append(_HALF_PRECISION)
         zero_point = np.broadcast_to(given.astype(np.int32), scale.shape)
         return Grid(tuple(scale.tolist()), tuple(zero_point.tolist()), given.dtype.name)
 
@@ -231,6 +215,7 @@ class _Stripper:
 
     def quantize(self, node: onnx.NodeProto) -> None:
         x, y = node.input[0], node.output[0]
+        refuse_if(attributes_of(node).get("block_size"), f"quantizing {x!r} in blocks when the model runs")
         code_type = attributes_of(node).get("output_dtype") or onnx.TensorProto.UINT8
         grid, readers = self.grid_of(node, onnx.helper.tensor_dtype_to_np_dtype(code_type)), self.readers[y]
         if x in self.constants:
@@ -247,7 +232,10 @@ class _Stripper:
         x, y = node.input[0], node.output[0]
         if x in self.constants and self.constants[x].dtype == np.int32:
             shift = self.known(node.input[2]) if any(node.input[2:]) else 0
-            self.bias(y, self.constants[x] - shift, self.known(node.input[1]))
+            steps, scale = self.constants[x], self.known(node.input[1])
+            is_last = steps.ndim < 2 or attributes_of(node).get("axis", 1) in (-1, steps.ndim - 1)
+            refuse_if(scale.size > 1 and not is_last, f"scales along another axis than the last of {x!r}")
+            self.bias(y, steps - shift, scale)
         elif x in self.constants:
             attributes = attributes_of(node)
             grid = self.grid_of(node, self.constants[x].dtype)
@@ -264,7 +252,7 @@ class _Stripper:
             self.emit("Identity", [real], y)
 
     def constant(self, name: str, codes: np.ndarray, grid: Grid, axis: int = 0, block: int = 0) -> None:
-        scale, zero_point = np.asarray(grid.scale, np.float32), np.asarray(grid.zero_point, np.float32)
+        scale, zero_point = np.asarray(grid.scale, np.float32), np.asarray(grid.zero_point)
         if block:  # only float kernels read these
             shape = [-1 if i == axis % codes.ndim else size for i, size in enumerate(codes.shape)]
             blocks = np.arange(codes.shape[axis]) // block
@@ -272,11 +260,11 @@ class _Stripper:
         else:
             shape = [-1 if scale.size > 1 and i == axis % codes.ndim else 1 for i in range(codes.ndim)]
             scale, zero_point, self.grids[name] = scale.reshape(shape), zero_point.reshape(shape), grid
-        self.constants[name] = np.asarray((codes.astype(np.float32) - zero_point) * scale)
+        self.constants[name] = np.asarray(real_values(codes, scale, zero_point))
 
     def bias(self, name: str, steps: np.ndarray, scale: np.ndarray) -> None:
         self.result.biases[name] = steps.ravel(), scale.ravel()
-        self.constants[name] = (steps.astype(np.float32) * scale).reshape(steps.shape)
+        self.constants[name] = real_values(steps, scale).reshape(steps.shape)
 
     def are_constant_codes(self, x: str, y: str) -> bool:
         return x in self.constants and self.grid_ahead(y, self.constants[x].dtype) is not None

@@ -5,17 +5,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
+from qjax.formats.exporting import bias_steps, bias_unit
 from qjax.formats.onnx.emitter import int64s
 from qjax.formats.onnx.exporter import Exporter, channels_first
-from qjax.graph import derive
 from qjax.graph.graph import Node
 from qjax.graph.size import Size
-from qjax.ops.weighted import bias_integers
 from qjax.ops.window import Padding, Pads, explicit_padding, spans
 from qjax.passes.orders import reordered
+from qjax.schemes.stored import real_bias
 
 Writer = Callable[[Exporter, Node, Any], None]
 
@@ -24,15 +23,13 @@ _AUTO_PAD = {"VALID": "VALID", "SAME": "SAME_UPPER", "SAME_LOWER": "SAME_LOWER"}
 _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
 
 
-def _bias(file: Exporter, node: Node, op: Any) -> str | None:
+def _bias(file: Exporter, node: Node) -> str | None:
     if not file.has_integer_bias(node):
         return file.real(node.inputs[2]) if len(node.inputs) == 3 else None
     name = node.inputs[2]
-    with jax.enable_x64(True):
-        steps = np.asarray(bias_integers(file.model.weights[name]))
-    unit = np.asarray(op.unit(file.plan.site(node), derive.operands(node, file.qparams, file.model.weights)))
+    steps, unit = bias_steps(file.model, name), bias_unit(file.model, node, file.qparams)
     if (steps != steps.astype(np.int32)).any():
-        return file.constant((steps * unit).astype(np.float32), name)
+        return file.constant(real_bias(steps, unit), name)
     codes, scale = file.constant(steps.astype(np.int32), name), file.constant(unit, f"{name}/scale")
     return file.op("DequantizeLinear", codes, scale, axis=0 if unit.ndim else None)
 
@@ -54,11 +51,11 @@ def _dense(file: Exporter, node: Node, op: Any) -> None:
     if file.rank(x) == 2:
         file.finish(
             node,
-            file.op("Gemm", _input(file, node, file.stored(x)), file.real(weight), _bias(file, node, op)),
+            file.op("Gemm", _input(file, node, file.stored(x)), file.real(weight), _bias(file, node)),
         )
         return
     rows = _input(file, node, file.reshape(file.stored(x), [-1, file.size(weight, 0)]))
-    product = file.named(node, file.op("Gemm", rows, file.real(weight), _bias(file, node, op)))
+    product = file.named(node, file.op("Gemm", rows, file.real(weight), _bias(file, node)))
     sizes = [*file.sizes(x)[:-1], file.size(weight, 1)]
     file.keep(node, file.reshape(file.quantized(node.output, product, node.clip), sizes))
 
@@ -103,7 +100,7 @@ def _conv(file: Exporter, node: Node, op: Any) -> None:
         "Conv",
         _input(file, node, held),
         file.real(weight, (rank - 1, rank - 2, *range(rank - 2))),
-        _bias(file, node, op),
+        _bias(file, node),
         kernel_shape=window,
         strides=op.strides,
         dilations=op.dilation,

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError, unknown
-from qjax.files import atomic_write
-from qjax.formats.exporting import has_float_edges, warn_of_other_target
+from qjax.formats.exporting import export, has_float_edges
 from qjax.formats.onnx import write_layers, write_movement, write_pointwise
 from qjax.formats.onnx.emitter import element_type, onnx
 from qjax.formats.onnx.exporter import Exporter, Held
@@ -33,13 +32,7 @@ def write(model: Any, path: Path, *, edges: str | None = None, types: str = "8bi
     float_edges = has_float_edges(model, path, edges)
     if types not in _TYPES:
         raise unknown("types", types, _TYPES)
-    try:
-        content = _content(model, float_edges, native_types=types == "native")
-    except QjaxError as error:
-        raise QjaxError(f"Cannot write {path}: {error}") from error
-    warn_of_other_target(model, ONNXRUNTIME, "ONNX Runtime", path)
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(content)
+    export(model, path, ONNXRUNTIME, "ONNX Runtime", lambda: _content(model, float_edges, types == "native"))
 
 
 def _content(model: IntegerModel, float_edges: bool, native_types: bool) -> bytes:

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.formats.exporting import constant_specs
 from qjax.formats.tflite.flatbuffer import INT32, Operator, Tensor
 from qjax.graph.graph import Graph, claim_name
 from qjax.graph.integer import IntegerModel
 from qjax.graph.model import Model, Specs, infer_specs
-from qjax.graph.op import Role
 from qjax.graph.size import Size
 
 SIZE_OPERATORS = {
@@ -38,7 +38,7 @@ class Exporter:
         self.operators: list[Operator] = []
         self.author = ""  # the node that is being written
         self.specs, self._other_specs = _two_sets_of_specs(model)
-        self._qparams = jax.device_get(model.qparams)
+        self.qparams = jax.device_get(model.qparams)
         self._taken = set(model.graph.tensors)
         self._written: dict[str, dict[str, Tensor]] = {}
 
@@ -49,7 +49,7 @@ class Exporter:
 
     def offset(self, name: str, dtype: str) -> int:
         """What is added to a tensor's codes when they travel in a type."""
-        params = self._qparams[name]
+        params = self.qparams[name]
         if dtype == "int16":
             return -int(params.zero_point.flat[0])
         return int(np.iinfo(dtype).min) - int(np.iinfo(params.scheme.dtype).min)
@@ -58,9 +58,9 @@ class Exporter:
         """A new record of a graph tensor: its codes in an integer type, or its real values in "float32"."""
         shape = self.specs[name].shape
         free = tuple(axis for axis, size in enumerate(self._other_specs[name].shape) if size != shape[axis])
-        if name not in self._qparams or dtype == "float32":
+        if name not in self.qparams or dtype == "float32":
             return Tensor(name, shape, self.specs[name].dtype.name, free=free)
-        scale, zero_point = self._qparams[name].scale.ravel(), self._qparams[name].zero_point.ravel()
+        scale, zero_point = self.qparams[name].scale.ravel(), self.qparams[name].zero_point.ravel()
         zero_point = zero_point.astype(np.int64) + self.offset(name, dtype)
         return Tensor(name, shape, dtype, None, scale, zero_point, len(shape) - 1, free)
 
@@ -165,20 +165,7 @@ def _vector(length: int) -> Tensor:
 
 def _two_sets_of_specs(model: IntegerModel) -> tuple[Specs, Specs]:
     """The shapes at two sizes of the inputs' free axes. Where they differ, an axis is free."""
-    graph = model.graph
-    read = {name for node in graph.live_nodes for name in node.reads} | set(graph.outputs)
-    biases = {
-        name
-        for node in graph.live_nodes
-        for i, name in enumerate(node.inputs)
-        if node.op.role(i) is Role.BIAS
-    }
-    constants: dict[str, Any] = {}
-    for name in filter(graph.is_constant, read):
-        value = model.weights[name]
-        real = name in biases or model.plan.scheme(name) is not None
-        shape = value.shape[:1] if name in biases else value.shape
-        constants[name] = jax.ShapeDtypeStruct(shape, np.float32 if real else value.dtype)
+    graph, constants = model.graph, constant_specs(model)
 
     def specs(batch: int | None, factor: int) -> Specs:
         inputs = []

@@ -13,6 +13,7 @@ import numpy as np
 
 from qjax.errors import QjaxError, require
 from qjax.limits import check_nodes
+from qjax.schemes.stored import real_values
 
 IDENTIFIER = b"TFL3"
 # The schema's enumerations, by number. Of its fused activations, these are the ones that kernels apply.
@@ -62,7 +63,7 @@ class Tensor:
             return self.data
         along = [-1 if axis == self.axis else 1 for axis in range(self.data.ndim)]
         scale, zero_point = (x.reshape(along if x.size > 1 else ()) for x in (self.scale, self.zero_point))
-        return (self.data.astype(np.int64) - zero_point).astype(np.float32) * scale
+        return real_values(self.data, scale, zero_point)
 
 
 @dataclass

@@ -9,9 +9,6 @@ from qjax.errors import require
 from qjax.formats.tflite.flatbuffer import Operator, Subgraph
 from qjax.formats.tflite.packing import pack
 
-# The 8-bit softmax aborts the process once a row's sum of exp(x - max) reaches this.
-SOFTMAX_SUM_LIMIT = 512
-
 
 def open_interpreter(content: bytes, keep_tensors: bool = False) -> Any:
     litert = require("ai_edge_litert.interpreter", "ai-edge-litert")

@@ -6,6 +6,7 @@ import numpy as np
 
 from qjax.errors import QjaxError, require
 from qjax.formats.tflite.flatbuffer import IDENTIFIER, Operator, Subgraph, Tensor, schema
+from qjax.formats.tflite.versions import version
 
 _ALIGNMENT = 16  # microcontroller kernels read weights in place
 _MAX_BYTES = 2**31 - 2**26
@@ -21,25 +22,6 @@ _OPTIONS = {
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), "Reducer"),
 }
 
-# The operator versions that introduced int8 and int16, so that an old runtime can tell what it lacks.
-_VERSIONS = {
-    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "CONCATENATION", "SOFTMAX", "MEAN", "RELU"), (2, 3)),
-    **dict.fromkeys(("LOGISTIC", "TANH", "PAD", "PADV2", "MIRROR_PAD", "RELU6", "BATCH_MATMUL"), (2, 3)),
-    **dict.fromkeys(("DEQUANTIZE", "REDUCE_MAX", "REDUCE_MIN"), (2, 3)),
-    **dict.fromkeys(("ADD", "MUL", "MAXIMUM", "MINIMUM", "GATHER"), (2, 4)),
-    **dict.fromkeys(("SUM", "ARG_MAX", "ARG_MIN", "STRIDED_SLICE"), (2, 2)),
-    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), (3, 3)),
-    "SUB": (2, 5),
-    "TRANSPOSE": (2, 5),
-    "CONV_2D": (3, 4),
-    "DEPTHWISE_CONV_2D": (3, 5),
-    "TRANSPOSE_CONV": (3, 3),
-    "FULLY_CONNECTED": (5, 7),
-    "LEAKY_RELU": (1, 2),
-    "GELU": (2, 2),
-    "BROADCAST_TO": (3, 3),
-}
-
 
 def tensors_of(subgraph: Subgraph) -> list[Tensor]:
     """Every tensor once, in the order of its index in the file."""
@@ -53,14 +35,14 @@ def pack(subgraph: Subgraph) -> bytes:
     if sum(tensor.data.nbytes for tensor in tensors if tensor.data is not None) > _MAX_BYTES:
         raise QjaxError("A .tflite file holds under 2 GB of weights. Save the model as .safetensors.")
     indices: dict[Tensor | None, int] = {None: -1, **{tensor: i for i, tensor in enumerate(tensors)}}
-    codes = list(dict.fromkeys((operator.code, _version(operator)) for operator in subgraph.operators))
+    codes = list(dict.fromkeys((operator.code, version(operator)) for operator in subgraph.operators))
     main = fb.SubGraphT(
         name="main",
         tensors=[_tensor(tensor, buffer=index + 1) for index, tensor in enumerate(tensors)],
         inputs=[indices[tensor] for tensor in subgraph.inputs],
         outputs=[indices[tensor] for tensor in subgraph.outputs],
         operators=[
-            _operator(operator, codes.index((operator.code, _version(operator))), indices)
+            _operator(operator, codes.index((operator.code, version(operator))), indices)
             for operator in subgraph.operators
         ],
     )
@@ -112,17 +94,11 @@ def _tensor(tensor: Tensor, buffer: int) -> Any:
     return stored
 
 
-def _version(operator: Operator) -> int:
-    types = {tensor.dtype for tensor in (*operator.inputs, *operator.outputs) if tensor is not None}
-    int8, int16 = _VERSIONS.get(operator.code, (1, 1))
-    return int16 if "int16" in types else int8 if "int8" in types else 1 + (operator.code == "BROADCAST_TO")
-
-
-def _operator_code(code: str, version: int) -> Any:
+def _operator_code(code: str, needed: int) -> Any:
     fb = schema()
     number = getattr(fb.BuiltinOperator, code)
     old_number = min(number, fb.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    return fb.OperatorCodeT(deprecatedBuiltinCode=old_number, builtinCode=number, version=version)
+    return fb.OperatorCodeT(deprecatedBuiltinCode=old_number, builtinCode=number, version=needed)
 
 
 def _operator(operator: Operator, code_index: int, indices: dict[Tensor | None, int]) -> Any:

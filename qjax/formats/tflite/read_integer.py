@@ -17,6 +17,7 @@ from qjax.graph.plan import Plan, make_plan
 from qjax.lowering import prove_accumulators
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.targets.litert import LITERT
+from qjax.targets.litert.softmax import kernel_grid
 
 _ACTIVATIONS = {"int8": "int8-asym", "uint8": "uint8", "int16": "int16-full", "int4": "int4-asym"}
 
@@ -199,7 +200,7 @@ def _differs(operator: Operator, is_integer: bool) -> bool:
     if code in ("MAXIMUM", "MINIMUM", "CONCATENATION", "PACK", "SELECT", "SELECT_V2", "PADV2"):
         return not all(tensor.has_grid_of(output) for tensor in inputs if tensor.scale is not None)
     if code == "SOFTMAX":
-        return output.scale[0] != (2**-15 if inputs[0].dtype == "int16" else 2**-8)
+        return output.scale[0] != kernel_grid(wide=inputs[0].dtype == "int16")[0]
     if output.dtype == "int16" and code in ("ADD", "SUB") and operator.options.get("potScaleInt16"):
         return all(np.frexp(tensor.scale[0])[0] == 0.5 for tensor in (*inputs, output))
     if output.dtype == "int16" and code in ("CONV_2D", "TRANSPOSE_CONV"):

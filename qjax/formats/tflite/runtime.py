@@ -9,8 +9,9 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, Operator, Subgraph, parse
-from qjax.formats.tflite.interpreter import SOFTMAX_SUM_LIMIT, invoke, open_interpreter
+from qjax.formats.tflite.interpreter import invoke, open_interpreter
 from qjax.formats.tflite.packing import pack
+from qjax.targets.litert.limits import SOFTMAX_SUM_LIMIT, softmax_aborts
 
 
 class Session:
@@ -51,9 +52,7 @@ class Session:
         *before, softmax = self._subgraph.operators[: index + 1]
         x = softmax.inputs[0]
         (codes,) = self._outputs(pack(Subgraph(self._subgraph.inputs, before, [x])), inputs)
-        logits = codes.astype(np.float64) * x.scale[0] * softmax.options.get("beta", 1.0)
-        sums = np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
-        if (sums > SOFTMAX_SUM_LIMIT - 0.5).any():  # with a margin for the kernel's fixed point
+        if softmax_aborts(codes, x.scale[0], softmax.options.get("beta", 1.0)):
             raise QjaxError(
                 f"LiteRT cannot run {self._path} on these inputs: the 8-bit softmax "
                 f"{softmax.outputs[0].name.removesuffix(CODES_SUFFIX)!r} gets a row in which no probability "

@@ -8,10 +8,11 @@ import numpy as np
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.formats.tflite.call import Call, Writer
 from qjax.formats.tflite.flatbuffer import INT32, Tensor
-from qjax.formats.tflite.interpreter import SOFTMAX_SUM_LIMIT
 from qjax.formats.tflite.read_layers import PLAIN, REDUCTIONS
 from qjax.formats.tflite.write_movement import transpose
 from qjax.ops.weighted import code_span
+from qjax.targets.litert.limits import SOFTMAX_SUM_LIMIT, check_add, check_softmax
+from qjax.targets.litert.softmax import kernel_grid
 
 OPERATOR_OF = {op: code for code, op in PLAIN.items()}
 
@@ -38,12 +39,7 @@ def _multiply(call: Call) -> Tensor:
 def _add(call: Call) -> Tensor:
     inputs = call.inputs()
     if call.dtype != "float32":
-        # The runtime would not report this, but abort.
-        ratio = max(x.scale[0] for x in inputs) / call.output.scale[0]
-        if ratio >= (2**14 if call.dtype == "int16" else 2**19):
-            raise QjaxError(
-                f"its output's scale is {ratio:.0f} times finer than an input's. Widen its range."
-            )
+        check_add([x.scale[0] for x in inputs], call.output.scale[0], wide=call.dtype == "int16")
     return call.file.add(OPERATOR_OF[call.op], inputs, call.output, potScaleInt16=False, **call.fuse_clip())
 
 
@@ -110,8 +106,8 @@ def _softmax(call: Call) -> Tensor:
     elif x.scale is None:
         result = file.add("SOFTMAX", [x], x, beta=1.0)
     else:
-        if x.dtype == "int8" and x.scale[0] <= 2**-26:  # the runtime would abort
-            raise QjaxError(f"its input's scale, {x.scale[0]}, is too fine for LiteRT. Widen that range.")
+        if x.dtype == "int8":
+            check_softmax(x.scale[0])
         if x.dtype == "int8" and x.shape[-1] >= SOFTMAX_SUM_LIMIT:
             warnings.warn(
                 f"LiteRT's 8-bit reference kernel aborts on a row of {call.node.name!r} in which no "
@@ -120,7 +116,7 @@ def _softmax(call: Call) -> Tensor:
                 QjaxWarning,
                 stacklevel=6,
             )
-        scale, zero_point = (2**-8, -128) if x.dtype == "int8" else (2**-15, 0)
+        scale, zero_point = kernel_grid(wide=x.dtype != "int8")
         prescribed = x.replace(scale=np.array([scale], np.float32), zero_point=np.array([zero_point]))
         result = file.add("SOFTMAX", [x], prescribed, beta=1.0)
     return file.convert(

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.formats.exporting import bias_steps, bias_unit
 from qjax.formats.tflite.call import Call, Writer, type_limits
 from qjax.formats.tflite.flatbuffer import PADDINGS, Tensor
 from qjax.formats.tflite.read_layers import resize_op
 from qjax.formats.tflite.write_movement import pad, sliced, take, transpose
 from qjax.ops.window import Pads, explicit_padding, spans
+from qjax.schemes.stored import real_bias
 
 _SAME, _VALID = PADDINGS.index("SAME"), PADDINGS.index("VALID")
 
@@ -85,17 +87,16 @@ def _weight(
 
 def _bias(call: Call) -> Tensor:
     """Always there, since some kernels insist on it, and others narrow their accumulator without it."""
-    file, (x, weight, *bias) = call.file, call.node.inputs
+    file, bias = call.file, call.node.inputs[2:]
     is_integer = call.node.name in file.plan.integer_nodes
     if bias and not is_integer:
         return call.input(2)
-    data = np.asarray(file.model.weights[bias[0]]) if bias else np.zeros(call.output.shape[-1])
-    data = data.view(np.int64).ravel() if data.ndim == 2 else data
+    data = bias_steps(file.model, bias[0]) if bias else np.zeros(call.output.shape[-1])
     if not is_integer:
         return file.constant(data, "float32")
-    scale = file.describe(x, file.signed_type(x)).scale * file.describe(weight, "int8").scale
+    scale = bias_unit(file.model, call.node, file.qparams).ravel()
     if call.dtype == "float32":
-        return file.constant(data * scale, "float32")
+        return file.constant(real_bias(data, scale), "float32")
     tensor = file.constant(data, "int64" if call.dtype == "int16" else "int32")
     return tensor.replace(
         name=bias[0] if bias else tensor.name, scale=scale, zero_point=np.zeros(scale.shape)

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qjax.errors import QjaxError
-from qjax.files import atomic_write
-from qjax.formats.exporting import has_float_edges, warn_of_other_target
+from qjax.formats.exporting import export, has_float_edges
 from qjax.formats.tflite import write_elementwise, write_math, write_movement, write_windows
 from qjax.formats.tflite.call import Call, type_limits
 from qjax.formats.tflite.exporter import Exporter
@@ -27,13 +26,7 @@ def write(model: Any, path: Path, *, edges: str | None = None) -> None:
     By default it does as the model does: floats, unless its recipe had `preserve_type=False`.
     """
     float_edges = has_float_edges(model, path, edges)
-    try:
-        content = _content(model, float_edges)
-    except QjaxError as error:
-        raise QjaxError(f"Cannot write {path}: {error}") from error
-    warn_of_other_target(model, LITERT, "LiteRT", path)
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(content)
+    export(model, path, LITERT, "LiteRT", lambda: _content(model, float_edges))
 
 
 def _content(model: IntegerModel, float_edges: bool) -> bytes:

@@ -17,20 +17,23 @@ from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
 _PIXEL_BITS = 10
 
 
+def headroom(wide: bool) -> int:
+    """By how many bits the 16-bit or the 8-bit addition shifts its inputs."""
+    return 15 if wide else 20
+
+
 class Add(IntegerForm):
     """Both inputs are shifted left and brought to twice the larger scale. Their sum is then rescaled."""
-
-    def headroom(self, site: Site) -> int:
-        return 15 if is_16_bit(site) else 20
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         a, b = (operand.params.scale for operand in operands)
         common = 2 * jnp.maximum(a, b)
-        divisors = jnp.stack([common, common, output.scale * 2 ** self.headroom(site)])
+        divisors = jnp.stack([common, common, output.scale * 2 ** headroom(is_16_bit(site))])
         return quantize_multiplier(divide_wide(jnp.stack([a, b, common]), divisors))
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        a, b = (multiply(codes.steps << self.headroom(site), constants, i) for i, codes in enumerate(inputs))
+        left = headroom(is_16_bit(site))
+        a, b = (multiply(codes.steps << left, constants, i) for i, codes in enumerate(inputs))
         return multiply(a + site.op.sign * b, constants, 2) + constants["zero_point"]
 
 

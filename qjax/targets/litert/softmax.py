@@ -25,6 +25,11 @@ _SUM_BITS = 12  # the integer bits of the sum of the powers
 _EXP_SPAN = 10.0  # the 16-bit table has exp on [-10, 0]
 
 
+def kernel_grid(wide: bool) -> tuple[float, int]:
+    """The scale and zero point of the int16 or the int8 kernel's result."""
+    return (2.0**-15, 0) if wide else (2.0**-8, -128)
+
+
 class Softmax(IntegerForm):
     """The kernels count in 1/256 or 1/32768. Any other output grid is reached by rescaling from there."""
 
@@ -33,12 +38,12 @@ class Softmax(IntegerForm):
 
     def fixed_output(self, op: Any, scheme: Scheme) -> tuple[float, int] | None:
         if is_whole_byte(scheme):
-            return 2.0**-8, scheme.qmin
-        return (2.0**-15, 0) if scheme.qmax == 2**15 - 1 and scheme.symmetric else None
+            return kernel_grid(wide=False)[0], scheme.qmin
+        return kernel_grid(wide=True) if scheme.qmax == 2**15 - 1 and scheme.symmetric else None
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         scale, wide = operands[0].params.scale.astype(jnp.float64), is_16_bit(site)
-        rescaling = TWICE.prepare([jnp.float32(2.0**-15 if wide else 2.0**-8)], output.scale)
+        rescaling = TWICE.prepare([jnp.float32(kernel_grid(wide)[0])], output.scale)
         if not wide:
             return rescaling | {"table": _powers(scale)}
         to_table = TWICE.prepare([scale], jnp.float64(_EXP_SPAN / 65535))

@@ -97,3 +97,41 @@ def test_a_bad_scale_is_named(floats, tmp_path):
     onnx.save(model, path)
     with pytest.raises(qjax.QjaxError, match=r"quantized\.onnx.*'x_scale' is not positive"):
         qjax.load(path)
+
+
+def load_text(folder, constants, body):
+    header = '<ir_version: 11, opset_import: ["": 23]> g (float[2, 2] x) => (float[2, 2] y)'
+    text = f"{header} <{constants}> {{{body}}}"
+    onnx.save(onnx.parser.parse_model(text), folder / "model.onnx")
+    return qjax.load(folder / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("scale", "quantize", "dequantize"),
+    [("float16 s = {15360}", "", "<output_dtype = 1>"), ("float s = {1}", "<precision = 10>", "")],
+)
+def test_a_quantizer_that_divides_in_float16_is_not_called_exact(scale, quantize, dequantize, tmp_path):
+    body = f"q = QuantizeLinear {quantize} (x, s) y = DequantizeLinear {dequantize} (q, s)"
+    with pytest.warns(qjax.QjaxWarning, match="do not compute in float32"):
+        load_text(tmp_path, scale, body)
+
+
+@pytest.mark.parametrize(
+    ("constants", "body", "message"),
+    [
+        (
+            "float[2, 2] w = {1, 2, 3, 4}, float[1, 2] s = {1, 2}",
+            "q = QuantizeLinear <axis = 0, block_size = 2> (w, s) "
+            "c = DequantizeLinear <axis = 0, block_size = 2> (q, s)",
+            "'w' in blocks",
+        ),
+        (
+            "int32[2, 2] w = {1, 2, 3, 4}, float[2] s = {1, 2}",
+            "c = DequantizeLinear <axis = 0> (w, s)",
+            "another axis than the last of 'w'",
+        ),
+    ],
+)
+def test_scales_are_never_applied_along_the_wrong_axis(constants, body, message, tmp_path):
+    with pytest.raises(qjax.QjaxError, match=message):
+        load_text(tmp_path, constants, f"{body} y = Add (x, c)")
