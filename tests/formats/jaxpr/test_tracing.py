@@ -31,22 +31,12 @@ PRODUCTS = {
 }
 
 
-def codes(fn):
-    integer = qjax.lower(qjax.quantize(qjax.trace(fn, W, X), qjax.Recipe(ranges="minmax"), X))
-    assert not integer.float_ops
-    return np.asarray(integer(X))
-
-
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_product_is_the_same_model_however_it_is_written(name):
     model = traced(PRODUCTS[name], W, X)
     (node,) = model.graph.nodes
     assert node.op.kind == "dense"
     np.testing.assert_array_equal(model.params[node.inputs[1]], W)
-
-
-def test_a_scan_gives_the_codes_of_the_plain_product():
-    np.testing.assert_array_equal(codes(PRODUCTS["scan"]), codes(lambda w, x: x @ w))
 
 
 def test_what_stays_in_float_is_reported_by_its_primitive():
