@@ -10,6 +10,7 @@ from qjax.errors import QjaxError
 
 MAX_NODES = 200_000
 MAX_TENSOR_VALUES = 2**32
+MAX_PAD_COPIES = 100  # JAX traces a step for each copy
 
 # These four hold with aliases expanded too.
 MAX_CONFIG_BYTES = 2**20
@@ -23,6 +24,14 @@ MAX_ROWS = 1000
 def check_nodes(count: int) -> None:
     if count > MAX_NODES:
         raise QjaxError(f"The graph has more nodes than the limit of {MAX_NODES:,}.")
+
+
+def check_pad_copies(shape: Iterable[int], widths: Iterable[Iterable[int]]) -> None:
+    for size, pair in zip(shape, widths, strict=False):
+        if max(pair) > MAX_PAD_COPIES * size:
+            raise QjaxError(
+                f"The padding repeats an axis more often than the limit of {MAX_PAD_COPIES} times."
+            )
 
 
 def check_tensor(what: str, shape: Iterable[int]) -> None:

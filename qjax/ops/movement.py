@@ -9,6 +9,7 @@ from jax import Array
 
 from qjax.graph.op import ForwardingOp, Range
 from qjax.graph.size import Size
+from qjax.limits import check_pad_copies
 from qjax.ops.requantize import prepare_each, rescale_one, union
 from qjax.schemes import QuantParams
 from qjax.schemes.params import encode
@@ -119,6 +120,8 @@ class Pad(ForwardingOp):
 
     def _pad(self, x: Array, fill: Array | float) -> Array:
         widths: Any = self.widths
+        if self.mode not in ("constant", "edge"):
+            check_pad_copies(x.shape, widths)
         if self.mode != "constant":
             return jnp.pad(x, widths, self.mode)
         return jnp.pad(x, widths, constant_values=jnp.asarray(fill).astype(x.dtype))

@@ -13,6 +13,7 @@ from jax import Array, lax
 from qjax.graph.op import AccumulatingOp, ForwardingOp, Range
 from qjax.kernels import fixed_point
 from qjax.kernels.conv import window_slices
+from qjax.limits import check_tensor
 from qjax.ops.weighted import code_span
 from qjax.ops.window import Padding, Pads, explicit_padding, spans
 from qjax.targets.target import Codes, Constants, Operand, Site
@@ -120,6 +121,8 @@ class AveragePool(Pool, Averaging):
         if set(self.pads(sizes)) == {(0, 0)}:
             return np.asarray(math.prod(self.window))
         for axis, (before, after) in enumerate(self.pads(sizes)):
+            starts = (before + sizes[axis] + after) // self.strides[axis]
+            check_tensor("Its table of windows", (starts, self.window[axis]))
             taps = np.arange(self.window[axis]) * self.gaps[axis]
             positions = np.arange(-before, sizes[axis] + after - taps[-1], self.strides[axis])[:, None] + taps
             first, extra = self.pads(sizes, overhang=False)[axis] if self.count_padding else (0, 0)

@@ -12,6 +12,7 @@ from qjax.errors import unknown
 from qjax.graph.op import Op, Range
 from qjax.graph.size import Size
 from qjax.kernels import fixed_point
+from qjax.limits import check_tensor
 from qjax.schemes import QuantParams
 from qjax.targets.target import Codes, Constants, Operand, Site
 
@@ -101,6 +102,7 @@ class Resize(Op):
         return NEAREST[self.nearest](positions)
 
     def apply(self, x: Array) -> Array:
+        check_tensor("Its result", (x.shape[0], *self.output_sizes(x.shape[1:-1]), x.shape[-1]))
         for axis, positions in self.positions(x.shape[1:-1]):
             if self.mode == "nearest":
                 x = _take(x, self.nearest_pixels(positions), axis)
