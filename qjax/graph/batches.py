@@ -3,21 +3,17 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.errors import QjaxError, unknown
+from qjax.errors import QjaxError
 from qjax.graph import sharding
+from qjax.graph.batch_forms import LABEL, Arrays, is_one_batch, named_arrays
 from qjax.graph.graph import Graph
 from qjax.graph.masks import mask_logic
-from qjax.graph.reading import check_shape, check_whole
-
-LABEL = "label"
-
-Arrays = dict[str, np.ndarray]
 
 
 class Batch(NamedTuple):
@@ -41,7 +37,7 @@ class Batches:
         self._rows: Any = None
         self._stream: Any = None
         self._consumed = False
-        if self._is_one_batch(source):
+        if is_one_batch(graph, source, what):
             self._rows = _InMemory(self._arrays(source, ""))
         elif hasattr(source, "take") and hasattr(source, "__len__"):
             self._rows = source
@@ -163,56 +159,8 @@ class Batches:
                     f"The {self.what} holds NaN or infinity in {name!r} ({where}). Remove or repair it."
                 )
 
-    def _is_one_batch(self, source: Any) -> bool:
-        if not isinstance(source, tuple):
-            return isinstance(source, Mapping) or hasattr(source, "__array__")
-        if not _is_positional(source):
-            return _is_labelled_dict(source)
-        inputs = len(self.graph.inputs)
-        if inputs == 1 and len(source) == 2 and np.shape(source[0])[1:] == np.shape(source[1])[1:]:
-            raise QjaxError(
-                f"The {self.what} is a pair of like arrays: inputs and labels, or two batches? "
-                "Pass {'x': x, 'label': y}, or a list of batches."
-            )
-        return len(source) in (inputs, inputs + 1)
-
     def _arrays(self, batch: Any, where: str) -> Arrays:
-        """The batch by input name, with its shapes checked."""
-        names = self.graph.input_names
-        if _is_positional(batch):
-            batch = dict(zip((*names, LABEL), batch, strict=False))
-        elif _is_labelled_dict(batch):
-            batch = {**batch[0], LABEL: batch[1]}
-        elif not isinstance(batch, Mapping):
-            batch = {names[0]: batch}
-        aliases = {"x": names[0]} if len(names) == 1 and names[0] not in batch else {}
-        aliases |= {} if "y" in names else {"y": LABEL}
-        try:
-            arrays = {aliases.get(key, key): np.asarray(value) for key, value in batch.items()}
-        except ValueError as error:
-            raise QjaxError(
-                f"The {self.what}{where} must hold arrays with rows of one shape: {error}"
-            ) from None
-        for key, array in arrays.items():
-            if key not in names and key != LABEL:
-                raise unknown(f"input in the {self.what}:", key, (*names, LABEL))
-            if array.ndim == 0 or array.dtype.kind in "OSUc":
-                raise QjaxError(
-                    f"{key!r} in the {self.what}{where} must be an array of real numbers, one row an example."
-                )
-        for spec in self.graph.inputs:
-            if spec.name not in arrays:
-                raise QjaxError(
-                    f"The {self.what} lacks the input {spec.name!r}{where}. The model takes {list(names)}."
-                )
-            check_shape(spec, arrays[spec.name].shape, f" in the {self.what}{where}", any_batch=True)
-            check_whole(spec, arrays[spec.name])
-        if (
-            len(lengths := {key: len(array) for key, array in arrays.items()})
-            and len(set(lengths.values())) > 1
-        ):
-            raise QjaxError(f"The arrays of the {self.what}{where} differ in length: {lengths}.")
-        return arrays
+        return named_arrays(self.graph, batch, self.what, where)
 
     def _default_batch_size(self) -> int:
         """About a thousand tokens, each of which may become 50,000 logits; else 2^18 input values."""
@@ -247,20 +195,6 @@ class _InMemory:
 
     def take(self, indices: np.ndarray) -> Arrays:
         return {name: array[indices] for name, array in self.arrays.items()}
-
-
-def _is_positional(batch: Any) -> bool:
-    """`(*inputs, labels)`, where the labels may be a plain list."""
-    if not isinstance(batch, tuple | list) or not batch:
-        return False
-    arrays = batch[:-1] if len(batch) > 1 and isinstance(batch[-1], list) else batch
-    return all(hasattr(item, "__array__") for item in arrays)
-
-
-def _is_labelled_dict(batch: Any) -> bool:
-    """`(inputs by name, labels)`."""
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    return is_pair and isinstance(batch[0], Mapping) and not isinstance(batch[1], Mapping)
 
 
 def _length(arrays: Arrays) -> int:

@@ -1,12 +1,13 @@
 """SmoothQuant (Xiao et al. 2022, arXiv 2211.10438)."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import jax
 import numpy as np
 from pydantic import Field
 
-from qjax.graph.graph import Graph, Node, unique_name
+from qjax.graph.graph import Graph, Node, claim_name
 from qjax.graph.model import Model
 from qjax.graph.padding import find_padding, without_padding
 from qjax.graph.reading import compute
@@ -45,12 +46,9 @@ class Smooth(Method):
 
     def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
         graph, params = model.graph, dict(model.params)
-        taken, nodes = {*graph.tensors, *(node.name for node in graph.nodes)}, []
+        taken, nodes = graph.names(), []
         scaled: dict[str, str] = {}
-
-        def fresh(wanted: str) -> str:
-            taken.add(name := unique_name(wanted, taken))
-            return name
+        fresh = partial(claim_name, taken=taken)
 
         for node in graph.nodes:
             if _is_smoothable(model, node) and settings[node.name].reads and settings[node.name].weights:
