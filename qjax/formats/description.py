@@ -17,6 +17,7 @@ from qjax.graph.graph import Graph, Input, Node, Origin
 from qjax.graph.op import OPS, Op
 from qjax.graph.plan import Plan
 from qjax.graph.size import Size
+from qjax.limits import check_nodes
 from qjax.schemes import Scheme
 from qjax.targets import TARGETS, get_target
 from qjax.targets.target import Target
@@ -71,6 +72,8 @@ def rebuild(description: Any) -> Any:
         return frozenset(content)
     if tag == "target":
         return get_target(content)
+    if tag == "graph":
+        check_nodes(len(content["nodes"]))
     fields = {key: rebuild(item) for key, item in content.items()}
     if tag == "map":
         return fields

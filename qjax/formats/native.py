@@ -14,12 +14,14 @@ import safetensors.numpy
 
 from qjax.errors import QjaxError, unknown
 from qjax.files import atomic_write
+from qjax.formats.consistency import check_model
 from qjax.formats.description import describe, rebuild
 from qjax.formats.own_schemes import with_plain_schemes
 from qjax.graph.integer import IntegerModel, pack_weights
 from qjax.graph.model import Model
 from qjax.graph.reading import Reading
 from qjax.graph.simulated import SimulatedModel
+from qjax.limits import check_nodes
 from qjax.schemes import QuantParams
 from qjax.schemes.packing import BitOrder, pack, unpack
 
@@ -28,38 +30,47 @@ FORMAT = 1
 # All the metadata is under one key: safetensors orders several at random, and equal models should give
 # equal files.
 _KEY = "qjax"
+# Each reading, with the other keys of its description.
+_READINGS = {"float": {"graph"}, "simulated": {"plan"}, "integer": {"plan", "packed", "bit_order"}}
 # What JSON of the wrong structure raises when it is used.
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
 Arrays = dict[str, np.ndarray]
 
 
 def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
     """Saves a model. `bit_order` is that of packed codes: "little" or "mindspore"."""
-    if bit_order not in get_args(BitOrder):
-        raise unknown("bit_order", bit_order, get_args(BitOrder))
+    _check_bit_order(bit_order)
     if isinstance(model, SimulatedModel | IntegerModel):
         model = with_plain_schemes(model)
     description, groups = _take_apart(model, bit_order)
+    check_nodes(len(model.graph.nodes))
     tensors = {
         f"{group}/{name}": np.asarray(array, order="C")
         for group, arrays in groups.items()
         for name, array in arrays.items()
     }
     header = {"format": FORMAT, "sha256": _checksum(description, tensors), "model": description}
+    try:
+        content = safetensors.numpy.save(tensors, {_KEY: _json(header)})
+    except safetensors.SafetensorError as error:
+        raise QjaxError(f"Cannot write {path}: {error}.") from error
     with atomic_write(path) as temporary:
-        temporary.write_bytes(safetensors.numpy.save(tensors, {_KEY: _json(header)}))
+        temporary.write_bytes(content)
 
 
 def read(path: Path) -> Reading:
-    """The model in a file, once its checksum has been verified."""
+    """The model in a file, once its checksum has been verified and its parts are known to fit."""
     description, tensors = _verified(path)
     try:
         model = _put_together(description, tensors)
-        _check_complete(model, {name.removeprefix("weights/") for name in tensors})
-    except _MALFORMED as error:
+        check_model(model)
+    except MemoryError:
+        raise
+    except Exception as error:  # JAX has no one type for an op that cannot take its arguments.
         raise QjaxError(
-            f"The model {path} is intact, but describes something that cannot be built ({error!s:.200}). "
+            f"The model {path} is intact, but describes something that cannot be built "
+            f"({_cause(error)}). "
             "If a newer qjax wrote it, upgrade qjax-quant."
         ) from error
     return model
@@ -98,12 +109,14 @@ def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], di
     }
 
 
-def _put_together(description: dict[str, Any], tensors: Arrays) -> Reading:
+def _put_together(description: dict[str, Any], tensors: Arrays) -> Model | SimulatedModel | IntegerModel:
     groups: dict[str, Any] = {"weights": {}, "scales": {}, "zero_points": {}, "constants": {}}
     for key, array in tensors.items():
         group, name = key.split("/", 1)
         groups[group][name] = array
     weights, scales, zero_points, flat_constants = groups.values()
+    if description.keys() != {"reading", *_READINGS[description["reading"]]}:
+        raise ValueError(f"the {description['reading']} reading does not have the keys {list(description)}")
     if description["reading"] == "float":
         return jax.device_put(Model(rebuild(description["graph"]), weights))
     plan = rebuild(description["plan"])
@@ -113,6 +126,7 @@ def _put_together(description: dict[str, Any], tensors: Arrays) -> Reading:
             for name, scheme in plan.schemes.items()
         }
         return jax.device_put(SimulatedModel(plan, {"weights": weights, "ranges": ranges}))
+    _check_bit_order(description["bit_order"])
     for name, shape in description["packed"].items():
         scheme = plan.scheme(name)
         codes = unpack(weights[name], scheme.bits, math.prod(shape), scheme.dtype, description["bit_order"])
@@ -135,7 +149,7 @@ def _verified(path: Path) -> tuple[dict[str, Any], Arrays]:
         raise
     except (safetensors.SafetensorError, *_MALFORMED) as error:
         raise QjaxError(
-            f"The model {path} is truncated or damaged ({error!s:.200}). Copy or save it again."
+            f"The model {path} is truncated or damaged ({_cause(error)}). Copy or save it again."
         ) from error
     return header["model"], tensors
 
@@ -157,12 +171,14 @@ def _header(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     return header
 
 
-def _check_complete(model: Reading, stored: set[str]) -> None:
-    graph = model.graph
-    known = {*stored, *graph.input_names, *(node.output for node in graph.nodes)}
-    read = {*graph.outputs, *(name for node in graph.live_nodes for name in node.reads)}
-    if missing := sorted(read - known):
-        raise ValueError(f"it lacks the tensors {missing}")
+def _check_bit_order(bit_order: str) -> None:
+    if bit_order not in get_args(BitOrder):
+        raise unknown("bit_order", bit_order, get_args(BitOrder))
+
+
+def _cause(error: Exception) -> str:
+    cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+    return cause.partition("\n")[0][:300].rstrip(".")
 
 
 def _json(value: Any) -> str:
@@ -173,5 +189,5 @@ def _checksum(description: dict[str, Any], tensors: Arrays) -> str:
     digest = hashlib.sha256(_json(description).encode())
     for name, array in sorted(tensors.items()):
         digest.update(_json([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.tobytes())
+        digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
