@@ -70,8 +70,9 @@ def test_random_graphs(seed, recipe, tmp_path):
     assert_all_equal(model.outputs, model(*wider), litert(path, *wider))
 
 
-def test_every_writer_is_for_an_op():
-    assert WRITERS.keys() <= OPS.keys()
+def test_no_op_loses_its_writer():
+    """A new op need not have one."""
+    assert WRITERS.keys() <= OPS.keys() and len(WRITERS) >= 42
 
 
 def test_activations_use_native_operators_and_come_back_equal(tmp_path):
