@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, NamedTuple, Self
 
 import jax
@@ -16,8 +16,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from qjax.errors import QjaxError
 from qjax.graph import derive
 from qjax.graph.integer import IntegerModel, assemble
-from qjax.graph.model import Model, constant_values, infer_specs
-from qjax.graph.reading import Tensors
+from qjax.graph.model import infer_specs
 from qjax.graph.simulated import SimulatedModel, resolve
 from qjax.methods.method import Method
 from qjax.methods.pieces import layers
@@ -234,11 +233,3 @@ def solve(problem: Problem, losses: Mapping[str, np.ndarray], widths: tuple[int,
             if problem.cost(chosen) <= problem.budget:
                 return chosen
     return dict.fromkeys(losses, widths[0])
-
-
-def run_changed(model: Model, change: Callable[[str, Array], Array], inputs: Tensors) -> Tensors:
-    """The float model's tensors, with `change(name, value)` in place of each constant and computed one."""
-    tensors: dict[str, Array] = {name: change(name, x) for name, x in constant_values(model).items()} | inputs
-    for node in model.graph.live_nodes:
-        tensors[node.output] = change(node.output, node.apply(tensors))
-    return tensors

@@ -13,8 +13,9 @@ from pydantic import PositiveFloat, PositiveInt
 
 from qjax.graph.model import Model
 from qjax.graph.reading import Tensors, compute, over_batch
-from qjax.methods.budget import Budgeted, Candidate, Problem, run_changed
+from qjax.methods.budget import Budgeted, Candidate, Problem
 from qjax.progress import track
+from qjax.ranges.influence import run_changed
 from qjax.ranges.task import Task
 from qjax.training.losses import objective
 from qjax.training.settings import Learning
@@ -31,14 +32,14 @@ class LearnedWidths(Budgeted):
     errors interact. `Budgeted` has the other options.
 
     Attributes:
-        rate: the learning rate, in bits. It falls to zero along a cosine.
+        width_rate: the learning rate, in bits. It falls to zero along a cosine.
     """
 
     name = "learned_widths"
 
     steps: PositiveInt = 200
     batch_size: PositiveInt = 16
-    rate: PositiveFloat = 0.1
+    width_rate: PositiveFloat = 0.1
 
     def losses(self, task: Task, problem: Problem) -> dict[str, np.ndarray]:
         """At the optimum a last bit is worth what it costs, and each bit fewer quadruples a tensor's loss."""
@@ -48,7 +49,7 @@ class LearnedWidths(Budgeted):
 
     def _learn(self, task: Task, problem: Problem) -> dict[str, float]:
         outputs, distance = objective(task.model, task.data, Learning())
-        optimizer = optax.adam(optax.cosine_decay_schedule(self.rate, self.steps))
+        optimizer = optax.adam(optax.cosine_decay_schedule(self.width_rate, self.steps))
         names, widths = list(problem.candidates), jnp.array(self.widths, jnp.float32)
 
         def loss(

@@ -37,6 +37,9 @@ class Clipping(RangePass):
     def bounds(self, scheme: Scheme, seen: Statistics) -> tuple[float, float]:
         raise NotImplementedError
 
+    def statistics(self, task: Task) -> dict[str, Statistics]:
+        return collect(task, histograms=True)
+
     def clipped(self, task: Task) -> list[str]:
         """The activations that may lose their outliers."""
         graph = task.model.graph
@@ -46,7 +49,7 @@ class Clipping(RangePass):
 
     def __call__(self, task: Task) -> Ranges:
         ranges, clipped = {}, set(self.clipped(task))
-        for name, seen in collect(task, histograms=True).items():
+        for name, seen in self.statistics(task).items():
             scheme = task.schemes[name]
             whole = name not in clipped or seen.lo.min() == seen.hi.max() or not seen.bins()[2].size
             lo, hi = (-np.inf, np.inf) if whole else self.bounds(scheme, seen)

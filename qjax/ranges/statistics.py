@@ -159,7 +159,10 @@ def _update(
             jnp.isfinite(new.lo[name]).all() & jnp.isfinite(new.hi[name]).all() & ~jnp.isnan(jnp.abs(x).sum())
         )
         if name in state.counts:
-            bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32).reshape(-1)
-            ones, slots = real.astype(jnp.int32).reshape(-1), state.counts[name].at[bins]
-            new.counts[name] = slots.add(ones, mode="promise_in_bounds", wrap_negative_indices=False)
+            new.counts[name] = add_to_histogram(state.counts[name], x, real.astype(jnp.int32))
     return sharding.keep_replicated((new, jnp.stack(finite)))
+
+
+def add_to_histogram(counts: Array, x: Array, weights: Array) -> Array:
+    bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32).reshape(-1)
+    return counts.at[bins].add(weights.reshape(-1), mode="promise_in_bounds", wrap_negative_indices=False)
