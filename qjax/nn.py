@@ -21,6 +21,40 @@ from qjax.ops.pooling import AveragePool, MaxPool
 from qjax.ops.softmax import Softmax
 from qjax.ops.window import Padding, spans
 
+__all__ = [
+    "add",
+    "avg_pool",
+    "batch_norm",
+    "batch_norm_train",
+    "concat",
+    "conv",
+    "conv_transpose",
+    "dense",
+    "depthwise_conv",
+    "elu",
+    "flatten",
+    "gelu",
+    "global_avg_pool",
+    "hard_sigmoid",
+    "hard_swish",
+    "init_batch_norm",
+    "init_conv",
+    "init_conv_transpose",
+    "init_dense",
+    "init_depthwise_conv",
+    "leaky_relu",
+    "max_pool",
+    "multiply",
+    "relu",
+    "relu6",
+    "reshape",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "tanh",
+]
+
 Params = Mapping[str, Array]
 Sizes = int | Sequence[int]  # one for all spatial axes, or one each
 Pads = str | int | Sequence[int | tuple[int, int]]  # "SAME", "VALID", or the zeros on both sides of each axis

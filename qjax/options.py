@@ -14,7 +14,10 @@ class Options(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
-    def __init__(self, /, **fields: Any) -> None:
+    def __init__(self, /, *unnamed: Any, **fields: Any) -> None:
+        if unnamed:
+            example = next(iter(type(self).model_fields), "option")
+            raise QjaxError(f"{type(self).__name__} takes its fields by name, as in {example}=...")
         for key in fields:
             if key not in type(self).model_fields:
                 raise unknown(f"{type(self).__name__} key", key, type(self).model_fields)

@@ -10,7 +10,7 @@ from qjax.cli.shared import stdout
 
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Folders that `qjax run` wrote, or their results.json.")],
-    out: Annotated[Path, typer.Option(help="The folder for the merged results.")] = Path("report"),
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write.")] = Path("report"),
 ) -> None:
     """Merge the results of runs into one results.json, results.csv and report.html."""
     from qjax.lab.merge import write_merged

@@ -15,7 +15,9 @@ def run(
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The results folder. By default runs/NAME.")] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="The results folder. By default runs/NAME.")
+    ] = None,
     device: Device = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the config and list its rows.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run part I of N, counted from 0.")] = "0/1",

@@ -56,8 +56,18 @@ class IntegerModel(Reading):
 
     @property
     def float_ops(self) -> tuple[str, ...]:
-        """The names of the nodes that compute in float. `plan.float_ops` has the reason for each."""
+        """The names of the nodes that compute in float."""
         return tuple(self.plan.float_ops)
+
+    @property
+    def float_reasons(self) -> dict[str, str]:
+        """Why each of `float_ops` has no integer form."""
+        return dict(self.plan.float_ops)
+
+    @property
+    def accumulator_bits(self) -> dict[str, int]:
+        """The width that each layer's sum needs on the worst input, as `lower` proved it."""
+        return dict(self.plan.accumulator_bits)
 
     @property
     def qparams(self) -> Ranges:

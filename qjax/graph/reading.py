@@ -37,6 +37,11 @@ class Reading:
         """The names of the output tensors."""
         return self.graph.outputs
 
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        """The names of the nodes that depend on the inputs, in the order that they run."""
+        return tuple(node.name for node in self.graph.live_nodes)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The output, or a tuple of several. Inputs go by position or by name."""
         return unwrap(compute(self, bind(self.graph, args, kwargs), self.outputs))

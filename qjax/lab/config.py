@@ -22,8 +22,8 @@ from qjax.lab.user_code import Python
 from qjax.limits import MAX_ROWS
 from qjax.options import Options
 from qjax.recipe import Recipe
-from qjax.zoo import ZooTraining
 from qjax.zoo import inputs as zoo_inputs
+from qjax.zoo.training import ZooTraining
 
 _SOURCE_PATHS = ("path", "labels", "classes", "folder")
 

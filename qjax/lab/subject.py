@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 
 from qjax import zoo
-from qjax.data import Dataset, Preprocess
-from qjax.data.dataset import Inputs
+from qjax.data.dataset import Dataset, Inputs
+from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError
 from qjax.formats.files import is_hub_model, load, save
 from qjax.formats.hub import preprocessing
@@ -57,7 +57,8 @@ def trained(choice: Zoo, subject: Subject, data_hash: str, store: Store | None) 
                 model = load(file)
             if model is subject.model:
                 with sharding.data_parallel(jax.local_devices()[:1]):
-                    model = zoo.build(choice.zoo, subject.data["train"], choice.train, choice.seed)
+                    options = choice.train.changed_fields()
+                    model = zoo.build(choice.zoo, subject.data["train"], seed=choice.seed, **options)
                 save(model, file)
     return subject.model.replace(params=jax.device_put(sharding.from_first_process(model.params)))
 

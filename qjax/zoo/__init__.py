@@ -15,9 +15,7 @@ from qjax.graph.model import Model
 from qjax.zoo.networks import NETWORKS, Params
 from qjax.zoo.training import ZooTraining, fit
 
-__all__ = ["NAMES", "ZooTraining", "build", "inputs"]
-
-NAMES = tuple(NETWORKS)
+__all__ = ["build"]
 
 
 def inputs(name: str) -> dict[str, tuple[int | None, ...]]:
@@ -27,14 +25,17 @@ def inputs(name: str) -> dict[str, tuple[int | None, ...]]:
     return {"x": (None, *NETWORKS[name].image)}
 
 
-def build(name: str, train_data: Any, options: ZooTraining | None = None, seed: int = 0) -> Model:
-    """Trains a classifier from the input "x" to ten logits. The same seed gives the same weights."""
-    shape, network = inputs(name)["x"], NETWORKS[name]
-    if train_data is None:
+def build(name: str, train: Any, *, seed: int = 0, **options: Any) -> Model:
+    """Trains a classifier from the input "x" to ten logits. The same seed gives the same weights.
+
+    `options` are `epochs`, `batch_size` and `learning_rate`. Each model has its own defaults.
+    """
+    shape, network, settings = inputs(name)["x"], NETWORKS[name], ZooTraining(**options)
+    if train is None:
         raise QjaxError(f"The zoo model {name!r} is trained on the spot, so it needs labelled training data.")
     signature = Graph((Input("x", shape, (2, *network.image)),), nodes=(), outputs=())
-    data = Batches.of(signature, train_data, "training data")
-    return _traced(name, fit(network, data, options or ZooTraining(), seed))
+    data = Batches.of(signature, train, "training data")
+    return _traced(name, fit(network, data, settings, seed))
 
 
 def outline(name: str) -> Model:

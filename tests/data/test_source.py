@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qjax.data import Source, load
+from qjax.data.source import Source, load
 from qjax.errors import QjaxError
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qjax import QjaxError, QjaxWarning
-from qjax.data import Source, load
+from qjax.data.source import Source, load
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "##s", '"', ","]
 CONFIG = {"max_position_embeddings": 70, "vocab_size": 10, "label2id": {"NEGATIVE": 0, "POSITIVE": 1}}

@@ -10,6 +10,7 @@ import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
 import qjax
+from qjax.data.preprocess import Preprocess
 from qjax.formats.hub import preprocessing
 from tests.conftest import skip_outside_ci
 
@@ -124,10 +125,10 @@ def test_weights_may_be_in_shards_and_in_bfloat16(tmp_path):
 
 def test_preprocessing_follows_the_config(tmp_path):
     settings = {"input_size": [3, 160, 160], "crop_pct": 0.8, "mean": [0.5] * 3, "std": [0.25] * 3}
-    steps = qjax.data.Preprocess(**preprocessing(write_repository(tmp_path, pretrained_cfg=settings)))
+    steps = Preprocess(**preprocessing(write_repository(tmp_path, pretrained_cfg=settings)))
     assert (steps.crop, steps.crop_pct, steps.scale, steps.std) == (160, 0.8, 1 / 255, (0.25,) * 3)
     write_repository(tmp_path, pretrained_cfg=settings | {"crop_mode": "squash"})
-    assert qjax.data.Preprocess(**preprocessing(tmp_path)).resize == (200, 200)
+    assert Preprocess(**preprocessing(tmp_path)).resize == (200, 200)
 
 
 @pytest.mark.parametrize(

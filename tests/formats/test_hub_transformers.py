@@ -6,6 +6,7 @@ import safetensors.numpy
 from scipy import special
 
 import qjax
+from qjax.data.preprocess import Preprocess
 from qjax.formats.hub import preprocessing
 
 WIDTH, HEADS, VOCABULARY, WINDOW = 8, 2, 11, 6
@@ -181,6 +182,6 @@ def test_vit_preprocessing_follows_its_config(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["ViTModel"]}')
     config = {"size": {"height": 4, "width": 6}, "resample": 3, "image_mean": [0.1, 0.2, 0.3]}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
-    assert qjax.data.Preprocess(**preprocessing(tmp_path)) == qjax.data.Preprocess(
+    assert Preprocess(**preprocessing(tmp_path)) == Preprocess(
         resize=(4, 6), interpolation="bicubic", scale=1 / 255, mean=(0.1, 0.2, 0.3), std=0.5, layout="NHWC"
     )

@@ -4,7 +4,7 @@ import pytest
 
 import qjax
 from qjax import nn
-from qjax.zoo import ZooTraining, build
+from qjax.zoo import build
 from qjax.zoo.networks import NETWORKS
 
 
@@ -54,4 +54,4 @@ def test_bad_input_is_named(name, change, message, digits):
 
 def test_bad_options_are_named():
     with pytest.raises(qjax.QjaxError, match="epochs"):
-        ZooTraining(epochs=0)
+        build("digits-cnn", None, epochs=0)

@@ -44,7 +44,7 @@ def read(source: str | os.PathLike[str]) -> Model:
 
 
 def preprocessing(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """The fields of `qjax.data.Preprocess` that the model's config asks for, for images from 0 to 255."""
+    """The fields of `Preprocess` that the model's config asks for, for images from 0 to 255."""
     checkpoint = Checkpoint(source)
     return _architecture(checkpoint).preprocessing(checkpoint)
 

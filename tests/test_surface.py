@@ -1,0 +1,170 @@
+"""The public surface, which every release must keep. surface.txt has one promise on each line.
+
+Lines are only ever added: `python -m tests.test_surface` adds those of new names.
+"""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import pydantic
+import typer
+
+import qjax
+from qjax.cli.app import app
+from qjax.data.named import NAMES as DATA_SETS
+from qjax.data.preprocess import Preprocess
+from qjax.data.source import Source
+from qjax.formats.files import writer
+from qjax.formats.verify import Verification
+from qjax.lab import config, metrics
+from qjax.lab.diagnosis import Diagnosis
+from qjax.lab.history import RangeHistory
+from qjax.lab.report import COLUMNS
+from qjax.lab.user_code import Python
+from qjax.methods.method import METHODS
+from qjax.ranges.task import PASSES
+from qjax.recipe.presets import PRESETS
+from qjax.recipe.recipe import Override
+from qjax.recipe.select import Select
+from qjax.schemes.named_formats import NAMED_FORMATS
+from qjax.targets import TARGETS
+from qjax.training.settings import ESTIMATORS, LOSSES, OPTIMIZERS, Train
+from qjax.zoo.networks import NETWORKS
+from qjax.zoo.training import ZooTraining
+
+SNAPSHOT = Path(__file__).with_name("surface.txt")
+ROOT = SNAPSHOT.parents[1]
+
+READING = "__call__ capture inputs outputs nodes"
+MEMBERS = {
+    qjax.Model: f"{READING} params apply replace",
+    qjax.SimulatedModel: f"{READING} params qparams apply replace",
+    qjax.IntegerModel: f"{READING} weights qparams run_codes capture_codes float_ops float_reasons "
+    "accumulator_bits nbytes",
+    qjax.Scheme: "__init__ parse params replace name dtype qmin qmax",
+    qjax.QuantParams: "__init__ scheme scale zero_point range quantize dequantize fake_quantize",
+    qjax.Recipe: "preset replace to_config",
+    qjax.Report: "rows frame warnings model simulated integer plot read write_results write_html",
+    qjax.data.Dataset: "__len__ __iter__ __getitem__ batches take",
+    qjax.ranges.Task: "model source schemes activations weights data seed simulate",
+    qjax.methods.Method: "rewrite refine",
+    Verification: "runtime mismatches compared largest_difference first_difference float_nodes",
+    Diagnosis: "tensors layers warnings examples plot_errors plot_histograms",
+    RangeHistory: "frame plot",
+}
+KEYS = {
+    "config": config.Config,
+    "config.data": config.Data,
+    "config.model(zoo)": config.Zoo,
+    "config.model(zoo).train": ZooTraining,
+    "config.model(python)": Python,
+    "source": Source,
+    "source.preprocess": Preprocess,
+    "recipe.overrides": Override,
+    "recipe.select": Select,
+    "recipe.train": Train,
+    **{f"estimator({name})": estimator for name, estimator in ESTIMATORS.items()},
+}
+
+
+def own(registry):
+    """Other tests register passes and methods too."""
+    return [name for name, value in registry.items() if value.__module__.startswith("qjax.")]
+
+
+def arguments(name, function):
+    """A call keeps working while each argument keeps its name and place, and none is newly required."""
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    required = [p.name for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
+    yield f"{name} requires ({', '.join(required)})"
+    for place, p in enumerate(parameters):
+        where = f"at {place}" if p.kind is p.POSITIONAL_OR_KEYWORD else p.kind.description
+        default = "" if p.default is p.empty else f" = {p.default!r}"
+        if default or p.name not in required or p.kind is p.KEYWORD_ONLY:
+            yield f"{name} takes {p.name}{default}, {where}"
+
+
+def members(cls):
+    held = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    held += [*inspect.get_annotations(cls), *inspect.signature(cls).parameters]
+    for member in MEMBERS.get(cls, "").split():
+        if member in held or hasattr(cls, member):
+            yield (name := f"{cls.__name__}.{member}")
+        if inspect.isroutine(value := getattr(cls, member, None)) and not hasattr(value, "attrname"):
+            yield from arguments(name, value)
+
+
+def keys(name, options):
+    return (f"{name} key {key}{' required' * f.is_required()}" for key, f in options.model_fields.items())
+
+
+def exported(module):
+    for attribute in module.__all__:
+        value = getattr(module, attribute)
+        yield (name := f"{module.__name__}.{attribute}")
+        if inspect.ismodule(value):
+            yield from exported(value)
+        elif not inspect.isclass(value):
+            yield from arguments(name, value)
+        elif issubclass(value, pydantic.BaseModel):
+            yield from keys(name, value)
+
+
+def commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        for parameter in command.params:
+            for flag in (*parameter.opts, *parameter.secondary_opts):
+                yield f"command {name} {flag}{' required' * parameter.required}"
+
+
+def surface():
+    names = {
+        "preset": PRESETS,
+        "range pass": own(PASSES),
+        "method": own(METHODS),
+        "target": TARGETS,
+        "number format": NAMED_FORMATS,
+        "estimator": ESTIMATORS,
+        "optimizer": OPTIMIZERS,
+        "loss": LOSSES,
+        "metric": metrics.NAMES,
+        "column": COLUMNS,
+        "data set": DATA_SETS,
+        "zoo model": NETWORKS,
+        "bundled config": [file.stem for file in (ROOT / "configs").glob("*.yaml")],
+        **{
+            f"option to save {suffix}": list(inspect.signature(writer(Path("model" + suffix))).parameters)[2:]
+            for suffix in (".safetensors", ".onnx", ".tflite")
+        },
+    }
+    return {
+        *exported(qjax),
+        *commands(),
+        *(line for cls in MEMBERS for line in members(cls)),
+        *(line for name, options in KEYS.items() for line in keys(name, options)),
+        *(f"{kind} {name}" for kind, known in names.items() for name in known),
+    }
+
+
+def promised():
+    return set(SNAPSHOT.read_text().splitlines())
+
+
+def test_nothing_promised_is_gone():
+    assert sorted(promised() - surface()) == []
+
+
+def test_nothing_is_public_by_accident():
+    assert sorted(surface() - promised()) == []
+
+
+def test_the_manual_lists_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text()
+    names = [name for module in (qjax, qjax.data, qjax.methods, qjax.ranges) for name in module.__all__]
+    names += [name for listed in list(MEMBERS.values())[:-3] for name in listed.split() if name[0] != "_"]
+    assert [name for name in names if name not in page] == []
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(promised() | surface())))
