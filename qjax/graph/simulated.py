@@ -19,7 +19,7 @@ from qjax.graph.op import AccumulatingOp, ForwardingOp
 from qjax.graph.plan import Plan
 from qjax.graph.reading import Reading, Tensors, bind, over_batch, unwrap
 from qjax.schemes.estimators import Estimator, lsq, straight_through
-from qjax.schemes.params import decode_with_gradients, encode
+from qjax.schemes.params import decode, decode_with_gradients, encode
 
 
 @jax.tree_util.register_pytree_node_class
@@ -117,11 +117,11 @@ class _Simulation:
         random = sorted(name for name, scheme in self.plan.schemes.items() if scheme.rounding == "stochastic")
         self.keys = {} if key is None else {name: jax.random.fold_in(key, i) for i, name in enumerate(random)}
         self.stored = derive.encode_constants(self.plan, self.qparams, floats, self.keys)
-        self.constants = derive.derive_constants(self.plan, self.qparams, self.stored)
         self.zero_points = derive.integer_zero_points(self.qparams)
         self.values = dict(floats)
         for name in [name for name in self.stored if name in self.qparams]:
             self.emit(name, floats[name], self.stored[name])
+        self.constants = derive.derive_constants(self.plan, self.qparams, self.stored)
 
     def emit(self, name: str, real: Array, codes: Array | None = None) -> None:
         """Records a tensor. If it is quantized, `codes` are its value and `real` carries the gradients."""
@@ -130,7 +130,8 @@ class _Simulation:
             return
         if codes is None:
             codes = encode(self.qparams[name], real, self.keys.get(name))
-        self.stored[name] = codes
+        # Without the barrier, XLA computes the codes anew in each loop of the backward pass.
+        self.stored[name] = codes = lax.optimization_barrier(codes)
         self.values[name] = decode_with_gradients(self.qparams[name], codes, real, self.estimator)
 
     def dynamic(self, node: Node) -> Array:
@@ -168,6 +169,8 @@ class _Simulation:
         if node.output not in self.qparams:
             self.emit(node.output, straight_through(result, real) if is_float(result) else result)
         elif isinstance(op, ForwardingOp) and node.output in self.plan.shared:
-            self.values[node.output], self.stored[node.output] = real, result
+            self.stored[node.output] = result = lax.optimization_barrier(result)
+            exact = decode(lax.stop_gradient(self.qparams[node.output]), result)
+            self.values[node.output] = straight_through(exact, real)
         else:
             self.emit(node.output, real, None if node.output in self.keys else result)

@@ -14,10 +14,12 @@ floats there always use XLA's convolution. Every form of the integer convolution
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from qjax.errors import QjaxError
 from qjax.kernels.depthwise import depthwise_conv
@@ -27,6 +29,7 @@ from qjax.kernels.windows import (
     Padding,
     pad_spatial,
     patches,
+    space_to_depth,
     window_slices,
     window_starts,
 )
@@ -92,12 +95,33 @@ def _conv_int8(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> j
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _conv_float(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding) -> jax.Array:
     form = _form_without_convolution(x, w)
+    if form is None and x.shape[-1] < _MIN_INPUT_CHANNELS and max(strides) > 1 and max(dilation) == 1:
+        return _stem_conv(x, w, strides, dilation, padding)
     if form is None or x.shape[-1] == 1:  # with one input channel, XLA has the faster backward pass
         return _xla_conv(x, w, strides, dilation, padding)
     return lax.platform_dependent(
         cpu=lambda: form(pad_spatial(x, padding), w, strides, dilation),
         default=lambda: _xla_conv(x, w, strides, dilation, padding),
     )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
+def _stem_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding) -> jax.Array:
+    """A strided layer on few channels. XLA's own gradient to its input, which a range needs, is very slow."""
+    return _xla_conv(x, w, strides, dilation, padding)
+
+
+@functools.partial(_stem_conv.defjvp, symbolic_zeros=True)
+def _stem_conv_jvp(
+    strides: Sizes, dilation: Sizes, padding: Padding, operands: Sequence[jax.Array], tangents: Sequence[Any]
+) -> tuple[jax.Array, jax.Array]:
+    (x, w), (dx, dw) = operands, tangents
+    terms = []
+    if not isinstance(dx, SymbolicZero):
+        terms.append(_xla_conv(*space_to_depth(pad_spatial(dx, padding), w, strides), dilation, dilation))
+    if not isinstance(dw, SymbolicZero):
+        terms.append(_xla_conv(x, dw, strides, dilation, padding))
+    return _stem_conv(x, w, strides, dilation, padding), sum(terms[1:], terms[0])
 
 
 def _form_without_convolution(x: jax.Array, w: jax.Array) -> Form | None:

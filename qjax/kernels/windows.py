@@ -52,3 +52,25 @@ def patches(
         length, step = ([n if i == axis else 1 for i, n in enumerate(sizes)] for sizes in (window, strides))
         x = jnp.concatenate(window_slices(x, length, strides=step, dilation=dilation), axis=-1)
     return x
+
+
+def space_to_depth(x: jax.Array, w: jax.Array, strides: Sequence[int]) -> tuple[jax.Array, jax.Array]:
+    """Operands whose convolution at stride 1 is that of `x` and `w` [*window, C, O] at `strides`.
+
+    Each block of `strides` pixels becomes one pixel, and the window is filled up with zeros to whole blocks.
+    """
+    window = [-(-size // stride) for size, stride in zip(w.shape, strides, strict=False)]
+    starts = window_starts(x, w.shape[:-2], [1] * len(strides))
+    pixels = [
+        (count - 1) // stride + taps for count, stride, taps in zip(starts, strides, window, strict=True)
+    ]
+
+    def in_blocks(array: jax.Array, counts: Sequence[int]) -> jax.Array:
+        axes = list(zip(counts, strides, array.shape[1:-1], strict=True))
+        array = pad_spatial(array, [(0, count * stride - size) for count, stride, size in axes])
+        array = array.reshape(array.shape[0], *(n for axis in axes for n in axis[:2]), array.shape[-1])
+        last = array.ndim - 1
+        array = array.transpose(0, *range(1, last, 2), *range(2, last, 2), last)
+        return array.reshape(array.shape[0], *counts, math.prod(array.shape[len(counts) + 1 :]))
+
+    return in_blocks(x, pixels), jnp.moveaxis(in_blocks(jnp.moveaxis(w, -1, 0), window), 0, -1)

@@ -9,6 +9,7 @@ from jax import Array
 
 from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
 from qjax.kernels import fixed_point, wide
+from qjax.kernels.dot import matmul
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.rounding import Rounding, divide, divide_wide, round_values
 from qjax.targets.target import Codes, Constants, Operand, Site
@@ -96,11 +97,11 @@ class Product(WeightedOp):
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         x, w, *bias = operands
         constants = super().prepare(site, operands, output) | _group_multipliers(site, w.params)
-        steps = _weight_steps(site, _codes(w), constants)
         shift = wide.byte_offset(site.scheme(0).dtype) - x.params.zero_point.astype(jnp.int64)
         is_wide = _is_wide(site, w.data.shape)
-        sums = steps.reshape(-1, steps.shape[-1]).sum(axis=0, dtype=jnp.int64 if is_wide else jnp.int32)
-        offset = shift * sums + (bias_integers(bias[0].data) if bias else 0)
+        offset = shift * _channel_sums(site, _codes(w), constants, is_wide) + (
+            bias_integers(bias[0].data) if bias else 0
+        )
         return constants | {"offset": _stored(offset, as_words=is_wide)}
 
     def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
@@ -163,6 +164,16 @@ def _group_multipliers(site: Site, weight: QuantParams) -> Constants:
         return {}
     ratio = divide(weight.scale, weight.scale.max(axis=0)).astype(jnp.float64)
     return {"group_multiplier": round_values(ratio * GROUP_STEPS, "half_even").astype(jnp.int16)}
+
+
+def _channel_sums(site: Site, weight: Codes, constants: Constants, is_wide: bool) -> Array:
+    if is_wide or site.scheme(1).group_size or weight.values.dtype.itemsize > 1:
+        steps = _weight_steps(site, weight, constants)
+        return steps.reshape(-1, steps.shape[-1]).sum(axis=0, dtype=jnp.int64 if is_wide else jnp.int32)
+    # Training does this at every step, and XLA multiplies bytes by ones far faster than it adds them up.
+    rows = wide.signed_bytes(weight.values)[0].reshape(-1, weight.values.shape[-1])
+    shift = wide.byte_offset(weight.values.dtype) - weight.zero_point.reshape(-1)
+    return matmul(jnp.ones((1, len(rows)), jnp.int8), rows)[0] + len(rows) * shift
 
 
 def _weight_steps(site: Site, weight: Codes, constants: Constants) -> Array:

@@ -113,12 +113,18 @@ def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator
     """The value of `codes`, differentiable as if they had come from quantizing `x`."""
     scale, zero_point = _spread(params, x.shape)
     fixed_scale, fixed_zero_point, fixed_x = lax.stop_gradient((scale, zero_point, x))
-    scaled = fixed_x / fixed_scale
+    scaled = fixed_x * (1 / fixed_scale)  # XLA would keep a quotient in memory until the backward pass
     lowest, highest = (bound - fixed_zero_point for bound in params.scheme.format.value_range)
     inside = (scaled >= lowest * (1 + _BOUND_TOLERANCE)) & (scaled <= highest * (1 + _BOUND_TOLERANCE))
     steps = params.scheme.format.decode(codes) - fixed_zero_point
+    scale, zero_point = (_fence_gradient(jnp.broadcast_to(part, x.shape)) for part in (scale, zero_point))
     surrogate = estimator(Rounded(x, scale, zero_point, scaled, steps, inside))
-    return straight_through(decode(lax.stop_gradient(params), codes), surrogate)
+    return straight_through(decode(lax.stop_gradient(params), codes), _fence_gradient(surrogate))
+
+
+def _fence_gradient(x: Array) -> Array:
+    """Makes the gradient to `x` one loop, where XLA would store each of its factors as a float tensor."""
+    return straight_through(x, lax.optimization_barrier(x))
 
 
 @partial(jax.jit, static_argnames="estimator")

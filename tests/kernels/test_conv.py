@@ -50,7 +50,14 @@ LAYERS = {
     "3d": Layer((2, 4, 5, 6, 3), (2, 2, 3, 3, 4), (1, 2, 1), (2, 1, 1), ((1, 0), (0, 1), (1, 1))),
     "3d depthwise": Layer((1, 4, 5, 4, 2), (2, 1, 2, 1, 4), (2, 1, 1), (1, 1, 2), ((1, 0), (0, 0), (0, 1))),
 }
-FLOAT_FORMS = ["narrow", "pointwise", "grouped", *(name for name in LAYERS if "depthwise" in name)]
+FLOAT_FORMS = [
+    "narrow",
+    "stem",
+    "1d",
+    "pointwise",
+    "grouped",
+    *(name for name in LAYERS if "depthwise" in name),
+]
 
 
 def numpy_conv(x, w, *, strides, dilation, groups, padding, pad_value=0):
