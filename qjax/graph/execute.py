@@ -35,7 +35,8 @@ def execute_integer(
         if result.dtype != site.output.dtype or "limits" in constants:
             lowest, highest = constants.get("limits", (site.output.qmin, site.output.qmax))
             result = jnp.clip(result, lowest, highest).astype(site.output.dtype)
-    return result, accumulator
+    # XLA would compute a residual sum, and all the sums before it, anew for each of its readers.
+    return (lax.optimization_barrier(result) if plan.graph.uses(node.output) > 1 else result), accumulator
 
 
 def execute_float(node: Node, values: Mapping[str, Array]) -> Array:

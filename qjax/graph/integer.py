@@ -14,10 +14,12 @@ from qjax.graph import derive
 from qjax.graph.derive import Ranges
 from qjax.graph.dynamic import execute_dynamic
 from qjax.graph.execute import execute_float, execute_integer
-from qjax.graph.graph import Graph
+from qjax.graph.graph import Graph, Node
 from qjax.graph.model import is_float
+from qjax.graph.op import WeightedOp
 from qjax.graph.plan import Plan
 from qjax.graph.reading import Reading, Tensors, bind, over_batch, unwrap
+from qjax.graph.tiles import in_tiles
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.packing import packed_size
@@ -107,11 +109,7 @@ class IntegerModel(Reading):
         tensors = self.weights | inputs
         for node in self.graph.live_nodes:
             if node.name in self.plan.integer_nodes:
-                with jax.enable_x64(True):
-                    constants = self.constants.get(node.name, {})
-                    tensors[node.output], _ = execute_integer(
-                        self.plan, node, constants, self.zero_points, tensors
-                    )
+                tensors[node.output] = self._execute_integer(node, tensors)
             elif node.name in self.plan.dynamic:
                 weight = node.inputs[1]
                 params = self._params(weight) if self.plan.scheme(weight) else None
@@ -124,6 +122,17 @@ class IntegerModel(Reading):
                     node.output, execute_float(node, _RealValues(self, tensors))
                 )
         return tensors
+
+    def _execute_integer(self, node: Node, tensors: Tensors) -> Array:
+        first, constants = node.inputs[0], self.constants.get(node.name, {})
+
+        def run(tensors: Tensors) -> Array:
+            return execute_integer(self.plan, node, constants, self.zero_points, tensors)[0]
+
+        with jax.enable_x64(True):
+            if isinstance(node.op, WeightedOp):
+                return in_tiles(lambda x: run(tensors | {first: x}), tensors[first])
+            return run(tensors)
 
     def _run_codes(self, args: Any, kwargs: Any, names: tuple[str, ...]) -> tuple[Array, ...]:
         quantized = {name: scheme for name in self.inputs if (scheme := self.plan.scheme(name))}

@@ -3,7 +3,7 @@
 On CPU:
 
 - depthwise layers are shifted multiply-adds;
-- 1×1 and grouped layers are matrix products of patches;
+- 1×1 and grouped layers, and int8 layers with very short sums, are matrix products of patches;
 - int8 layers with few channels have neighbouring pixels folded into the channels;
 - the rest use XLA's convolution.
 
@@ -27,6 +27,7 @@ from qjax.kernels.dot import accumulator_dtype, full_precision, matmul
 from qjax.kernels.windows import (
     MAX_UNROLLED_TAPS,
     Padding,
+    pad_codes,
     pad_spatial,
     patches,
     space_to_depth,
@@ -44,6 +45,8 @@ Form = Callable[[jax.Array, jax.Array, Sizes, Sizes], jax.Array]
 _NARROW_CHANNELS = 16
 # With fewer input channels than this, the library's vector lanes are mostly idle.
 _MIN_INPUT_CHANNELS = 12
+# Patches of up to this many values cost less to copy than folding wastes on zeros.
+_SHORT_PATCH = 32
 
 
 def conv_int8(
@@ -61,8 +64,7 @@ def conv_int8(
     `padding` holds (before, after) for each spatial axis, and is filled with the int8 scalar `pad_value`.
     """
     _check_channels(x, w, groups)
-    x = lax.optimization_barrier(x)  # Fused with the padding, the rescale that made x runs far slower.
-    return _conv_int8(pad_spatial(x, padding, pad_value), w, tuple(strides), tuple(dilation))
+    return _conv_int8(pad_codes(x, padding, pad_value), w, tuple(strides), tuple(dilation))
 
 
 def conv_float(
@@ -86,7 +88,7 @@ def _conv_int8(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> j
     form = _form_without_convolution(x, w)
     if form is not None:
         return form(x, w, strides, dilation)
-    on_cpu = _dense_int8_form_on_cpu(x)
+    on_cpu = _dense_int8_form_on_cpu(x, w)
     return lax.platform_dependent(
         cpu=lambda: on_cpu(x, w, strides, dilation), default=lambda: _patch_conv(x, w, strides, dilation)
     )
@@ -133,8 +135,8 @@ def _form_without_convolution(x: jax.Array, w: jax.Array) -> Form | None:
     return None
 
 
-def _dense_int8_form_on_cpu(x: jax.Array) -> Form:
-    if x.ndim > 4:
+def _dense_int8_form_on_cpu(x: jax.Array, w: jax.Array) -> Form:
+    if x.ndim > 4 or math.prod(w.shape[:-1]) <= _SHORT_PATCH:
         return _patch_conv
     if jax.__version_info__ >= (0, 12):
         return _folded_conv
@@ -198,7 +200,7 @@ def _folded_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) ->
     blocks = folded_width + folded_length - 1
     untouched = [(0, 0)] * len(rows)
 
-    x = pad_spatial(x, [*untouched, (0, blocks * block - x.shape[-2])])
+    x = pad_codes(x, [*untouched, (0, blocks * block - x.shape[-2])], 0)
     copies = [
         jnp.pad(w, [*untouched, (shift, folded_length * block - length - shift), (0, 0), (0, 0)])
         for shift in range(0, block, stride)

@@ -19,6 +19,22 @@ def pad_spatial(x: jax.Array, padding: Padding, value: jax.Array | int = 0) -> j
     return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)])
 
 
+def pad_codes(x: jax.Array, padding: Padding, value: jax.Array | int) -> jax.Array:
+    """`pad_spatial` by copying whole rows. XLA's own pad tests each element, and slows what it fuses with."""
+    x = lax.optimization_barrier(x)
+    if any(min(pair) < 0 for pair in padding):
+        return pad_spatial(x, padding, value)
+    for axis, pair in reversed(list(enumerate(padding, 1))):
+        if any(pair):
+            outer, (size, *inner) = x.shape[:axis], x.shape[axis:]
+            run = math.prod(inner)
+            before, after = (jnp.full((*outer, count * run), value, x.dtype) for count in pair)
+            parts = [part for part in (before, x.reshape(*outer, size * run), after) if part.shape[-1]]
+            rows = lax.optimization_barrier(jnp.concatenate(lax.optimization_barrier(parts), -1))
+            x = lax.optimization_barrier(rows.reshape(*outer, size + sum(pair), *inner))
+    return x
+
+
 def tap_offsets(window: Sequence[int], dilation: Sequence[int]) -> list[tuple[int, ...]]:
     """How far each position of the window (a tap) lies from the first, in row-major order."""
     return list(itertools.product(*(range(0, k * d, d) for k, d in zip(window, dilation, strict=True))))

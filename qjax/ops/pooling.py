@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from qjax.graph.op import AccumulatingOp, ForwardingOp, Range
 from qjax.kernels import fixed_point
-from qjax.kernels.conv import window_slices
+from qjax.kernels.windows import pad_codes, pad_spatial, window_slices
 from qjax.limits import check_tensor
 from qjax.ops.weighted import code_span
 from qjax.ops.window import Padding, Pads, explicit_padding, spans
@@ -56,7 +56,8 @@ class Pool:
         pads = ((0, 0), *self.pads(x.shape[1:-1]), (0, 0))
         identity = np.asarray(identity, x.dtype)
         if math.prod(self.window) <= _MAX_SLICES:
-            padded = lax.pad(x, identity, [(*pair, 0) for pair in pads])
+            pad = pad_codes if jnp.issubdtype(x.dtype, jnp.integer) else pad_spatial
+            padded = pad(x, pads[1:-1], identity)
             return reduce(
                 combine, window_slices(padded, self.window, strides=self.strides, dilation=self.gaps)
             )

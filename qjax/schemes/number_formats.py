@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from qjax.schemes.rounding import Rounding, round_values
+
+# Around this number, neighbouring float32 values differ by 1, and so do their bits.
+_UNIT_SPACING = np.float32(1.5 * 2**23)
 
 
 class NumberFormat(Protocol):
@@ -43,7 +47,9 @@ class Grid:
         return self.qmin, self.qmax
 
     def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
-        return jnp.clip(round_values(scaled, rounding, noise) + zero_point, self.qmin, self.qmax)
+        codes = jnp.clip(round_values(scaled, rounding, noise) + zero_point, self.qmin, self.qmax)
+        # XLA's conversion to an integer saturates, which takes as long as all the rest.
+        return (codes.astype(jnp.float32) + _UNIT_SPACING).view(jnp.int32) - _UNIT_SPACING.view(np.int32)
 
     def decode(self, codes: Array) -> Array:
         return codes.astype(jnp.float32)
