@@ -8,7 +8,7 @@ INSTALL := $(INSTALLER) --quiet --constraint constraints.txt --editable
 # Packages are installed uncompiled, so without bytecode every child process of a test would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint notebooks benchmark gpu
+.PHONY: demo test lint notebooks experiments benchmark gpu
 
 demo: $(VENV)/.base
 	$(BIN)/qjax run digits --out runs/digits
@@ -18,6 +18,9 @@ test: $(VENV)/.test
 
 notebooks: $(VENV)/.test
 	$(BIN)/python experiments/run_notebooks.py
+
+experiments: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" experiments/all.sh
 
 benchmark: $(VENV)/.bench
 	$(BIN)/python experiments/benchmark.py $(ARGS)

@@ -15,6 +15,8 @@ recipes:
   mixed-trained: {weights: int3, edge_bits: 8, methods: [{mixed_precision: {bytes: 36717}}, gptq], train: *short}
   w4a4-trained: {preset: w4a4, methods: [equalize, gptq], train: *short}
   w4a4-trained-acc16: {preset: w4a4, methods: [equalize, gptq], train: *short, accumulator_bits: 16}
+  w3a8-qat: {weights: int3, edge_bits: 8, train: {steps: 2000}}
+  mixed-qat: {weights: int3, edge_bits: 8, methods: [{mixed_precision: {bytes: 36717}}], train: {steps: 2000}}
   # Method by method.
   w4a8-nearest: {preset: w4a8, methods: []}
   w4a4-nearest: {preset: w4a4, methods: []}

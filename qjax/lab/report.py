@@ -114,7 +114,10 @@ class Report:
         try:
             content = json.loads(file.read_bytes())
             if content["format"] != FORMAT:
-                raise ValueError(f"it has format {content['format']!r}, and this version reads {FORMAT}")
+                raise ValueError(
+                    f"it has format {content['format']!r}, and this version reads {FORMAT}. "
+                    "If a newer qjax wrote it, upgrade qjax-quant"
+                )
             report = cls(content["rows"])
             if not report.frame["recipe"].map(lambda name: isinstance(name, str)).all():
                 raise ValueError("a row has no recipe name")

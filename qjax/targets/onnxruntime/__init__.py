@@ -45,7 +45,7 @@ def _against_weights(scheme: Scheme, kind: str) -> str | None:
     return None
 
 
-def _target(name: str, activations: str, shifted: bool, rewrites: tuple[str, ...] = ()) -> Target:
+def _target(name: str, activations: str, shifted: bool) -> Target:
     own: dict[str, IntegerForm] = {
         **dict.fromkeys(_THROUGH_FLOAT, forms.ThroughFloat()),
         "add": forms.Add(shifted),
@@ -66,16 +66,11 @@ def _target(name: str, activations: str, shifted: bool, rewrites: tuple[str, ...
         forms=own,
         accumulator_bits=lambda site: 32,
         objection=_objection,
-        rewrites=rewrites,
+        rewrites=("spell_out_norms", "batch_norm_to_depthwise", "broadcast_second"),
     )
 
 
-ONNXRUNTIME = _target(
-    "onnxruntime",
-    "uint8",
-    shifted=True,
-    rewrites=("spell_out_norms", "batch_norm_to_depthwise", "broadcast_second"),
-)
+ONNXRUNTIME = _target("onnxruntime", "uint8", shifted=True)
 
 # The same kernels on activations that stay int8, as in files from other quantizers.
 ONNXRUNTIME_INT8 = _target("onnxruntime-int8", "int8-asym", shifted=False)

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Every accuracy and exactness figure of the manual: QJAX_DATA=FOLDER make experiments
+# The header of each config says what FOLDER holds. A config's finished rows are not run again.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+data=${QJAX_DATA:?Set QJAX_DATA to the folder of models and data}
+
+for config in configs/*.yaml; do
+  qjax run "$config" --out "runs/$(basename "$config" .yaml)"
+done
+python experiments/minilm_embeddings.py "$data"
+python experiments/resnet18_sensitivity.py "$data/imagenet/calibration"
+python experiments/litert_exactness.py "$data"
+python experiments/onnxruntime_resnet18.py "$data/imagenet/calibration" --check "$data/imagenet/val"
+python experiments/onnxruntime_models.py "$data"/onnx/*.onnx
