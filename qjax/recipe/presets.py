@@ -18,7 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "weights": "int4",
         "activations": "uint4",
         "edge_bits": 8,
-        "ranges": "mse",
+        "ranges": "fisher",
         "methods": ("equalize", "gptq", "tune"),
     },
     "transformer-w8a8": {
