@@ -38,11 +38,12 @@ def _input(file: Exporter, node: Node, held: str) -> str:
     """The real values of a layer's first input.
 
     Between two quantizers, the runtime would quantize a float layer's weights itself, and fail to load a
-    dilated average pool. It removes an Identity that stands in the way, but not the maximum of one tensor.
+    dilated average pool. It moves quantizers across reshapes, pools and ReLU, so distant ones count too. It
+    removes an Identity that stands in the way, but not the maximum of one tensor.
     """
     x = file.dequantized(node.inputs[0], held)
-    between_quantizers = node.inputs[0] in file.qparams and node.output in file.qparams
-    return file.op("Max", x) if between_quantizers and not file.is_integer(node) else x
+    has_quantizers = not all(map(file.model.graph.is_constant, file.qparams))
+    return file.op("Max", x) if has_quantizers and not file.is_integer(node) else x
 
 
 def _dense(file: Exporter, node: Node, op: Any) -> None:

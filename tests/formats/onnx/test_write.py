@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import qjax
+from qjax import nn
 from qjax.formats.onnx.runtime import open_session
 from qjax.formats.onnx.writer import WRITERS
 from qjax.graph.builder import Builder
@@ -198,6 +199,23 @@ def test_a_layer_left_in_float_is_not_quantized_by_the_runtime(network, tmp_path
     integer = lowered(*network, overrides={"down": {"weights": None}, "head": {"weights": None}})
     report = qjax.verify(saved(integer, tmp_path), network[1], integer)
     assert len([node for node in report.float_nodes if "Conv" in node or "Gemm" in node]) == 2
+    assert report.mismatches <= report.compared // 100
+
+
+def test_a_float_layer_stays_float_when_its_output_is_quantized_further_on(tmp_path):
+    keys = jax.random.split(jax.random.key(0), 4)
+    params = {"a": nn.init_conv(keys[0], 3, 8), "b": nn.init_conv(keys[1], 8, 8)}
+    params["c"], x = nn.init_dense(keys[2], 128, 5), jax.random.normal(keys[3], (32, 8, 8, 3))
+
+    def apply(p, x):
+        x = nn.relu(nn.conv(p["b"], nn.relu(nn.conv(p["a"], x))))
+        return nn.dense(p["c"], nn.flatten(nn.max_pool(x, 2)))
+
+    integer = lowered(
+        qjax.trace(apply, params, x), x, overrides={"b": {"weights": None, "activations": None}}
+    )
+    report = qjax.verify(saved(integer, tmp_path), x, integer)
+    assert any("Conv" in node for node in report.float_nodes)
     assert report.mismatches <= report.compared // 100
 
 
