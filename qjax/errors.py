@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+_EXTRAS = {"onnx": "onnx onnxruntime", "litert": "ai-edge-litert", "hub": "huggingface_hub tokenizers"}
+
 
 class QjaxError(ValueError):
     """A mistake in a model, recipe, config or data set. The message names it and says what to do."""
@@ -24,11 +26,12 @@ def unknown(what: str, name: object, known: Iterable[str]) -> QjaxError:
     return QjaxError(f"Unknown {what} {name!r}.{hint} Known: {listed or 'none'}.")
 
 
-def require(module: str, package: str) -> ModuleType:
-    """Imports an optional module, or says which package to install."""
+def require(module: str, extra: str) -> ModuleType:
+    """Imports a module that one of the extras brings, or says what to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise QjaxError(
-            f"This needs the optional package {package}. Install it with: pip install {package}"
+            f"This needs {module.partition('.')[0]}, which comes with qjax's extra `{extra}`. Install qjax "
+            f"with that extra, or run: pip install {_EXTRAS[extra]}"
         ) from error

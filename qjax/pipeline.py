@@ -41,6 +41,12 @@ def quantize(
     """
     recipe = Recipe() if recipe is None else recipe
     task = prepare(model, recipe, seed)
+    if recipe.train is None and all(x is not None for x in (train, calibration)) and train is not calibration:
+        warnings.warn(
+            "The training data is not used, since the recipe does not train. Give it Recipe(train=True).",
+            QjaxWarning,
+            stacklevel=2,
+        )
     training = None if train is None else Batches.of(model.graph, train, "training data")
     shared = calibration is None or calibration is train  # two readers would split one iterator between them
     data = training if shared else Batches.of(model.graph, calibration, "calibration data")

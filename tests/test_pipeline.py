@@ -194,3 +194,14 @@ def test_fractions_for_an_integer_input_are_refused():
     for use in (model, lambda ids: qjax.quantize(model, Recipe(), ids)):
         with pytest.raises(QjaxError, match="'ids' takes whole numbers"):
             use(np.float32([0.7, 2]))
+
+
+def test_training_data_that_the_recipe_does_not_use_is_pointed_out():
+    model, x = perceptron()
+    with pytest.warns(qjax.QjaxWarning, match=r"Recipe\(train=True\)"):
+        qjax.quantize(model, Recipe(ranges="minmax"), x, train=dict(x))
+
+
+def test_float_is_not_the_name_of_a_scheme():
+    with pytest.raises(QjaxError, match="give None, or null"):
+        Recipe(weights="float")

@@ -17,6 +17,7 @@ from qjax.data.preprocess import Preprocess
 from qjax.data.source import Source
 from qjax.formats.files import writer
 from qjax.formats.verify import Verification
+from qjax.graph.op import OPS
 from qjax.lab import config, metrics
 from qjax.lab.diagnosis import Diagnosis
 from qjax.lab.history import RangeHistory
@@ -27,7 +28,7 @@ from qjax.ranges.task import PASSES
 from qjax.recipe.presets import PRESETS
 from qjax.recipe.recipe import Override
 from qjax.recipe.select import Select
-from qjax.schemes.named_formats import NAMED_FORMATS
+from qjax.schemes import scheme
 from qjax.targets import TARGETS
 from qjax.training.settings import ESTIMATORS, LOSSES, OPTIMIZERS, Train
 from qjax.zoo.networks import NETWORKS
@@ -124,7 +125,9 @@ def surface():
         "range pass": own(PASSES),
         "method": own(METHODS),
         "target": TARGETS,
-        "number format": NAMED_FORMATS,
+        "op kind": own(OPS),
+        "scheme": scheme._NAMED,
+        "scheme suffix": scheme._MODIFIERS,
         "estimator": ESTIMATORS,
         "optimizer": OPTIMIZERS,
         "loss": LOSSES,

@@ -50,7 +50,7 @@ def quantize(
     options = _save_options(out, bit_order)
     flags = {"weights": weights, "activations": activations, "ranges": ranges}
     changes: dict[str, Any] = {
-        field: None if value in ("float", "none") else value
+        field: None if value == "float" and field != "ranges" else value
         for field, value in flags.items()
         if value is not None
     }
@@ -64,8 +64,9 @@ def quantize(
     if not isinstance(source, qjax.Model):
         raise QjaxError(f"{model} is quantized already. Name the float model that it was made from.")
     recipe = recipe.replace(input_ranges=_by_input(bounds, source.inputs))
-    shapes = {spec.name: spec.shape for spec in source.graph.inputs}
-    data = None if calibration is None else _open_data(calibration, tokenizer, model, shapes)
+    data = (
+        None if calibration is None else _open_data(calibration, tokenizer, model, source.graph.input_shapes)
+    )
     integer = qjax.lower(qjax.quantize(source, recipe, data))
     _check_output(out, force)
     qjax.save(integer, out, **options)

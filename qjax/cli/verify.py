@@ -24,8 +24,7 @@ def verify(
     from qjax.progress import show_progress
 
     integer = qjax.load(model or file)
-    shapes = {spec.name: spec.shape for spec in integer.graph.inputs}
-    inputs = None if data is None else qjax.data.load(data, inputs=shapes)
+    inputs = None if data is None else qjax.data.load(data, inputs=integer)
     with show_progress(stderr):
         report = qjax.verify(file, inputs, integer)
     stdout.print(str(report), soft_wrap=True)

@@ -25,6 +25,7 @@ from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
 from qjax.formats.hub.checkpoint import PREFIX
+from qjax.graph.reading import Reading
 
 _PATH_OPTIONS = ("path", "labels", "classes", "folder", "tokenizer")
 _OPTION_USES = {
@@ -105,7 +106,9 @@ class Source(BaseModel):
         default tokenizer. Without it, the tokenizer's repository does.
         """
         if inputs is not None and not (isinstance(inputs, Mapping) and all(map(_is_shape, inputs.values()))):
-            raise QjaxError(f"`inputs` maps names to shapes, as in {{'x': (None, 8)}}, not {inputs!r:.60}.")
+            raise QjaxError(
+                f"`inputs` is a model, or maps names to shapes as in {{'x': (None, 8)}}, not {inputs!r:.60}."
+            )
         steps = self.preprocess or Preprocess()
         path = Path(os.path.expanduser(self.path))
         tokenizer = self.tokenizer or text_model
@@ -186,7 +189,7 @@ class Source(BaseModel):
 def load(
     source: str | os.PathLike[str] | Source | Mapping[str, Any],
     *,
-    inputs: Inputs | None = None,
+    inputs: Reading | Inputs | None = None,
     offset: int | None = None,
     step: int | None = None,
     limit: int | None = None,
@@ -201,8 +204,9 @@ def load(
 ) -> Dataset:
     """Opens a data set. `Source` describes the options; those given here replace the ones in `source`.
 
-    `inputs` maps the model's input names, in order, to their shapes, with the batch axis first and None for a
-    free axis. Calibration lists need it; images take from it the size, colour and layout not given otherwise.
+    `inputs` is the model that the data is for, or maps its input names, in order, to their shapes, with the
+    batch axis first and None for a free axis. Calibration lists need it; images take from it the size, colour
+    and layout not given otherwise.
 
     >>> load("digits:test", limit=100).take([0, 1])["x"].shape
     (2, 8, 8, 1)
@@ -221,7 +225,8 @@ def load(
         "columns": columns,
     }
     given = {option: value for option, value in options.items() if value is not None}
-    return described(dict(described(source)) | given).open(inputs)
+    shapes = inputs.graph.input_shapes if isinstance(inputs, Reading) else inputs
+    return described(dict(described(source)) | given).open(shapes)
 
 
 def described(source: Any) -> Source:

@@ -93,7 +93,7 @@ def read_rows(
         is_long = np.array([len(encoding) > length for encoding in encodings])
         if length <= len(encoder.tokenizer.encode(("", "") if paired else "")):
             raise QjaxError(f"The length {length} leaves no room for text beside the special tokens.")
-        truncation = require("tokenizers", "tokenizers").Truncation(length)
+        truncation = require("tokenizers", "hub").Truncation(length)
         for row in np.flatnonzero(is_long):
             encodings[row] = encoder.tokenizer.encode(examples[row], truncation=truncation)
         if count := is_long[used].sum():

@@ -79,7 +79,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     if not isinstance(model, IntegerModel):
         raise QjaxError(
             f"verify compares {file} with an IntegerModel, but has a {type(model).__name__}. "
-            "Quantize the model, lower it and save it, then verify that file."
+            "Verify a file that was saved from qjax.lower's result. As `model`, give that, or qjax.load it."
         )
     batches = Batches.of(model.graph, _random_inputs(model) if data is None else data, "data")
     runtime: Runtime = importlib.import_module(f"qjax.formats.{_RUNTIMES[suffix]}").Session(file)

@@ -54,6 +54,7 @@ def named_arrays(graph: Graph, batch: Any, what: str, where: str) -> Arrays:
         if spec.name not in arrays:
             raise QjaxError(
                 f"The {what} lacks the input {spec.name!r}{where}. The model takes {list(names)}."
+                + (" A file's y is read as labels, unless you pass inputs=model." if spec.name == "y" else "")
             )
         check_shape(spec, arrays[spec.name].shape, f" in the {what}{where}", any_batch=True)
         check_whole(spec, arrays[spec.name])

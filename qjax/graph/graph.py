@@ -97,6 +97,10 @@ class Graph:
     def input_names(self) -> tuple[str, ...]:
         return tuple(spec.name for spec in self.inputs)
 
+    @property
+    def input_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {spec.name: spec.shape for spec in self.inputs}
+
     @cached_property
     def producers(self) -> dict[str, Node]:
         return {node.output: node for node in self.nodes}

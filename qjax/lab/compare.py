@@ -158,7 +158,8 @@ class Comparison:
         result = Result(row)
         with noting_warnings(row):
             try:
-                sim = quantize(self.model, recipe, self.calibration, self.train, seed)
+                train = self.train if recipe.train else None
+                sim = quantize(self.model, recipe, self.calibration or self.train, train, seed)
                 integer = lower(sim)
                 row |= self._evaluation.measure(sim, integer, f"Evaluating {name}")
                 row |= {"bytes": integer.nbytes, "bops": bit_operations(sim)}

@@ -29,10 +29,7 @@ from qjax.lab.store import Store
 from qjax.lab.subject import open_subject, trained
 from qjax.training.checkpoint import checkpointing
 
-_EXPORT_PACKAGES = {
-    "onnx": {"onnx": "onnx", "onnxruntime": "onnxruntime"},
-    "tflite": {"ai_edge_litert": "ai-edge-litert"},
-}
+_EXPORT_MODULES = {"onnx": {"onnx": "onnx", "onnxruntime": "onnx"}, "tflite": {"ai_edge_litert": "litert"}}
 
 
 def run_experiment(
@@ -161,8 +158,8 @@ class _Run:
         entries = self.experiment.entries
         left = Counter(entry.sweep for entry in entries)
         for entry in entries:
-            for module, package in _EXPORT_PACKAGES.get(entry.export or "", {}).items():
-                require(module, package)
+            for module, extra in _EXPORT_MODULES.get(entry.export or "", {}).items():
+                require(module, extra)
             try:
                 with blaming(entry.name), warnings.catch_warnings(action="ignore", category=QjaxWarning):
                     self.comparison.check(entry.recipe)

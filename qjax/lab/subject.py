@@ -41,7 +41,7 @@ def open_subject(config: Config) -> Subject:
         raise QjaxError(
             f"The config's model must be a float Model, as from qjax.trace, but is {type(model).__name__}."
         )
-    data = _open_data(config, {spec.name: spec.shape for spec in model.graph.inputs})
+    data = _open_data(config, model.graph.input_shapes)
     metric = config.metric.function() if isinstance(config.metric, Python) else config.metric
     return Subject(model, data, metric)
 

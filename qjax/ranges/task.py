@@ -60,7 +60,8 @@ class Task:
         """The calibration data. Each batch has `inputs` by name, `labels`, and `size`, its real rows."""
         if self.calibration is None:
             raise QjaxError(
-                "This recipe needs calibration data. Pass some, or use ranges='static' or 'propagate'."
+                "This recipe needs calibration data. Without any, use static or propagate ranges, and no "
+                "method that reads data."
             )
         return self.calibration
 

@@ -24,6 +24,8 @@ from qjax.training.settings import Train
 def _scheme(choice: Any) -> Any:
     if choice is None or choice == "auto":
         return choice
+    if choice in ("float", "float32", "none"):
+        raise QjaxError(f"{choice!r} is not a scheme. To stay in float, give None, or null in a config.")
     if isinstance(choice, Mapping):
         fields = [field.name for field in dataclasses.fields(Scheme)]
         for key in choice:

@@ -83,6 +83,7 @@ class Scheme:
     """
 
     bits: int = 8
+    _: dataclasses.KW_ONLY
     signed: bool = True
     symmetric: bool = True
     narrow: bool = False

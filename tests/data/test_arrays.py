@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import qjax
 from qjax.data import load
 from qjax.errors import QjaxError
 
@@ -102,3 +103,11 @@ def test_truncated_file(tmp_path, name, save, kept):
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(QjaxError, match=f"{name} is truncated"):
         load(file)
+
+
+def test_a_model_says_that_y_is_an_input(tmp_path):
+    np.savez(tmp_path / "d.npz", x=X, y=-X)
+    model = qjax.trace(lambda _, x, y: x * y, {}, X, X)
+    np.testing.assert_array_equal(everything(load(tmp_path / "d.npz", inputs=model))["y"], -X)
+    with pytest.raises(QjaxError, match="inputs=model"):
+        qjax.quantize(model, calibration=load(tmp_path / "d.npz"))

@@ -188,5 +188,5 @@ def test_a_failed_download_says_what_to_do(failure, message, monkeypatch):
 def test_only_a_download_needs_the_hub_package(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert qjax.load(write_repository(tmp_path)).outputs == ("logits",)
-    with pytest.raises(qjax.QjaxError, match="pip install huggingface_hub"):
+    with pytest.raises(qjax.QjaxError, match=r"extra `hub`.*pip install huggingface_hub"):
         qjax.load(RESNET18)

@@ -131,7 +131,7 @@ def test_mistakes_are_named(make, message):
 @settings(max_examples=60)
 @given(st.integers(2, 16), st.booleans(), st.sampled_from(["little", "mindspore"]), st.data())
 def test_packing_round_trips_in_the_fewest_bytes(bits, signed, order, data):
-    scheme = Scheme(bits, signed)
+    scheme = Scheme(bits, signed=signed)
     codes = np.array(data.draw(st.lists(st.integers(scheme.qmin, scheme.qmax), max_size=20)), scheme.dtype)
     stream = packing.pack(codes, bits, order)
     assert 0 <= stream.size - Fraction(codes.size * bits, 8) < 1

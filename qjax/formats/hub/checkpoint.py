@@ -118,8 +118,8 @@ class Checkpoint:
             )
 
     def _download(self, name: str) -> Path:
-        hub = require("huggingface_hub", "huggingface_hub")
-        errors = require("huggingface_hub.errors", "huggingface_hub")
+        hub = require("huggingface_hub", "hub")
+        errors = require("huggingface_hub.errors", "hub")
         try:
             return Path(hub.hf_hub_download(self._repository, name))
         except errors.LocalEntryNotFoundError as error:

@@ -39,7 +39,7 @@ def text_limits(checkpoint: Checkpoint) -> TextLimits:
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
     """A `tokenizers.CompiledTokenizer` that neither pads nor truncates."""
-    library = require("tokenizers", "tokenizers")
+    library = require("tokenizers", "hub")
     readers = {"tokenizer.json": _saved, "vocab.txt": _word_piece, "vocab.json": _byte_pairs}
     name = next(filter(checkpoint.has, readers), None)
     try:

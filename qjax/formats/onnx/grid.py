@@ -23,7 +23,7 @@ class Grid:
     def scheme(self) -> Scheme:
         granularity: Any = "tensor" if len(self.scale) == 1 else "channel"
         bits, signed = jnp.iinfo(self.dtype).bits, self.dtype.startswith("int")
-        return Scheme(bits, signed, symmetric=False, granularity=granularity, limits=self.limits)
+        return Scheme(bits, signed=signed, symmetric=False, granularity=granularity, limits=self.limits)
 
     def params(self, symmetric: bool = False) -> QuantParams:
         scale, zero_point = np.squeeze(self.scale), np.squeeze(self.zero_point)

@@ -37,7 +37,7 @@ def saturates() -> bool:
         '<ir_version: 9, opset_import: ["": 19]> '
         "probe (uint8[1, 2] x) => (int32[1, 1] y) <int8[2, 1] w = {127, 127}> { y = MatMulInteger (x, w) }"
     )
-    runtime = require("onnxruntime", "onnxruntime")
+    runtime = require("onnxruntime", "onnx")
     session = runtime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     return session.run(None, {"x": np.full((1, 2), 255, np.uint8)})[0].item() != 2 * 255 * 127
 
@@ -51,7 +51,7 @@ def exactness_options(int8: bool = False) -> list[str]:
 
 def open_session(source: str | bytes, *, int8: bool = False, optimized: Path | None = None) -> Any:
     """A session with default optimizations, which it writes out to `optimized`."""
-    runtime = require("onnxruntime", "onnxruntime")
+    runtime = require("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # failures come back as exceptions
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # JAX needs the cores in between
@@ -77,7 +77,7 @@ def has_int8_activations(graph: Any) -> bool:
 class Session:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.name = f"ONNX Runtime {require('onnxruntime', 'onnxruntime').__version__}"
+        self.name = f"ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
         with tempfile.TemporaryDirectory() as folder:
             optimized = Path(folder) / "optimized.onnx"
             try:

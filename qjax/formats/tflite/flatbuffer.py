@@ -82,7 +82,7 @@ class Subgraph:
 
 
 def schema() -> ModuleType:
-    return require("ai_edge_litert.schema_py_generated", "ai-edge-litert")
+    return require("ai_edge_litert.schema_py_generated", "litert")
 
 
 def enum_names(enum: type) -> dict[int, str]:

@@ -11,7 +11,7 @@ from qjax.formats.tflite.packing import pack
 
 
 def open_interpreter(content: bytes, keep_tensors: bool = False) -> Any:
-    litert = require("ai_edge_litert.interpreter", "ai-edge-litert")
+    litert = require("ai_edge_litert.interpreter", "litert")
     return litert.Interpreter(
         model_content=content,
         experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,

@@ -58,7 +58,7 @@ def pack(subgraph: Subgraph) -> bytes:
         buffers=[_Buffer(None), *(_Buffer(tensor.data) for tensor in tensors)],
         signatureDefs=[fb.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey="serving_default")],
     )
-    builder = require("flatbuffers", "ai-edge-litert").Builder(1024)
+    builder = require("flatbuffers", "litert").Builder(1024)
     builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
     return bytes(builder.Output())
 
