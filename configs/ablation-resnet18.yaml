@@ -18,8 +18,8 @@ recipes:
   w4a8: {preset: w4a8}
   w8a8-tensor-corrected: {weights: int8/tensor, methods: [equalize, bias_correction]}
   w4a4: {preset: w4a4}
-  w4a4-gptq: {preset: w4a4, methods: [equalize, gptq]}
-  w4a4-products: {preset: w4a4, methods: [equalize, gptq], activations: uint8, product_inputs: uint4}
+  w4a4-gptq: {preset: w4a4, methods: [gptq]}
+  w4a4-products: {preset: w4a4, activations: uint8, product_inputs: uint4}
   w4a4-nearest: {preset: w4a4, methods: []}
   w4a8-nearest: {preset: w4a8, methods: []}
   w8a8-tensor: {weights: int8/tensor}

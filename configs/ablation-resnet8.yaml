@@ -13,8 +13,8 @@ recipes:
   # Trained. The budget is the size of the uniform 3-bit model.
   w3a8-trained: {weights: int3, edge_bits: 8, methods: [gptq], train: &short {steps: 400, keep_codes: true, learning_rate: 3.0e-3, scale_rate: 3.0e-3}}
   mixed-trained: {weights: int3, edge_bits: 8, methods: [{mixed_precision: {bytes: 36717}}, gptq], train: *short}
-  w4a4-trained: {preset: w4a4, methods: [equalize, gptq], train: *short}
-  w4a4-trained-acc16: {preset: w4a4, methods: [equalize, gptq], train: *short, accumulator_bits: 16}
+  w4a4-trained: {preset: w4a4, train: *short}
+  w4a4-trained-acc16: {preset: w4a4, train: *short, accumulator_bits: 16}
   w3a8-qat: {weights: int3, edge_bits: 8, train: {steps: 2000}}
   mixed-qat: {weights: int3, edge_bits: 8, methods: [{mixed_precision: {bytes: 36717}}], train: {steps: 2000}}
   # Method by method.
@@ -22,7 +22,7 @@ recipes:
   w4a4-nearest: {preset: w4a4, methods: []}
   w4a4-equalize: {preset: w4a4, methods: [equalize]}
   w4a4-bias: {preset: w4a4, methods: [equalize, {bias_correction: {sequential: true}}]}
-  w4a4-gptq: {preset: w4a4, methods: [equalize, gptq]}
+  w4a4-tune: {preset: w4a4, methods: [equalize, gptq, tune]}
   w4a4-adaround: {preset: w4a4, methods: [equalize, adaround]}
   w4a4-qdrop: {preset: w4a4, methods: [equalize, {adaround: {drop: 0.5}}]}
   learned-widths-trained: {weights: int3, edge_bits: 8, methods: [{learned_widths: {bytes: 36717}}, gptq], train: *short}

@@ -14,4 +14,4 @@ recipes:
   w8a16: {weights: int8, activations: int16, ranges: minmax}
   w4a4-learned: {weights: int4, activations: uint4, edge_bits: 8, ranges: learned}
   w4a4-qat: {weights: int4, activations: uint4, edge_bits: 8, train: {steps: 2000}}
-  w4a4-gptq-qat: {preset: w4a4, methods: [equalize, gptq], train: {steps: 2000, keep_codes: true}}
+  w4a4-gptq-qat: {preset: w4a4, train: {steps: 2000, keep_codes: true}}

@@ -19,7 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "activations": "uint4",
         "edge_bits": 8,
         "ranges": "fisher",
-        "methods": ("equalize", "gptq", "tune"),
+        "methods": ("equalize", "gptq"),
     },
     "transformer-w8a8": {
         "activations": None,
