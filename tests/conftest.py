@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -30,6 +31,16 @@ def compile_quickly(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quickly))  # for child processes
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_programs():
+    """Each compiled program holds memory mappings, and XLA crashes at Linux's limit of 65,530 a process."""
+    yield
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def skip_outside_ci(reason):

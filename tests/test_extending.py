@@ -69,9 +69,8 @@ def test_a_codebook_is_simulated_stored_and_reported_as_float(tmp_path):
     powers = Scheme(4, levels=sorted([0, *(sign * 2.0**-k for k in range(7) for sign in (1, -1))]))
     integer = through_a_file(qjax.quantize(model, Recipe(weights=powers), data), tmp_path)
     params = integer.qparams["last/weight"]
-    assert set(np.unique(params.dequantize(integer.weights["last/weight"]) / params.scale)) <= set(
-        powers.levels
-    )
+    weights = np.asarray(params.dequantize(integer.weights["last/weight"]))
+    assert set(np.unique(weights / np.asarray(params.scale))) <= set(powers.levels)
     assert integer.float_ops == ("first", "middle", "last")
     assert squared_error(integer) < 0.2 * np.square(model(data["x"])).mean()
 

@@ -80,7 +80,8 @@ def test_a_training_step_runs_no_float_product_forwards(calibrated):
     program = jax.jit(jax.grad(lambda params: jnp.square(calibrated.apply(params, x)).sum())).lower(
         calibrated.params
     )
-    products = re.findall(r"= (\w+)\[\S+ dot\(", program.compile().as_text())
+    # A single row is not a layer's product, but the sum of its weights for the zero point.
+    products = re.findall(r"= (\w+)\[(?!1,)\S+ dot\(", program.compile().as_text())
     # Each of the three layers has one integer product, and a float one for each of its two gradients.
     assert sorted(products) == ["f32"] * 6 + ["s32"] * 3
 
