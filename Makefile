@@ -4,20 +4,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install --no-compile
 INSTALL := $(INSTALLER) --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Packages are installed uncompiled, so without bytecode every child process of a test would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint notebooks experiments benchmark gpu
+.PHONY: demo test test-long lint experiments benchmark gpu
 
 demo: $(VENV)/.base
 	$(BIN)/qjax run digits --out runs/digits
 
 test: $(VENV)/.test
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
 
-notebooks: $(VENV)/.test
-	$(BIN)/python experiments/run_notebooks.py
+test-long: $(VENV)/.test
+	$(PYTEST) -m long $(ARGS)
 
 experiments: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" experiments/all.sh
@@ -27,7 +28,7 @@ benchmark: $(VENV)/.bench
 
 gpu: $(VENV)/.test $(VENV)/.bench $(VENV)/.cuda
 	$(BIN)/python experiments/benchmark.py gpu --json runs/benchmark-gpu.json
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test test-long
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

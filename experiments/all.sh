@@ -8,6 +8,7 @@ data=${QJAX_DATA:?Set QJAX_DATA to the folder of models and data}
 for config in configs/*.yaml; do
   qjax run "$config" --out "runs/$(basename "$config" .yaml)"
 done
+QJAX_EXAMPLES=40 pytest --quiet tests/test_exactness.py
 python experiments/minilm_embeddings.py "$data"
 python experiments/resnet18_sensitivity.py "$data/imagenet/calibration"
 python experiments/litert_exactness.py "$data"

@@ -54,8 +54,8 @@ def our_files(data: Path, test: dict[str, np.ndarray]) -> None:
     model = qjax.load(data / "mlperf-tiny" / "pretrainedResnet.tflite")
     calibration, train = (labelled(data / "cifar10" / f"{name}.npz") for name in ("calibration", "train"))
     images = batches(test["input_1"])
-    for name, training in (("calibrated", None), ("trained", {"steps": 200})):
-        sim = qjax.quantize(model, qjax.Recipe(target="litert", train=training), calibration, train)
+    for name, training, examples in (("calibrated", None, None), ("trained", {"steps": 200}, train)):
+        sim = qjax.quantize(model, qjax.Recipe(target="litert", train=training), calibration, examples)
         integer = qjax.lower(sim)
         simulated, outputs = (np.concatenate([reading(x) for x in images]) for reading in (sim, integer))
         with tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,15 @@ settings.load_profile("qjax")
 
 
 # What these check could be broken by the compiler's optimizations, such as fusing a multiply with an add.
-OPTIMIZED = ("test_exactness", "test_hazards", "test_dynamic", "kernels", "schemes", "targets")
+OPTIMIZED = (
+    "test_exactness",
+    "test_hazards",
+    "test_dynamic",
+    "test_notebooks",
+    "kernels",
+    "schemes",
+    "targets",
+)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -80,6 +80,7 @@ def load_config(text):
         assert source is None or source.open().take([0])
 
 
+@pytest.mark.long
 @every_page
 def test_examples_run(page, brought, tmp_path, monkeypatch):
     folder, variables = brought

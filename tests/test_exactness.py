@@ -14,7 +14,7 @@ from tests.jaxprs import float_primitives
 from tests.random_graphs import LAYERS, random_model
 from tests.twin import Twin
 
-EXAMPLES = int(os.environ.get("QJAX_EXAMPLES", 8))
+EXAMPLES = int(os.environ.get("QJAX_EXAMPLES", 4))
 ROUNDINGS = ["half_even", "half_away", "half_up", "floor", "toward_zero", "stochastic"]
 
 

@@ -12,6 +12,8 @@ import pytest
 import qjax
 from tests.lab.experiment import examples, rows, untimed, write_experiment
 
+pytestmark = pytest.mark.long
+
 # Logs each training step's number and devices, and dies at the point that its first argument names.
 CHILD = """
 import faulthandler, os, signal, sys
