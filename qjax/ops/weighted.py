@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -82,6 +83,8 @@ class Product(WeightedOp):
 
     def accumulator_bound(self, site: Site, operands: Sequence[Operand]) -> int:
         x, w = site.scheme(0), operands[1]
+        # On the host, because JAX would compile each of these steps anew for every weight's shape.
+        w = jax.device_get(w)
         steps = np.asarray(_weight_steps(site, _codes(w), _group_multipliers(site, w.params)), np.int64)
         steps = steps.reshape(-1, steps.shape[-1])
         # Python's integers, since this is the one sum that must not be trusted to fit.
