@@ -73,6 +73,7 @@ def test_every_layer_in_one_graph(activations):
     assert len(np.unique(outputs[0])) > 4
 
 
+@pytest.mark.long
 def test_op_by_op_as_an_argument_under_vmap_and_under_grad():
     model, inputs = random_model(3, layers=("conv", "activation", "add"), depth=3)
     sim, integer, expected = check_all_agree(model, Recipe(ranges="minmax"), inputs)

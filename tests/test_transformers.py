@@ -10,6 +10,8 @@ from qjax.ranges.statistics import collect
 from tests.jaxprs import float_primitives
 from tests.transformers import PAD, VOCABULARY, norm, sentences, text_model
 
+pytestmark = pytest.mark.long
+
 ANY_SIZE = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length"), np.int32)
 
 

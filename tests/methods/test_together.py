@@ -4,6 +4,8 @@ import pytest
 import qjax
 from tests.methods.models import awkward, chain, error, quantized
 
+pytestmark = pytest.mark.long
+
 SEQUENTIAL = {"bias_correction": {"sequential": True}}
 
 
