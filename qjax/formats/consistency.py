@@ -12,6 +12,7 @@ from qjax.errors import QjaxError
 from qjax.graph import derive
 from qjax.graph.graph import Graph
 from qjax.graph.integer import IntegerModel
+from qjax.graph.interface import OUTPUT_KINDS
 from qjax.graph.model import Model, Specs, infer_spec
 from qjax.graph.plan import Plan
 from qjax.graph.reading import check_shape
@@ -75,6 +76,7 @@ def _check_graph(graph: Graph, nodes: Iterable[Any], inputs: Specs, weights: Spe
     nodes = list(nodes)
     _check_names("tensor", [*graph.input_names, *weights, *(node.output for node in nodes)])
     _require(isinstance(graph.outputs, tuple) and graph.outputs, "it has no outputs")
+    _check_edges(graph)
     specs = inputs | weights
     for node in nodes:
         _check_present(node.reads, specs)
@@ -85,6 +87,17 @@ def _check_graph(graph: Graph, nodes: Iterable[Any], inputs: Specs, weights: Spe
         check_tensor(f"The result of {node.name!r}", specs[node.output].shape)
     _check_present(graph.outputs, specs)
     return specs
+
+
+def _check_edges(graph: Graph) -> None:
+    kinds, interface = graph.output_kinds, graph.interface
+    fit = len(kinds) in (0, len(graph.outputs)) and set(kinds) <= {None, *OUTPUT_KINDS}
+    _require(fit, "the kinds of its outputs do not fit them")
+    if interface is not None:
+        counts = len(interface.inputs), len(interface.outputs)
+        _require(counts == (len(graph.inputs), len(graph.outputs)), "its interface does not fit it")
+        for port in (*interface.inputs, *interface.outputs):
+            _require(isinstance(port.name, str) and np.dtype(port.dtype), f"{port.name!r} is no port")
 
 
 def _check_names(what: str, names: Iterable[str]) -> None:

@@ -4,6 +4,7 @@ Strings, numbers, booleans and None stand for themselves, and a list is a tuple.
 whose one key says what it is.
 """
 
+import base64
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ import numpy as np
 import qjax.ops  # noqa: F401  (importing it fills OPS)
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Input, Node, Origin
+from qjax.graph.interface import Interface, Port
 from qjax.graph.op import OPS, Op
 from qjax.graph.plan import Plan
 from qjax.graph.size import Size
@@ -25,9 +27,11 @@ from qjax.targets.target import Target
 _RECORDS: dict[str, Any] = {
     "graph": Graph,
     "input": Input,
+    "interface": Interface,
     "node": Node,
     "origin": Origin,
     "plan": Plan,
+    "port": Port,
     "scheme": Scheme,
     "size": Size,
 }
@@ -42,6 +46,8 @@ def describe(value: Any) -> Any:
         return {"float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, tuple | list):
         return [describe(item) for item in value]
     if isinstance(value, frozenset):
@@ -68,6 +74,8 @@ def rebuild(description: Any) -> Any:
     ((tag, content),) = description.items()
     if tag == "float":
         return float(content)
+    if tag == "bytes":
+        return base64.b64decode(content, validate=True)
     if tag == "set":
         return frozenset(content)
     if tag == "target":

@@ -1,5 +1,7 @@
 """What the writers of a runtime's file share."""
 
+import dataclasses
+import json
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,14 +13,17 @@ import numpy as np
 from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.files import atomic_write
 from qjax.graph import derive
-from qjax.graph.graph import Node
+from qjax.graph.graph import Graph, Node
 from qjax.graph.integer import IntegerModel
+from qjax.graph.interface import OUTPUT_KINDS, Interface
 from qjax.graph.op import WeightedOp
 from qjax.ops.weighted import bias_integers
 from qjax.schemes import QuantParams
 from qjax.targets.target import Target
 
 _EDGES = ("float", "integer")
+# The entry of a file's metadata that holds what the user declared its outputs to be, as a JSON list.
+_KINDS_KEY = "qjax.output_kinds"
 
 
 def has_float_edges(model: Any, path: Path, edges: str | None) -> bool:
@@ -55,6 +60,26 @@ def export(
         )
     with atomic_write(path) as temporary:
         temporary.write_bytes(made)
+
+
+def file_metadata(graph: Graph, file_format: str) -> list[tuple[str, str | bytes]]:
+    """The entries that an export carries: its source's, if that had this format, and the outputs' kinds."""
+    interface = graph.interface
+    entries = list(interface.metadata) if interface and interface.format == file_format else []
+    return [*entries, (_KINDS_KEY, json.dumps(graph.output_kinds))] if any(graph.output_kinds) else entries
+
+
+def with_interface(graph: Graph, interface: Interface) -> Graph:
+    """An imported graph with how its file is called, and the kinds that `file_metadata` left there."""
+    try:
+        kinds = tuple(json.loads(dict(interface.metadata).get(_KINDS_KEY, "[]")))
+        fit = len(kinds) in (0, len(graph.outputs)) and set(kinds) <= {None, *OUTPUT_KINDS}
+    except (ValueError, TypeError):
+        fit = False
+    if not fit:
+        raise QjaxError(f"its metadata {_KINDS_KEY!r} does not fit its outputs. Remove that entry.")
+    metadata = tuple(entry for entry in interface.metadata if entry[0] != _KINDS_KEY)
+    return graph.replace(interface=dataclasses.replace(interface, metadata=metadata), output_kinds=kinds)
 
 
 def constant_specs(model: IntegerModel) -> dict[str, Any]:

@@ -27,16 +27,24 @@ _WRITERS = {
 EXPORT_TARGETS = {"onnx": "onnxruntime", "tflite": "litert"}
 
 
-def load(source: str | os.PathLike[str]) -> Any:
+def load(source: str | os.PathLike[str], *, as_float: bool = False, signature: str | None = None) -> Any:
     """The `Model`, `SimulatedModel` or `IntegerModel` in a file. Loading never runs code from it.
 
     "hf:owner/name" is a model on the Hugging Face hub, and a folder is a copy of one.
+
+    Args:
+        as_float: gives a float `Model` whatever the file holds, with its weights dequantized and its
+            activations no longer rounded. It can be quantized again.
+        signature: which one to read of a .tflite file that has several.
     """
     path = as_path(source, "model")
+    if signature is not None and path.suffix.lower() != ".tflite":
+        raise QjaxError(f"Only a .tflite file has signatures. Load {source} without signature=.")
+    options = {} if signature is None else {"signature": signature}
     try:
         if is_hub_model(source):
             return importlib.import_module("qjax.formats.hub").read(source)
-        return _handler(_READERS, path)(checked_file(path, "model"))
+        return _handler(_READERS, path)(checked_file(path, "model"), as_float=as_float, **options)
     except MemoryError as error:
         raise QjaxError(f"There is not enough memory to load the model {source}.") from error
 

@@ -59,7 +59,7 @@ def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
         temporary.write_bytes(content)
 
 
-def read(path: Path) -> Reading:
+def read(path: Path, as_float: bool = False) -> Reading:
     """The model in a file, once its checksum has been verified and its parts are known to fit."""
     description, tensors = _verified(path)
     try:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jax import Array
 
+from qjax.graph.interface import Interface
 from qjax.graph.op import Op, clip_values
 from qjax.graph.size import map_sizes, measured_tensors
 
@@ -72,12 +73,17 @@ class Origin:
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in the order that they run. A tensor that is no input and no node's output is a stored weight."""
+    """Nodes in the order that they run. A tensor that is no input and no node's output is a stored weight.
+
+    `output_kinds` is empty, or has for each output one of `OUTPUT_KINDS` if the user declared it, else None.
+    """
 
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
     origins: tuple[Origin, ...] = ()
+    interface: Interface | None = None
+    output_kinds: tuple[str | None, ...] = ()
 
     def __hash__(self) -> int:
         return self._hash

@@ -42,7 +42,7 @@ _MAX_NAME = 64
 _MAIN_KINDS = ("conv", "dense", "matmul", "softmax")
 
 
-def read(path: Path) -> Reading:
+def read(path: Path, as_float: bool = False) -> Reading:
     """The model in an ONNX file: a float one, or an integer one if the file is quantized."""
     proto = parse(path)
     try:

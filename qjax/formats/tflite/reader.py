@@ -18,7 +18,7 @@ CONVERTERS = read_layers.CONVERTERS | read_movement.CONVERTERS
 _NAMES_SHOWN = 5
 
 
-def read(path: Path) -> Model | IntegerModel:
+def read(path: Path, as_float: bool = False) -> Model | IntegerModel:
     """The model in a file. Narrow weights of float kernels are dequantized."""
     subgraph = parse(path)
     try:
