@@ -1,23 +1,27 @@
 """From a YAML file and `key.path=value` overrides to plain dicts and lists."""
 
-import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from qjax.errors import QjaxError, unknown
 from qjax.files import as_path, checked_file
-from qjax.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES, MAX_CONFIG_VARIABLES
+from qjax.lab import yaml_text
+from qjax.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# The keys whose values are names, even those that look like 007, 1.10 or no.
+_NAMES = re.compile(
+    r"model|(model|metric)\.folder"
+    r"|data\.\w+(\.(path|labels|classes|folder|tokenizer|arrays|columns|preprocess\.input)(\..*)?)?"
+)
 
 
 def find_config(source: str | Path) -> Path:
@@ -34,7 +38,7 @@ def find_config(source: str | Path) -> Path:
 def read_tree(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_CONFIG_BYTES:
         raise QjaxError(f"{file} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes. Is it a config?")
-    tree = _parse(file.read_bytes(), str(file))
+    tree = _parse(file.read_bytes(), str(file), ".".join)
     if not isinstance(tree, dict) or not tree:
         raise QjaxError(f"{file} must hold a mapping with the keys model, data and recipes.")
     return tree
@@ -46,7 +50,8 @@ def parse_override(text: str) -> tuple[str, Any]:
     if not equals or not all(key.strip().split(".")):
         raise QjaxError(f"An override is key.path=value, as in seeds=[0,1], but got {text!r:.80}.")
     document = f"value:\n  {value}".encode(errors="replace")
-    return key.strip(), _parse(document, f"the override {key}")["value"]
+    key = key.strip()
+    return key, _parse(document, f"the override {key}", lambda parts: ".".join((key, *parts[1:])))["value"]
 
 
 def set_key(tree: Any, key: str, value: Any) -> tuple[str, ...]:
@@ -72,24 +77,22 @@ def set_key(tree: Any, key: str, value: Any) -> tuple[str, ...]:
     return (str(slot), *set_key(tree[slot], ".".join(parts[used:]), value))
 
 
-def _parse(text: bytes, where: str) -> Any:
+def _parse(text: bytes, where: str, dotted: Callable[[yaml_text.Key], str]) -> Any:
+    """`dotted` gives the config's key for a place in this text."""
     try:
         _check_structure(text)
-        loaded = OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=None)
-        return _with_text_keys(OmegaConf.to_container(loaded, resolve=False))
+        return yaml_text.load(text, lambda key: bool(_NAMES.fullmatch(dotted(key))))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = f"{error.context or ''} {error.problem}".strip().split(" See ")[0].rstrip(".")
+        problem = f"{error.context or ''} {error.problem}".strip().rstrip(".")
         if "cannot start any token" in problem:
             problem += ". Indent with spaces, not tabs, and quote text that starts with @, % or `"
         raise QjaxError(f"Cannot read {where}{line}: {problem}.") from None
     except yaml.reader.ReaderError as error:
         raise QjaxError(f"Cannot read {where}: {error.reason}. Save it as UTF-8 text.") from None
-    except RecursionError:
-        raise QjaxError(f"Cannot read {where}: a ${{...}} in it nests too deeply.") from None
     except (LookupError, AttributeError):
         raise QjaxError(f"Cannot read {where}: a value does not suit its !!tag. Remove the tag.") from None
-    except (OmegaConfBaseException, OSError, ValueError) as error:
+    except ValueError as error:
         raise QjaxError(f"Cannot read {where}: {str(error).splitlines()[0]}") from None
 
 
@@ -99,13 +102,11 @@ class _Extent:
 
     values: int = 1
     characters: int = 0
-    variables: int = 0
     depth: int = 0
 
     def include(self, item: "_Extent") -> None:
         self.values += item.values
         self.characters += item.characters
-        self.variables += item.variables
         self.depth = max(self.depth, item.depth + 1)
 
     def excess(self, levels_above: int) -> str | None:
@@ -114,7 +115,6 @@ class _Extent:
         for count, limit, unit in (
             (self.values, MAX_CONFIG_VALUES, "values"),
             (self.characters, MAX_CONFIG_BYTES, "characters"),
-            (self.variables, MAX_CONFIG_VARIABLES, "uses of ${...}"),
         ):
             if count > limit:
                 return f"it has more than {limit:,} {unit}, with any aliases expanded"
@@ -132,16 +132,18 @@ def _check_structure(text: bytes) -> None:
     """Goes by the parser's events, since building a deep document overflows the stack of the C loader."""
     stack = [_Collection(None, _Extent(0), itertools.repeat(False), set())]
     anchors: dict[str | None, _Extent] = {}
-    for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+    for event in yaml.parse(text, Loader=yaml_text.Loader):
         problem, parent = None, stack[-1]
         is_key = isinstance(event, yaml.NodeEvent) and next(parent.is_key)
         if isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = _Extent(1, len(event.value), event.value.count("${"))
+            anchors[event.anchor] = _Extent(1, len(event.value))
             parent.extent.include(anchors[event.anchor])
             if is_key and event.value != "<<":
                 problem = f"duplicate key {event.value!r}" if event.value in parent.keys else None
                 parent.keys.add(event.value)
         elif isinstance(event, yaml.AliasEvent):
+            if any(event.anchor == collection.anchor for collection in stack):
+                problem = f"the alias *{event.anchor} is inside the value that it stands for"
             parent.extent.include(anchors.get(event.anchor, _Extent()))
         elif isinstance(event, yaml.CollectionStartEvent):
             keys = itertools.cycle([isinstance(event, yaml.MappingStartEvent), False])
@@ -152,11 +154,3 @@ def _check_structure(text: bytes) -> None:
         # The first entry is the document, which is no level of its own.
         if problem := problem or stack[-1].extent.excess(levels_above=len(stack) - 2):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
-
-
-def _with_text_keys(value: Any) -> Any:
-    if isinstance(value, dict):
-        if flags := [key for key in value if isinstance(key, bool)]:
-            raise ValueError(f"YAML reads a key such as on, off, yes or no as {flags[0]}. Put it in quotes.")
-        return {str(key): _with_text_keys(item) for key, item in value.items()}
-    return [_with_text_keys(item) for item in value] if isinstance(value, list) else value

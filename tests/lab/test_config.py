@@ -1,7 +1,9 @@
 import pytest
+import yaml
 
 from qjax import QjaxError, QjaxWarning
 from qjax.files import checked_file
+from qjax.lab import yaml_text
 from qjax.lab.config import load_experiment
 from qjax.lab.config_file import _BUNDLED
 
@@ -51,6 +53,35 @@ def test_aliases_are_expanded_and_interpolations_are_not(tmp_path):
     assert experiment.tree["environment"] == ["${model}", "${oc.env:PATH}"]
 
 
+@pytest.mark.parametrize(
+    ("written", "number"), [("0100", 100), ("08", 8), ("1_000", 1000), ("0x10", 16), ("1e3", 1000), ("+7", 7)]
+)
+def test_numbers_are_decimal_in_a_file_and_in_an_override(tmp_path, written, number):
+    text = HEAD + f"recipes: {{a: {{train: {{steps: {written}}}}}, b: }}"
+    entries = load(tmp_path, text, f"recipes.b.train.steps={written}").entries
+    assert [entry.recipe.train.steps for entry in entries] == [number, number]
+
+
+@pytest.mark.parametrize(("word", "value"), [("yes", True), ("On", True), ("no", False), ("OFF", False)])
+def test_yes_and_no_are_still_booleans(tmp_path, word, value):
+    (entry,) = load(tmp_path, HEAD + f"recipes: {{a: {{train: {{keep_codes: {word}}}}}}}").entries
+    assert entry.recipe.train.keep_codes is value
+
+
+def test_names_stay_as_typed_and_survive_the_resolved_config(tmp_path):
+    names = ["4:8", "1e-3", "0.001", "0100", "08", "1_000", "1.10", "2024-01-02", "no", "0o17", "=", ".5"]
+    data = f"data:\n  evaluation: {{path: 007, classes: [{', '.join(names)}], columns: {{label: 1.50}}}}\n"
+    text = "model: 1e3\n" + data + "recipes:\n" + "".join(f"  {name}:\n" for name in names)
+    changes = ["data.train=010", "data.train.classes=[off, 01]", "recipes.1e-3.train.learning_rate=1e-5"]
+    _, config, tree, entries = load(tmp_path, text, *changes)
+    evaluation, train = config.data.evaluation, config.data.train
+    assert [entry.name for entry in entries] == list(evaluation.classes) == names
+    assert (config.model, evaluation.path) == (str(tmp_path / "1e3"), str(tmp_path / "007"))
+    assert (evaluation.columns, train.path[-4:], train.classes) == ({"label": "1.50"}, "/010", ("off", "01"))
+    tree["environment"] = names
+    assert load(tmp_path, yaml_text.dump(tree)).tree == yaml.safe_load(yaml_text.dump(tree)) == tree
+
+
 def test_shards_split_a_grid(tmp_path):
     sweep = "seeds: [0, 1]\nrecipes: {g: {sweep: {weights: [int4, int8], train.steps: [1, 2, 3]}}}"
     experiment = load(tmp_path, HEAD + sweep)
@@ -68,7 +99,8 @@ def test_shards_split_a_grid(tmp_path):
         (CLEAN + "  a: {weights: unit8}", "Did you mean 'uint8'"),
         (CLEAN.replace("limit", "limt"), "Did you mean 'limit'"),
         (CLEAN + "  8: {}", "line 8: duplicate key '8'"),
-        (CLEAN + "  no: {}", "in quotes"),
+        (CLEAN + "  a: {train: {steps: 1:30}}", "valid integer.*1:30"),
+        (CLEAN + "  [a]: {}", "line 8: expected a scalar"),
         (CLEAN + "\ta: {}", "line 8.*not tabs"),
         (CLEAN + "seeds: 0,1", "Give a list"),
         (CLEAN + "  a: {target: [litert]}", "Unknown target"),
@@ -80,7 +112,7 @@ def test_shards_split_a_grid(tmp_path):
         (ALIASES, "more than 10,000 values"),
         (f"a: &a {'x' * 2**19}\nb: [*a, *a]", "more than 1,048,576 characters"),
         (f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}", "line 2: it nests deeper than 32"),
-        ("a: " + "${" * 2000, "more than 256 uses"),
+        ("a: &a [b, *a]", "alias .a is inside"),
         (CLEAN + f"  a: {{sweep: {{{'a.' * 500}a: [1]}}}}", "nests deeper than 32"),
         ("a: !!bool x", "tag"),
         ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
