@@ -122,21 +122,24 @@ class Report:
             if not report.frame["recipe"].map(lambda name: isinstance(name, str)).all():
                 raise ValueError("a row has no recipe name")
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise QjaxError(f"{file} is not a results file of qjax: {error}.") from error
+            raise QjaxError(
+                f"{file} is not a results file of qjax: {error}. If it is damaged, delete it and repeat the "
+                "command that wrote it."
+            ) from error
         return report
 
 
 def write_json(path: Path, content: Any) -> None:
     """Writes strict JSON, in which NaN and infinity are null."""
     with atomic_write(path) as file:
-        file.write_text(json.dumps(_jsonable(content), indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        file.write_text(json.dumps(jsonable(content), indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _jsonable(item) for key, item in value.items()}
+        return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
+        return [jsonable(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else getattr(value, "__name__", repr(value))
@@ -147,7 +150,7 @@ def _cell(value: Any) -> Any:
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
         value = "; ".join(value)
     elif isinstance(value, Mapping | list | tuple):
-        value = json.dumps(_jsonable(value))
+        value = json.dumps(jsonable(value))
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 

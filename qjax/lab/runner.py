@@ -11,7 +11,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
-import yaml
 
 import qjax
 from qjax.errors import QjaxError, QjaxWarning, require
@@ -21,7 +20,7 @@ from qjax.formats.verify import verify
 from qjax.graph import sharding
 from qjax.graph.integer import IntegerModel
 from qjax.graph.simulated import SimulatedModel
-from qjax.lab import fingerprint
+from qjax.lab import fingerprint, yaml_text
 from qjax.lab.compare import Comparison, blaming, describe, noting_warnings
 from qjax.lab.config import Entry, Experiment, Zoo
 from qjax.lab.report import Report, Row
@@ -124,15 +123,11 @@ class _Run:
         with store.lock("folder"):
             rows = [row for key in self.keys.values() if (row := store.get(key))]
             report = Report(rows, simulated=self.noisiest[1], data=self.comparison.sample)
-            file, results = store.folder / "report.html", store.folder / "results.json"
-            before = results.exists() and results.read_bytes()
             report.write_results(store.folder)
-            if before != results.read_bytes():
-                file.unlink(missing_ok=True)
-            # A run that had nothing to do has no model to diagnose, and leaves the fuller page alone.
-            if page and rows and not file.exists():
+            # A run that had nothing to do has no model to diagnose, so it restores the fuller page.
+            if not store.restore_page() and page and rows:
                 with sharding.data_parallel(jax.local_devices()[:1]):
-                    report.write_html(file)
+                    store.put_page(report.write_html)
 
     def write_config(self) -> None:
         if self.store is None:
@@ -151,7 +146,7 @@ class _Run:
             "environment": environment,
         }
         with atomic_write(self.store.folder / "resolved.yaml") as file:
-            file.write_text(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True), encoding="utf-8")
+            file.write_text(yaml_text.dump(resolved), encoding="utf-8")
 
     def _check_entries(self) -> None:
         """A grid may well hold points that cannot run. They fail as rows, unless all of its points do."""

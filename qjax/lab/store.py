@@ -1,23 +1,26 @@
 """A results folder, which several runs of one experiment may share and any of them may be killed in.
 
-Each file is replaced whole. A row is stored after its models, and counts only while they are unchanged.
+Each file is replaced whole. A row is stored after its models, and counts only while all are unchanged.
 """
 
 import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from qjax.errors import QjaxError
+from qjax.files import atomic_write
 from qjax.lab import fingerprint
-from qjax.lab.report import Row, write_json
+from qjax.lab.report import Row, jsonable, write_json
 
 _FILE_COLUMNS = ("model", "export")
+_PAGE, _PAGE_HASH = "report.html", "report.hash"
 
 
 class Store:
@@ -66,7 +69,7 @@ class Store:
         return self.state / "checkpoints" / key
 
     def put(self, key: str, row: Row) -> None:
-        write_json(self.state / "rows" / f"{key}.json", {"row": row, "files": self._files(row)})
+        write_json(self.state / "rows" / f"{key}.json", {"row": row, "hash": self._hash(row)})
 
     def get(self, key: str) -> Row | None:
         """The stored row, unless it or one of its files is missing or damaged."""
@@ -75,7 +78,7 @@ class Store:
         try:
             stored = json.loads((self.state / "rows" / f"{key}.json").read_bytes())
             row = stored["row"]
-            if stored["files"] != self._files(row):
+            if stored["hash"] != self._hash(row):
                 return None
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return None
@@ -83,5 +86,29 @@ class Store:
             self._finished[key] = row
         return row
 
-    def _files(self, row: Row) -> str:
-        return fingerprint.of_files(self.folder / row[column] for column in _FILE_COLUMNS if row.get(column))
+    def put_page(self, write: Callable[[Path], None]) -> None:
+        """Writes the page of the present results, and keeps a copy of it."""
+        write(self.state / _PAGE)
+        with atomic_write(self.state / _PAGE_HASH) as file:
+            file.write_bytes(self._page_hash())
+        self.restore_page()
+
+    def restore_page(self) -> bool:
+        """Copies the kept page into the folder. If it is stale or damaged, the folder is left with none."""
+        try:
+            is_current = (self.state / _PAGE_HASH).read_bytes() == self._page_hash()
+        except OSError:
+            is_current = False
+        if is_current:
+            with atomic_write(self.folder / _PAGE) as file:
+                shutil.copyfile(self.state / _PAGE, file)
+        else:
+            (self.folder / _PAGE).unlink(missing_ok=True)
+        return is_current
+
+    def _page_hash(self) -> bytes:
+        return fingerprint.of_files([self.folder / "results.json", self.state / _PAGE]).encode()
+
+    def _hash(self, row: Row) -> str:
+        files = (self.folder / row[column] for column in _FILE_COLUMNS if row.get(column))
+        return fingerprint.of_values(jsonable(row), fingerprint.of_files(files))

@@ -70,6 +70,25 @@ def test_only_stale_rows_are_run_again(tmp_path, computed, monkeypatch):
     assert rerun() == ["a", "b"]
 
 
+def test_a_rerun_repairs_each_damaged_file(tmp_path, computed, monkeypatch):
+    monkeypatch.setattr(qjax.Report, "write_html", lambda self, path: path.write_text(f"{[*self.simulated]}"))
+    config, out = write_experiment(tmp_path, {"a": {}}), tmp_path / "out"
+    assert run(config, "--out", out) == 0
+    whole = {file: file.read_bytes() for file in out.iterdir() if file.is_file()}
+    assert whole[out / "report.html"] == b"['a']"
+    for file, content in whole.items():
+        file.write_bytes(content[:3])
+        assert run(config, "--out", out) == 0
+        assert {file: file.read_bytes() for file in whole} == whole
+    assert computed == ["a"]
+    (stored,) = (out / ".state/rows").iterdir()
+    stored.write_text(stored.read_text().replace('"examples": 150', '"examples": 151'))
+    for page in out.rglob("report.html"):
+        page.write_text("")
+    assert run(config, "--out", out) == 0
+    assert (rows(out)[0]["examples"], (out / "report.html").read_text()) == (150, "['a']")
+
+
 def test_a_failing_point_is_recorded_and_bad_input_stops_all(tmp_path, capsys, computed):
     bad, out = {"nowhere": {"weights": None}}, tmp_path / "out"
     config = write_experiment(tmp_path, {"g": {"sweep": {"overrides": [bad, {}]}}})
