@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qjax.data.dataset import Batch, Inputs, Reader, Shape, read_text, stack
+from qjax.data.dataset import Batch, Inputs, Reader, Shape, csv_delimiter, read_text, stack
 from qjax.errors import QjaxError
 
 _ROW = "pass id, input binding id, path"
@@ -60,7 +60,8 @@ class CalibrationListReader(Reader):
 
 
 def _rows(path: Path) -> Iterator[_Row]:
-    table = csv.reader(io.StringIO(read_text(path, "calibration list")), skipinitialspace=True)
+    text = read_text(path, "calibration list")
+    table = csv.reader(io.StringIO(text), delimiter=csv_delimiter(text), skipinitialspace=True)
     try:
         for cells in table:
             fields = [cell.strip() for cell in cells]
@@ -69,7 +70,7 @@ def _rows(path: Path) -> Iterator[_Row]:
             where = f"{path}, line {table.line_num}"
             if len(fields) < 3 or any(fields[3:]):  # Spreadsheets add empty cells to a row.
                 raise QjaxError(
-                    f"{where}: expected 3 fields separated by commas ({_ROW}), "
+                    f"{where}: expected 3 fields separated by {table.dialect.delimiter!r} ({_ROW}), "
                     f"found {len(fields)} in {','.join(fields)[:80]!r}."
                 )
             for what, field in zip(("pass id", "input binding id"), fields, strict=False):

@@ -1,15 +1,20 @@
 """The data set that users hold, and the reader behind it. A new kind of source is one `Reader`."""
 
+import csv
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qjax.data.classes import KnownClasses
 from qjax.errors import QjaxError
 from qjax.files import checked_file
+from qjax.formats.hub.labels import ClassNames
+from qjax.graph.reading import Reading
 
 Batch = dict[str, np.ndarray]
 Shape = Sequence[int | None]
@@ -18,9 +23,13 @@ Inputs = Mapping[str, Shape]
 SINGLE_INPUT = "x"
 LABEL = "label"
 
+_SNIFFED = 2048  # characters: the time that it takes grows with their square
+
 
 class Reader(ABC):
     """Random access to all the examples of one source."""
+
+    class_folders: Sequence[str] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -35,6 +44,10 @@ class Reader(ABC):
             for name, values in sorted(self.read(rows[start : start + 64]).items()):
                 yield repr((name, values.dtype.str, values.shape)).encode()
                 yield values.tobytes()
+
+    def labelled_for(self, known: KnownClasses) -> "Reader":
+        """A reader whose labels depend on more than its own files gives them again, knowing more."""
+        return self
 
 
 class Dataset:
@@ -90,6 +103,19 @@ class Dataset:
         return digest.hexdigest()
 
 
+def labelled_for(data: Any, model: Reading | None, *others: Any, needed: bool = True) -> Any:
+    """`data`, with any class folders numbered as the model and the other splits have them.
+
+    Where that is unclear it is refused or, if labels are not `needed`, it has none.
+    """
+    if not isinstance(data, Dataset):
+        return data
+    splits = [other._reader.class_folders for other in others if isinstance(other, Dataset)]
+    folders = tuple(frozenset(names) for names in splits if len(names) > 1)
+    known = KnownClasses(model, folders=folders, if_unclear="refuse" if needed else "ignore")
+    return Dataset(data._reader.labelled_for(known), data._name, data._rows)
+
+
 def stack(examples: Sequence[np.ndarray], origins: Sequence[object], remedy: str) -> np.ndarray:
     """`np.stack`, with an error that says where two examples of different shapes came from."""
     for example, origin in zip(examples, origins, strict=True):
@@ -110,8 +136,16 @@ def read_text(path: str | Path, what: str) -> str:
         raise QjaxError(f"The {what} {file} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def class_names(classes: str | Sequence[str]) -> Sequence[str]:
+def csv_delimiter(text: str) -> str:
+    """Judged by the first line alone, since the cells below it may hold any of them."""
+    try:
+        return csv.Sniffer().sniff(text.lstrip()[:_SNIFFED].partition("\n")[0], ",;\t|").delimiter
+    except csv.Error:  # one column
+        return ","
+
+
+def class_names(classes: str | Sequence[str]) -> ClassNames:
     """The names as given, or from a file with one a line."""
-    if not isinstance(classes, str):
-        return classes
-    return [line.strip() for line in read_text(classes, "list of classes").strip().split("\n")]
+    if isinstance(classes, str):
+        classes = read_text(classes, "list of classes").strip().split("\n")
+    return dict(enumerate(name.strip() for name in classes))

@@ -1,15 +1,20 @@
 """Folders of images: one subfolder per class, or a flat folder without labels."""
 
-from collections.abc import Iterator, Sequence
+import copy
+import dataclasses
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Batch, Inputs, Reader, class_names, stack
+from qjax.data.classes import KnownClasses, number_folders
+from qjax.data.dataset import LABEL, SINGLE_INPUT, Batch, Inputs, Reader, stack
 from qjax.data.preprocess import Preprocess, completed_for_images, finish_images, fit_image
-from qjax.errors import QjaxError, unknown
+from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.files import checked_file
+from qjax.formats.hub.labels import ClassNames
 
 # HEIC needs a Pillow plug-in. It is listed so that such photographs are named in an error, not left out.
 _SUFFIXES = {
@@ -23,7 +28,12 @@ class ImageReader(Reader):
     """The images below `folder` in sorted path order, decoded when they are read."""
 
     def __init__(
-        self, folder: Path, steps: Preprocess, inputs: Inputs | None, classes: str | Sequence[str] | None
+        self,
+        folder: Path,
+        steps: Preprocess,
+        inputs: Inputs | None,
+        classes: ClassNames | None,
+        known: KnownClasses,
     ) -> None:
         if inputs is not None and len(inputs) > 1:
             raise QjaxError(
@@ -38,7 +48,12 @@ class ImageReader(Reader):
         self._files = list(_find_images(folder))
         if not self._files:
             raise QjaxError(f"The folder {folder} holds no images (.jpg, .png and the like). Check the path.")
-        self._labels = _labels(folder, self._files, classes)
+        self._folder, self._classes, self._known = folder, classes, known
+        self._owners = _owners(folder, self._files)
+        self.class_folders = sorted(set(self._owners))
+        if classes is not None and not self._owners:
+            raise QjaxError(f"`classes` is given, but {folder} has no class folders. Leave it out.")
+        self._labels = self._number()
 
     def __len__(self) -> int:
         return len(self._files)
@@ -56,6 +71,29 @@ class ImageReader(Reader):
             encoded = checked_file(self._files[row], "image").read_bytes()
             yield repr((len(encoded), None if self._labels is None else int(self._labels[row]))).encode()
             yield encoded
+
+    def labelled_for(self, known: KnownClasses) -> Reader:
+        reader, before = copy.copy(self), self._known
+        reader._known = dataclasses.replace(
+            known, listed=before.listed, folders=known.folders + before.folders
+        )
+        reader._labels = reader._number()
+        return reader
+
+    def _number(self) -> np.ndarray | None:
+        if not self._owners:
+            return None
+        folder, names, known = self._folder, self.class_folders, self._known
+        empty = [entry.name for entry in _entries(folder) if entry.is_dir() and entry.name not in names]
+        try:
+            index = number_folders(folder, names, empty, self._classes, known)
+        except QjaxError as error:
+            if known.if_unclear == "refuse" or self._classes is not None:
+                raise
+            if known.if_unclear == "warn":
+                warnings.warn(f"The images get no labels. {error}", QjaxWarning, stacklevel=2)
+            return None
+        return None if index is None else np.array([index[owner] for owner in self._owners], np.int64)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -80,46 +118,17 @@ def _find_images(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
             yield entry
 
 
-def _labels(folder: Path, files: list[Path], classes: str | Sequence[str] | None) -> np.ndarray | None:
+def _owners(folder: Path, files: list[Path]) -> list[str]:
+    """The class folder of each file. Nothing if the files are in the folder itself."""
     loose = [file for file in files if file.parent == folder]
     if len(loose) == len(files):
-        if classes is not None:
-            raise QjaxError(f"`classes` is given, but {folder} has no class folders. Leave it out.")
-        return None
+        return []
     if loose:
         raise QjaxError(
             f"{loose[0]} has no class, though other images in {folder} are in class folders. "
             "Move it into one, or out of the data."
         )
-    owners = [file.relative_to(folder).parts[0] for file in files]
-    names = sorted(set(owners))
-    if classes is not None:
-        index = _listed_classes(folder, names, classes)
-    elif all(name.isdecimal() for name in names):
-        index = {name: int(name) for name in names}
-    elif len(names) == 1:  # A wrapper such as images/: calling everything class 0 would fake an accuracy.
-        return None
-    else:
-        empty = [entry for entry in _entries(folder) if entry.is_dir() and entry.name not in names]
-        if empty:
-            raise QjaxError(
-                f"{empty[0]} holds no images, so it is unclear whether it counts in numbering the classes. "
-                "Remove it, or list the classes in order with the option `classes`."
-            )
-        index = {name: position for position, name in enumerate(names)}
-    return np.array([index[owner] for owner in owners], np.int64)
-
-
-def _listed_classes(folder: Path, names: list[str], classes: str | Sequence[str]) -> dict[str, int]:
-    classes = class_names(classes)
-    if all(name.isdecimal() and int(name) < len(classes) and name not in classes for name in names):
-        return {name: int(name) for name in names}
-    for name in names:
-        if name not in classes:
-            raise unknown(f"class folder in {folder}:", name, classes)
-        if classes.count(name) > 1:
-            raise QjaxError(f"`classes` lists {name!r} more than once, so {folder / name} has no one index.")
-    return {name: classes.index(name) for name in names}
+    return [file.relative_to(folder).parts[0] for file in files]
 
 
 def _decode(file: Path) -> np.ndarray:

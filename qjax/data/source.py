@@ -19,12 +19,14 @@ from pydantic import (
 from qjax.data import named, table, text
 from qjax.data.arrays import PreparedReader, read_npy, read_npz
 from qjax.data.calibration_list import CalibrationListReader
+from qjax.data.classes import KnownClasses
 from qjax.data.dataset import Dataset, Inputs, Reader, class_names
 from qjax.data.images import ImageReader
 from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
 from qjax.formats.hub.checkpoint import PREFIX
+from qjax.formats.hub.labels import ClassNames
 from qjax.graph.reading import Reading
 
 _PATH_OPTIONS = ("path", "labels", "classes", "folder", "tokenizer")
@@ -99,11 +101,13 @@ class Source(BaseModel):
             }
         )
 
-    def open(self, inputs: Inputs | None = None, text_model: str | None = None) -> Dataset:
+    def open(
+        self, inputs: Inputs | None = None, text_model: str | None = None, known: KnownClasses | None = None
+    ) -> Dataset:
         """The data set. `inputs` maps the model's input names, in order, to shapes; None is a free axis.
 
         `text_model` is the hub model that the data is for: it gives the window, the names of labels and the
-        default tokenizer. Without it, the tokenizer's repository does.
+        default tokenizer. Without it, the tokenizer's repository does. `known` tells how to number classes.
         """
         if inputs is not None and not (isinstance(inputs, Mapping) and all(map(_is_shape, inputs.values()))):
             raise QjaxError(
@@ -113,20 +117,24 @@ class Source(BaseModel):
         path = Path(os.path.expanduser(self.path))
         tokenizer = self.tokenizer or text_model
         used = slice(self.offset, self.limit and self.offset + self.limit * self.step, self.step)
+        known = known or KnownClasses()
         reader: Reader
         if self._is_name(Path()):
             reader = self._named_reader()
         elif os.path.isdir(path):
             self._allow_only("classes")
-            reader = ImageReader(path, steps, inputs, self.classes)
+            reader = ImageReader(path, steps, inputs, self.listed_classes(), known)
         elif tokenizer and checked_file(path, "data").suffix.lower() in text.SUFFIXES:
             encoder = text.Encoder(tokenizer, text_model or tokenizer, inputs, self.length)
-            reader = self._text_reader(path, encoder, used)
+            reader = self._text_reader(path, encoder, known, used)
         else:
             reader = self._file_reader(path, inputs)
         if len(reader) and not isinstance(reader, ImageReader | text.TokenReader):
             reader = PreparedReader(reader, steps, inputs, self.path)
         return Dataset(reader, self.path)[used]
+
+    def listed_classes(self) -> ClassNames | None:
+        return None if self.classes is None else class_names(self.classes)
 
     def _is_name(self, base: Path) -> bool:
         """Whether `path` is a data set's name, or an attempt at one."""
@@ -146,15 +154,14 @@ class Source(BaseModel):
         self._allow_only("folder")
         return named.read_fashion_mnist(split, self.folder)
 
-    def _text_reader(self, path: Path, encoder: text.Encoder, used: slice) -> Reader:
+    def _text_reader(self, path: Path, encoder: text.Encoder, known: KnownClasses, used: slice) -> Reader:
         if self.preprocess not in (None, Preprocess()):
             raise QjaxError(f"The option `preprocess` is not for text such as {self.path}. Leave it out.")
         if path.suffix.lower() not in table.SUFFIXES:
             self._allow_only("tokenizer", "length")
             return text.read_windows(path, encoder)
         self._allow_only("tokenizer", "length", "columns", "classes")
-        classes = None if self.classes is None else class_names(self.classes)
-        return text.read_rows(path, encoder, self.columns or {}, classes, used)
+        return text.read_rows(path, encoder, self.columns or {}, self.listed_classes(), known.lists, used)
 
     def _file_reader(self, path: Path, inputs: Inputs | None) -> Reader:
         match checked_file(path, "data").suffix.lower():
@@ -206,7 +213,7 @@ def load(
 
     `inputs` is the model that the data is for, or maps its input names, in order, to their shapes, with the
     batch axis first and None for a free axis. Calibration lists need it; images take from it the size, colour
-    and layout not given otherwise.
+    and layout not given otherwise. Given the model, class folders are numbered as its classes are.
 
     >>> load("digits:test", limit=100).take([0, 1])["x"].shape
     (2, 8, 8, 1)
@@ -225,8 +232,11 @@ def load(
         "columns": columns,
     }
     given = {option: value for option, value in options.items() if value is not None}
-    shapes = inputs.graph.input_shapes if isinstance(inputs, Reading) else inputs
-    return described(dict(described(source)) | given).open(shapes)
+    chosen = described(dict(described(source)) | given)
+    if not isinstance(inputs, Reading):
+        return chosen.open(inputs)
+    # Calibration needs no labels, so classes that are unclear do not stop it.
+    return chosen.open(inputs.graph.input_shapes, known=KnownClasses(inputs, if_unclear="warn"))
 
 
 def described(source: Any) -> Source:

@@ -3,8 +3,7 @@
 import csv
 import io
 import json
-import math
-import unicodedata
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,8 +11,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from qjax.data.dataset import read_text
+from qjax.data.classes import as_number, by_name, folded, matches
+from qjax.data.dataset import csv_delimiter, read_text
 from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.formats.hub.labels import ClassNames
 
 Columns = Mapping[Literal["text", "pair", "label"], str]
 Records = dict[int, dict[str, Any]]  # by line number
@@ -36,6 +37,7 @@ _TEXT_COLUMNS = (
 )
 _LABEL_COLUMNS = ("label", "labels", "gold_label", "is_duplicate")
 _TOTALS = ("total", "totals", "grand total", "sum")
+_DECIMAL_COMMA = re.compile(r"^\s*([-+]?\d+),(\d+)\s*$")
 
 
 class Table(NamedTuple):
@@ -43,9 +45,11 @@ class Table(NamedTuple):
     labels: np.ndarray | None
 
 
-def read_table(path: Path, columns: Columns, label_ids: Mapping[str, int]) -> Table:
+def read_table(path: Path, columns: Columns, own: ClassNames | None, known: Sequence[ClassNames]) -> Table:
+    """Labels are named by `own`, the option `classes`, or else by one of the `known` lists."""
     text, suffix = read_text(path, "data"), path.suffix.lower()
-    records = _delimited(path, text, _DIALECTS[suffix]) if suffix in _DIALECTS else _json_lines(path, text)
+    dialect = _DIALECTS.get(suffix, {}) | ({"delimiter": csv_delimiter(text)} if suffix == ".csv" else {})
+    records = _delimited(path, text, dialect) if dialect else _json_lines(path, text)
     if not records:
         raise QjaxError(f"The data {path} holds no examples.")
     header = list(dict.fromkeys(name for record in records.values() for name in record))
@@ -60,12 +64,10 @@ def read_table(path: Path, columns: Columns, label_ids: Mapping[str, int]) -> Ta
         )
     if label_column is None:
         return Table(texts, None)
-    return Table(texts, _labels(path, _cells(path, records, label_column), label_ids))
-
-
-def _key(name: str) -> str:
-    """Names of columns and of labels match whatever their case, outer spaces and way of writing accents."""
-    return unicodedata.normalize("NFC", name.strip().casefold())
+    cells = _cells(path, records, label_column)
+    if dialect.get("delimiter") == ";":  # Spreadsheets write it where the comma is the decimal mark.
+        cells = {line: _DECIMAL_COMMA.sub(r"\1.\2", cell) for line, cell in cells.items()}
+    return Table(texts, _labels(path, cells, own, known))
 
 
 def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
@@ -74,7 +76,7 @@ def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
         rows = {reader.line_num: row for row in reader if "".join(row).strip()}  # noqa: B035
     except csv.Error as error:
         raise QjaxError(f"{path}, line {reader.line_num}: {error}. {_form(path)}") from None
-    header = [_key(name) for name in rows.pop(min(rows, default=0), [])]
+    header = [folded(name) for name in rows.pop(min(rows, default=0), [])]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise QjaxError(f"{path} has two columns called {repeated[0]!r}. Rename one.")
     if rows:
@@ -90,7 +92,7 @@ def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
 
 def _refuse_total(path: Path, line: int, last_row: Sequence[str]) -> None:
     first = next(cell for cell in last_row if cell.strip())
-    if _key(first).rstrip(": ") in _TOTALS:
+    if folded(first).rstrip(": ") in _TOTALS:
         raise QjaxError(
             f"{path}, line {line}: the last row starts with {first!r}, as a spreadsheet's row of totals "
             "does. Delete it or, if it is an example, move it up."
@@ -108,20 +110,21 @@ def _json_lines(path: Path, text: str) -> Records:
             raise QjaxError(f"{path}, line {line} is not JSON ({error}). {_form(path)}") from None
         if not isinstance(record, dict):
             raise QjaxError(f"{path}, line {line} holds {content:.40}. {_form(path)}")
-        records[line] = {_key(name): value for name, value in record.items()}
+        records[line] = {folded(name): value for name, value in record.items()}
     return records
 
 
 def _form(path: Path) -> str:
     return {
-        ".tsv": "A TSV file has a header on its first line, tabs between cells, and one example a line.",
-        ".csv": "A CSV file has a header on its first line, commas between cells, and double quotes around "
-        "a cell that holds a comma or a quote.",
+        ".tsv": "A TSV file has a header on its first line, tabs between cells, and one example a line. "
+        "If its cells are in quotes, rename it to .csv.",
+        ".csv": "A CSV file has a header on its first line, commas or semicolons between cells, and double "
+        "quotes around a cell that holds that separator or a quote.",
     }.get(path.suffix.lower(), "A JSON Lines file has one object on each line.")
 
 
 def _choose_columns(path: Path, header: Sequence[str], columns: Columns) -> tuple[Sequence[str], str | None]:
-    given = {use: _key(name) for use, name in columns.items()}
+    given = {use: folded(name) for use, name in columns.items()}
     for name in given.values():
         if name not in header:
             raise unknown(f"column of {path}:", name, header)
@@ -149,26 +152,24 @@ def _cells(path: Path, records: Records, column: str) -> dict[int, str]:
     return cells
 
 
-def _labels(path: Path, cells: Mapping[int, str], label_ids: Mapping[str, int]) -> np.ndarray:
+def _labels(
+    path: Path, cells: Mapping[int, str], own: ClassNames | None, known: Sequence[ClassNames]
+) -> np.ndarray:
     """Class indices, from names or whole numbers; or float32, if some number has a fraction."""
-    ids = {_key(name): index for name, index in label_ids.items()}
-    if all(_key(cell) in ids for cell in cells.values()):
-        return np.array([ids[_key(cell)] for cell in cells.values()], np.int32)
-    numbers = np.array([_number(cell) for cell in cells.values()])
-    if (is_number := np.abs(numbers) < 2**31).all():
+    lists, labels = known if own is None else [own], dict.fromkeys(cells.values())
+    if (index := by_name(labels, lists, path)) is not None:
+        return np.array([index[cell] for cell in cells.values()], np.int32)
+    numbers = np.array([as_number(cell) for cell in cells.values()])
+    is_number = np.abs(numbers) < 2**31 if own is None else np.isin(numbers, list(own))
+    if is_number.all():
         return numbers.astype(np.float32 if (numbers % 1).any() else np.int32)
+    names = lists[0] if lists else {}
+    named = matches(labels, names)
     words = [line for line, number in zip(cells, is_number, strict=True) if not number]
-    line = next((line for line in words if _key(cells[line]) not in ids), None)
+    line = next((line for line in words if not named[cells[line]]), None)
     if line is None:
         raise QjaxError(f"{path} mixes numbers with label names, such as on line {words[0]}. Use one kind.")
     raise QjaxError(
-        f"{path}, line {line}: the label {cells[line]!r:.40} is neither a number nor one of the model's "
-        f"{list(label_ids)!r:.200}. Give the names in index order as `classes`."
+        f"{path}, line {line}: the label {cells[line]!r:.40} is neither an index nor one of the classes "
+        f"{list(names.values())!r:.200}. Give all of the model's classes in order as `classes`."
     )
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan

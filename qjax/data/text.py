@@ -9,8 +9,9 @@ import numpy as np
 
 from qjax.data import table
 from qjax.data.dataset import LABEL, Batch, Inputs, Reader, read_text
-from qjax.errors import QjaxError, QjaxWarning, require
+from qjax.errors import QjaxError, QjaxWarning
 from qjax.formats.hub.checkpoint import Checkpoint
+from qjax.formats.hub.labels import ClassNames, read_labels
 from qjax.formats.hub.tokenizer import read_tokenizer, text_limits
 from qjax.formats.hub.transformer import IDS, MASK
 
@@ -26,7 +27,11 @@ class Encoder:
 
     def __init__(self, tokenizer: str, model: str, inputs: Inputs | None, length: int | None) -> None:
         self.name = tokenizer
-        self.tokenizer, self.limits = read_tokenizer(Checkpoint(tokenizer)), text_limits(Checkpoint(model))
+        described = Checkpoint(model)
+        self.limits, self.labels = text_limits(described), read_labels(described)
+        self.tokenizer = read_tokenizer(Checkpoint(tokenizer))
+        pad_id, vocabulary = self.tokenizer.pad_id, self.limits.vocabulary or math.inf
+        self.pad_id = pad_id if pad_id is not None and pad_id < vocabulary else self.limits.pad_id
         inputs = inputs or dict.fromkeys((IDS, MASK), (None, None))
         self.names = {IDS: next(iter(inputs))} if len(inputs) == 1 else {name: name for name in inputs}
         if not {IDS} <= self.names.keys() <= {IDS, MASK, SEGMENTS} or len(inputs[self.names[IDS]]) != 2:
@@ -38,7 +43,7 @@ class Encoder:
         window = self.fixed_length or self.limits.window
         if length and window and length > window:
             raise QjaxError(f"The length {length} is more than the model's window of {window} tokens.")
-        self.length = length or window
+        self.length = length or min(filter(None, (window, self.tokenizer.max_length)), default=None)
 
     def padded_length(self, longest: int) -> int:
         """The next of 32, 48, 64, 96, 128, ...: each length costs a compilation."""
@@ -48,7 +53,7 @@ class Encoder:
 
 
 class TokenReader(Reader):
-    """Rows `[2, tokens]` of ids and segments, padded on the right when a batch is read."""
+    """Rows `[2, tokens]` of ids and segments, padded on the tokenizer's side when a batch is read."""
 
     def __init__(self, encoder: Encoder, rows: Sequence[np.ndarray], labels: np.ndarray | None) -> None:
         self._encoder, self._rows, self._labels = encoder, rows, labels
@@ -68,7 +73,9 @@ class TokenReader(Reader):
     def read(self, rows: np.ndarray) -> Batch:
         lengths = np.array([self._rows[row].shape[1] for row in rows])
         real = np.arange(self._encoder.padded_length(lengths.max())) < lengths[:, None]
-        ids, segments = (np.full(real.shape, fill, np.int32) for fill in (self._encoder.limits.pad_id, 0))
+        if self._encoder.tokenizer.padding_side == "left":
+            real = real[:, ::-1]
+        ids, segments = (np.full(real.shape, fill, np.int32) for fill in (self._encoder.pad_id, 0))
         ids[real], segments[real] = np.concatenate([self._rows[row] for row in rows], axis=1)
         arrays = {IDS: ids, MASK: real.astype(np.int32), SEGMENTS: segments}
         batch = {name: arrays[use] for use, name in self._encoder.names.items()}
@@ -76,11 +83,15 @@ class TokenReader(Reader):
 
 
 def read_rows(
-    path: Path, encoder: Encoder, columns: table.Columns, classes: Sequence[str] | None, used: slice
+    path: Path,
+    encoder: Encoder,
+    columns: table.Columns,
+    classes: ClassNames | None,
+    known: list[ClassNames],
+    used: slice,
 ) -> Reader:
     """One example for each row of a table. Truncated rows are counted among those `used`."""
-    label_ids = encoder.limits.label_ids if classes is None else {name: i for i, name in enumerate(classes)}
-    texts, labels = table.read_table(path, columns, label_ids)
+    texts, labels = table.read_table(path, columns, classes, [*known, encoder.labels])
     paired = len(texts[0]) == 2
     if paired and encoder.limits.segments > 1 and SEGMENTS not in encoder.names:
         raise QjaxError(
@@ -88,14 +99,13 @@ def read_rows(
             "without that input. Use an ONNX export that has it."
         )
     examples = [row if paired else row[0] for row in texts]
-    encodings, length = encoder.tokenizer.encode_batch(examples), encoder.length
+    encodings, length = encoder.tokenizer.encode(examples), encoder.length
     if length is not None:
         is_long = np.array([len(encoding) > length for encoding in encodings])
-        if length <= len(encoder.tokenizer.encode(("", "") if paired else "")):
+        if length <= len(encoder.tokenizer.encode([("", "") if paired else ""])[0]):
             raise QjaxError(f"The length {length} leaves no room for text beside the special tokens.")
-        truncation = require("tokenizers", "hub").Truncation(length)
         for row in np.flatnonzero(is_long):
-            encodings[row] = encoder.tokenizer.encode(examples[row], truncation=truncation)
+            (encodings[row],) = encoder.tokenizer.encode([examples[row]], length)
         if count := is_long[used].sum():
             message = f"{count:,} of {len(is_long[used]):,} rows of {path} were truncated to {length} tokens."
             warnings.warn(message, QjaxWarning, stacklevel=2)
@@ -106,7 +116,7 @@ def read_windows(path: Path, encoder: Encoder) -> Reader:
     """The file as one string, cut into windows that do not overlap. A shorter rest is dropped."""
     if (length := encoder.length) is None:
         raise QjaxError(f"The model's window is not known. Give `length`, the tokens in each part of {path}.")
-    ids = np.array(encoder.tokenizer.encode(read_text(path, "data")).ids, np.int32)
+    ids = np.array(encoder.tokenizer.encode([read_text(path, "data")])[0].ids, np.int32)
     if len(ids) < length:
         raise QjaxError(f"{path} has {len(ids)} tokens, less than one window of {length}. Lower `length`.")
     windows = ids[: len(ids) // length * length].reshape(-1, length)

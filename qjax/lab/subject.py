@@ -1,13 +1,15 @@
 """Opens the model and the data that a config names."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import jax
 
 from qjax import zoo
-from qjax.data.dataset import Dataset, Inputs
-from qjax.data.preprocess import Preprocess
+from qjax.data.classes import KnownClasses
+from qjax.data.dataset import Dataset, labelled_for
+from qjax.data.source import described
 from qjax.errors import QjaxError
 from qjax.formats.files import is_hub_model, load, save
 from qjax.formats.hub import preprocessing
@@ -41,7 +43,7 @@ def open_subject(config: Config) -> Subject:
         raise QjaxError(
             f"The config's model must be a float Model, as from qjax.trace, but is {type(model).__name__}."
         )
-    data = _open_data(config, model.graph.input_shapes)
+    data = _open_data(config, model)
     metric = config.metric.function() if isinstance(config.metric, Python) else config.metric
     return Subject(model, data, metric)
 
@@ -63,16 +65,30 @@ def trained(choice: Zoo, subject: Subject, data_hash: str, store: Store | None) 
     return subject.model.replace(params=jax.device_put(sharding.from_first_process(model.params)))
 
 
-def _open_data(config: Config, inputs: Inputs) -> dict[str, Dataset]:
-    data = {}
+def _open_data(config: Config, model: Model) -> dict[str, Dataset]:
+    """Every split is labelled alike, since one may lack a class that another has."""
+    inputs, sources = model.graph.input_shapes, {use: source for use, source in config.data if source}
     hub_model = config.model if isinstance(config.model, str) and is_hub_model(config.model) else None
-    for use, source in config.data:
-        if source is None:
-            continue
-        if source.preprocess is None and hub_model and IDS not in inputs:
-            source = source.model_copy(update={"preprocess": Preprocess(**preprocessing(hub_model))})
-        try:
-            data[use] = source.open(inputs, text_model=hub_model if IDS in inputs else None)
-        except QjaxError as error:
-            raise QjaxError(f"data.{use}: {error}") from error
+    # A zoo model learns whatever numbers its data gives the classes.
+    classifier = None if isinstance(config.model, Zoo) else model
+    listed = tuple(filter(None, (source.listed_classes() for source in sources.values())))
+    known, data = KnownClasses(classifier, listed, if_unclear="ignore"), {}
+    for use, source in sources.items():
+        with _blaming(use):
+            if source.preprocess is None and hub_model and IDS not in inputs:
+                source = described(dict(source) | {"preprocess": preprocessing(hub_model)})
+            data[use] = source.open(inputs, hub_model if IDS in inputs else None, known)
+    # A recipe that trains on labels says so itself if its data has none.
+    needed = {"evaluation": config.metric not in ("agreement", "sqnr"), "train": classifier is None}
+    for use in sources:
+        with _blaming(use):
+            data[use] = labelled_for(data[use], classifier, *data.values(), needed=needed.get(use, False))
     return data
+
+
+@contextmanager
+def _blaming(use: str) -> Iterator[None]:
+    try:
+        yield
+    except QjaxError as error:
+        raise QjaxError(f"data.{use}: {error}") from error

@@ -10,6 +10,7 @@ import qjax
 from qjax.cli import main
 from qjax.lab.config import Config
 from qjax.lab.subject import open_subject
+from tests.formats.test_hub import write_repository
 from tests.formats.test_hub_transformers import IDS, WINDOW, Twin
 
 
@@ -31,6 +32,29 @@ def test_text_needs_no_tokenizer_option(tmp_path):
     config = Config(model=str(tmp_path), data={"evaluation": str(text)}, recipes={"default": {}})
     assert len(open_subject(config).data["evaluation"]) == 2
     assert quantize(tmp_path, text, "--activations", "float", "--weights", "int12").qparams
+
+
+def test_a_table_takes_the_classes_of_another_split(tmp_path):
+    twin = Twin("bert.")
+    twin.bert("ForSequenceClassification")
+    twin.load(tmp_path, "BertForSequenceClassification")
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\ngood\n")
+    (table := tmp_path / "a.csv").write_text("text,label\ngood,2\ngood,1")
+    data = {"calibration": {"path": table, "classes": [1, 2, 3]}, "evaluation": table}
+    subject = open_subject(Config(model=str(tmp_path), data=data, recipes={"default": {}}))
+    assert subject.data["evaluation"].take([0, 1])["label"].tolist() == [1, 0]
+
+
+def test_class_folders_follow_timms_label_names_also_once_the_model_is_saved(tmp_path):
+    names = ["e", "sea lion", "c", "a", "b"]
+    qjax.save(qjax.load(write_repository(tmp_path, label_names=names)), tmp_path / "own.safetensors")
+    for name in ("A", "e", "sea_lion"):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / "images" / name / "0.png")
+    config = Config(model=str(tmp_path), data={"evaluation": tmp_path / "images"}, recipes={"default": {}})
+    in_python = qjax.data.load(tmp_path / "images", inputs=qjax.load(tmp_path / "own.safetensors"))
+    for data in (open_subject(config).data["evaluation"], in_python):
+        assert data.take([0, 1, 2])["label"].tolist() == [3, 0, 1]
 
 
 def test_image_files_are_normalized_as_the_model_expects(tmp_path):

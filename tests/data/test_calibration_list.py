@@ -27,6 +27,7 @@ def read(text, inputs=INPUTS):
     "text",
     [
         "2,0,a.raw\n2,1,p.raw\n10,0,b c.raw\n10,1,q.raw",
+        "2;0;a.raw\n2;1;p.raw\n10;0;b c.raw\n10;1;q.raw",
         "2,0,a.raw,\n2,1,p.raw,\n10,0,b c.raw,,\n10,1,q.raw, ",
         '\ufeff10, 1, q.raw \r\n\r\n"2","0","a.raw"\r\n,,\r\n 10 ,0, "b c.raw"\r\n2,1,lists/p.raw\r\n',
     ],

@@ -35,6 +35,9 @@ def rows(data):
     [
         ("a.tsv", 'sentence\tlabel\n" good, films\t1\nbad\t0\n', {}),
         ("a.csv", '\ufeffid,Label, Text\r\n7,positive,""" Good,\nfilms"\r\n,,\r\n8,NEGATIVE,bad\r\n', {}),
+        ("a.csv", 'text;label\n""" good, films";1,0\nbad;0', {}),
+        ("a.csv", '"text"\t"label"\n""" good, films"\t"1"\n"bad"\t"0"', {}),
+        ("a.csv", 'text,label\n""" good, films",3.0\nbad,02', {"classes": [2, 3, 1]}),
         ("a.jsonl", '{"text": "\\" good, films", "label": 1.0}\n\n{"label": 0, "text": "bad"}', {}),
         (
             "a.tsv",
@@ -49,6 +52,30 @@ def test_each_form_of_a_table_gives_the_same_examples(read, name, text, options)
     assert rows(data) == [[2, 8, 4, 9, 6, 7, 3], [2, 5, 3]]
     labels = data.take([0, 1])["label"]
     assert (labels.tolist(), labels.dtype) == ([1, 0], np.int32)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "text;label\ngood, bad, film;1\nbad, good, film;1",
+        "text,label\ngood; bad; film,1\nbad; good; film,1",
+        "text\ngood; bad; film\nbad; good; film",
+    ],
+)
+def test_a_separator_in_the_text_is_not_taken_for_the_files(read, text):
+    mark = VOCABULARY.index("[UNK]" if "good;" in text else ",")
+    assert rows(read("a.csv", text)) == [[2, 4, mark, 5, mark, 6, 3], [2, 5, mark, 4, mark, 6, 3]]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"id2label": {"1": "up", "0": "down"}, "label2id": {"up": 0, "down": 1}},
+        {"id2label": {"0": "LABEL_0", "1": "LABEL_1"}, "label2id": {"up": 1, "down": 0}},
+    ],
+)
+def test_labels_follow_id2label_unless_it_names_nothing(read, config):
+    assert read("a.csv", "text,label\ngood,up\nbad,down", config).take([0, 1])["label"].tolist() == [1, 0]
 
 
 def test_pairs_have_segments_and_a_fixed_length_is_kept(read):
@@ -89,7 +116,11 @@ def test_plain_text_is_cut_into_whole_windows_by_a_byte_pair_tokenizer(tmp_path)
 @pytest.mark.parametrize(
     ("name", "text", "options", "message"),
     [
-        ("a.csv", "text;label\ngood;1", {}, r"only \['text;label'\].*commas between cells"),
+        ("a.csv", "text label\ngood 1", {}, r"only \['text label'\].*semicolons between cells"),
+        ("a.tsv", '"text"\t"label"\n"good"\t"1"', {}, "rename it to .csv"),
+        ("a.csv", "text,label\ngood,0\nbad,1", {"classes": [1, 2]}, "no class is called 0"),
+        ("a.csv", "text,label\ngood,0\nbad,2", {"classes": ["a", "b"]}, "line 3: the label '2'"),
+        ("a.csv", "text,label\ngood,0.5", {"classes": ["a", "b"]}, "line 2: the label '0.5'"),
         ("a.csv", "text,label\ngood,1\ngood, bad,0", {}, "line 3: there are 3 cells"),
         ("a.csv", 'text,label\n"good,1\nbad,0', {}, "unexpected end of data"),
         ("a.csv", "text,label\ngood,", {}, "line 2: 'label' holds nothing"),

@@ -123,6 +123,17 @@ def test_weights_may_be_in_shards_and_in_bfloat16(tmp_path):
         qjax.load(tmp_path)
 
 
+def test_model_args_set_the_channels(tmp_path):
+    weights = narrow_weights((2, 2, 2, 2), (3, 3))
+    weights["conv1.weight"] = weights["conv1.weight"][:, :1].copy()
+    arguments = {"in_chans": 1, "output_stride": 32, "zero_init_last": False}
+    settings = {"input_size": [3, 16, 16], "mean": [0.25, 0.5, 0.75]}
+    model = qjax.load(write_repository(tmp_path, weights, model_args=arguments, pretrained_cfg=settings))
+    assert_matches_numpy(model, weights, np.random.default_rng(1).normal(size=(2, 16, 16, 1)))
+    steps = Preprocess(**preprocessing(tmp_path))
+    assert (steps.color, steps.mean) == ("gray", (0.5,))
+
+
 def test_preprocessing_follows_the_config(tmp_path):
     settings = {"input_size": [3, 160, 160], "crop_pct": 0.8, "mean": [0.5] * 3, "std": [0.25] * 3}
     steps = Preprocess(**preprocessing(write_repository(tmp_path, pretrained_cfg=settings)))
@@ -139,6 +150,9 @@ def test_preprocessing_follows_the_config(tmp_path):
         ({"model_args": {"act_layer": "silu"}}, "variant of resnet18 with {'act_layer': 'silu'}"),
         ({"global_pool": "max"}, "variant of resnet18"),
         ({"architecture": "resnet34"}, "no 'layer1.2.conv1.weight'"),
+        ({"model_args": {"in_chans": 1}}, "makes in_chans 1, but its weights are for 3"),
+        ({"num_classes": 5, "model_args": {"num_classes": 2}}, "makes num_classes 2, but .* for 5"),
+        ({"pretrained_cfg": {"label_offset": 1}}, "variant of resnet18 with {'label_offset': 1}"),
         ({"num_classes": 0}, "no place for 2 of its weights"),
     ],
 )

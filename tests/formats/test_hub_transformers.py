@@ -90,13 +90,14 @@ class Twin:
         x, self.prefix = self.norm("layernorm", x), ""
         return x if head == "Model" else self.linear("classifier", x[:, 0], 3)
 
-    def gpt2(self, ids, tied=True):
+    def gpt2(self, ids, tied=True, causal=True):
         table, length = self.get("wte.weight", VOCABULARY, WIDTH), ids.shape[1]
         x = table[ids] + self.get("wpe.weight", WINDOW, WIDTH)[:length]
         for layer in ("h.0", "h.1"):
             self.get(f"{layer}.attn.bias", 1, 1, WINDOW, WINDOW)
             fused = self.conv1d(f"{layer}.attn.c_attn", self.norm(f"{layer}.ln_1", x), 3 * WIDTH)
-            x = x + self.conv1d(f"{layer}.attn.c_proj", attend(*np.split(fused, 3, -1), np.tri(length)))
+            mask = np.tri(length) if causal else True
+            x = x + self.conv1d(f"{layer}.attn.c_proj", attend(*np.split(fused, 3, -1), mask))
             y = self.conv1d(f"{layer}.mlp.c_fc", self.norm(f"{layer}.ln_2", x), 12)
             y = y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)))
             x = x + self.conv1d(f"{layer}.mlp.c_proj", y)
@@ -160,9 +161,45 @@ def test_gpt2_matches_numpy_with_padding_on_either_side(prefix, tied, tmp_path):
         model(*np.ones((2, 1, WINDOW + 1), int))
 
 
+def test_a_stored_head_and_is_causal_are_followed_and_so_are_other_names_for_sizes(tmp_path):
+    twin = Twin()
+    expected = twin.gpt2(IDS, tied=False, causal=False)
+    twin.load(tmp_path, "GPT2LMHeadModel", is_causal=False)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["n_head"], config["n_layer"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    np.testing.assert_allclose(qjax.load(tmp_path)(IDS, np.ones_like(IDS)), expected, atol=2e-5)
+
+
+def test_tied_weights_may_be_stored_under_the_heads_names(tmp_path):
+    twin = Twin("bert.")
+    expected, weights = twin.bert("ForMaskedLM"), twin.weights
+    weights["cls.predictions.decoder.weight"] = weights.pop("bert.embeddings.word_embeddings.weight")
+    weights["cls.predictions.decoder.bias"] = weights["cls.predictions.bias"]
+    weights["cls.predictions.bias"] = np.zeros(VOCABULARY, np.float32)
+    model = twin.load(tmp_path, "BertForMaskedLM")
+    np.testing.assert_allclose(model(IDS, MASK), expected, atol=2e-5)
+    assert "cls.predictions.decoder.weight" not in model.params
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "ViT"])
+@pytest.mark.parametrize(
+    "config", [{"is_causal": True}, {"model_type": "roberta"}, {"head_dim": 2}, {"pruned_heads": {"0": [1]}}]
+)
+def test_an_encoder_refuses_settings_that_it_would_ignore(family, config, tmp_path):
+    twin = Twin()
+    getattr(twin, family.lower())("Model")
+    with pytest.raises(qjax.QjaxError, match=f"variant with {next(iter(config))}"):
+        twin.load(tmp_path, f"{family}Model", **config)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
+        ({"num_attention_heads": 4}, "variant with num_attention_heads"),
+        ({"quantization_config": {"bits": 4}}, "variant with quantization_config"),
+        ({"transformers_weights": "other.safetensors"}, "variant with transformers_weights"),
+        ({"id2label": {"first": "a"}}, "must pair names with whole numbers"),
         ({"scale_attn_by_inverse_layer_idx": True}, "variant with scale_attn_by_inverse_layer_idx"),
         ({"activation_function": "mish"}, "'mish'. Supported: gelu"),
         ({"n_head": 3}, "width of 8 into 3 heads"),
@@ -185,3 +222,10 @@ def test_vit_preprocessing_follows_its_config(tmp_path):
     assert Preprocess(**preprocessing(tmp_path)) == Preprocess(
         resize=(4, 6), interpolation="bicubic", scale=1 / 255, mean=(0.1, 0.2, 0.3), std=0.5, layout="NHWC"
     )
+    file = tmp_path / "preprocessor_config.json"
+    file.write_text('{"image_processor_type": "DeiTImageProcessor", "size": {"shortest_edge": 240}}')
+    steps = Preprocess(**preprocessing(tmp_path))
+    assert (steps.resize, steps.crop, steps.interpolation) == (240, (224, 224), "bicubic")
+    file.write_text('{"feature_extractor_type": "ConvNextFeatureExtractor", "size": 224}')
+    with pytest.raises(qjax.QjaxError, match="another processor"):
+        preprocessing(tmp_path)

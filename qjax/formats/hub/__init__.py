@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, get_args
 from qjax.errors import QjaxError
 from qjax.formats.hub import bert, gpt2, resnet, timm, vit
 from qjax.formats.hub.checkpoint import Checkpoint
+from qjax.formats.hub.labels import read_labels, with_labels
 from qjax.graph.model import Model
 from qjax.passes.tidy import tidy
 
@@ -38,9 +39,9 @@ ARCHITECTURES = {
 
 
 def read(source: str | os.PathLike[str]) -> Model:
-    """The float model of "hf:owner/name", or of a folder with config.json and model.safetensors."""
+    """The float model of "hf:owner/name[@revision]", or of a folder with config.json and its safetensors."""
     checkpoint = Checkpoint(source)
-    return tidy(_architecture(checkpoint).build(checkpoint))
+    return with_labels(tidy(_architecture(checkpoint).build(checkpoint)), read_labels(checkpoint))
 
 
 def preprocessing(source: str | os.PathLike[str]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from qjax.formats.hub.checkpoint import Checkpoint
-from qjax.formats.hub.transformer import ACTIVATIONS, HIDDEN, IDS, LOGITS, Block, TextTransformer
+from qjax.formats.hub.transformer import ACTIVATIONS, HIDDEN, LOGITS, Block, TextTransformer
 from qjax.graph.model import Model
 from qjax.ops.arithmetic import Add
 from qjax.ops.movement import Identity
@@ -39,22 +39,23 @@ _DISTILBERT_BLOCK = Block(
     norm_first=False,
 )
 _TOKENS, _POSITIONS = "embeddings.word_embeddings", "embeddings.position_embeddings"
+_DECODER, _DECODER_BIAS = "cls.predictions.decoder", "cls.predictions.bias"
 _EPSILON = 1e-12
-# Copies of tied weights, a buffer, and the heads of pretraining.
+# A buffer, and the heads of pretraining. A model that predicts tokens takes what it needs of them.
 _BERT_UNUSED = (
-    *("position_ids", "decoder.weight", "decoder.bias"),
+    *("position_ids", "decoder.weight", "decoder.bias", _DECODER_BIAS),
     *("pooler.dense.weight", "pooler.dense.bias", "seq_relationship.weight", "seq_relationship.bias"),
 )
 
 
 def build_distilbert(head: Head, checkpoint: Checkpoint) -> Model:
     setting = checkpoint.setting
-    net = TextTransformer(
-        checkpoint, "distilbert", setting("n_heads", 12), setting("activation", "gelu"), _EPSILON
-    )
+    checkpoint.check_settings(model_type="distilbert", is_causal=False)
+    heads = setting("n_heads", setting("num_attention_heads", 12))
+    net = TextTransformer(checkpoint, "distilbert", heads, setting("activation", "gelu"), _EPSILON)
     # With sinusoidal_pos_embds, the stored table holds the sines.
-    x, mask = _embeddings(net, net.take(f"{_POSITIONS}.weight", rank=2))
-    for index in range(setting("n_layers", 6)):
+    x, mask = _embeddings(net, net.take(f"{_POSITIONS}.weight", rank=2), "vocab_projector")
+    for index in range(setting("n_layers", setting("num_hidden_layers", 6))):
         x = net.block(f"transformer.layer.{index}", _DISTILBERT_BLOCK, x, mask)
     if head == "ForSequenceClassification":
         x = _classify(net, x, "pre_classifier", "relu")
@@ -69,26 +70,28 @@ def build_distilbert(head: Head, checkpoint: Checkpoint) -> Model:
 def build_bert(head: Head, checkpoint: Checkpoint) -> Model:
     """Every token is in the first segment, as in `transformers` without `token_type_ids`."""
     setting = checkpoint.setting
-    checkpoint.check_settings(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
+    checkpoint.check_settings(model_type="bert", position_embedding_type="absolute")
+    checkpoint.check_settings(is_decoder=False, is_causal=False, add_cross_attention=False)
     heads, activation = setting("num_attention_heads", 12), setting("hidden_act", "gelu")
     net = TextTransformer(checkpoint, "bert", heads, activation, setting("layer_norm_eps", _EPSILON))
     first_segment = net.take("embeddings.token_type_embeddings.weight", rank=2)[0]
-    x, mask = _embeddings(net, net.take(f"{_POSITIONS}.weight", rank=2) + first_segment)
+    x, mask = _embeddings(net, net.take(f"{_POSITIONS}.weight", rank=2) + first_segment, _DECODER)
     for index in range(setting("num_hidden_layers", 12)):
         x = net.block(f"encoder.layer.{index}", BERT_BLOCK, x, mask)
     if head == "ForSequenceClassification":
         x = _classify(net, x, "pooler.dense", "tanh")
     elif head == "ForMaskedLM":
         x = _transform(net, x, "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm")
-        x = net.vocabulary_head("cls.predictions.decoder", x, _TOKENS, net.weight("cls.predictions.bias", 1))
+        bias = net.constant(_DECODER_BIAS, net.take_either(f"{_DECODER}.bias", _DECODER_BIAS, rank=1))
+        x = net.vocabulary_head(_DECODER, x, _TOKENS, bias)
     else:
         x = net.add(Identity(), x, name=HIDDEN)
     return net.finish(x, unused=_BERT_UNUSED)
 
 
-def _embeddings(net: TextTransformer, position_table: np.ndarray) -> tuple[str, str]:
+def _embeddings(net: TextTransformer, position_table: np.ndarray, head: str) -> tuple[str, str]:
     columns, mask = net.text_inputs(window=len(position_table))
-    tokens = net.embed(_TOKENS, net.take(f"{_TOKENS}.weight", rank=2), IDS)
+    tokens = net.embed_tokens(_TOKENS, head)
     x = net.add(Add(), tokens, net.embed(_POSITIONS, position_table, columns), name="embeddings.add")
     return net.norm("embeddings.LayerNorm", x), mask
 

@@ -11,8 +11,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from qjax.errors import QjaxError, require
+from qjax.errors import QjaxError
 from qjax.files import checked_file
+from qjax.formats.hub.download import AbsentFileError, Repository
 
 PREFIX = "hf:"
 _WEIGHTS = "model.safetensors"
@@ -45,8 +46,11 @@ class Checkpoint:
             return (self._folder / name).exists()
         try:
             return self._download(name).exists()
-        except QjaxError:  # Mirrors and offline caches do not tell a missing file from a failure.
+        except AbsentFileError:
             return False
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return self.json(name) if self.has(name) else {}
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.file(name)
@@ -74,7 +78,7 @@ class Checkpoint:
     def check_settings(self, **implemented: Any) -> None:
         """Refuses options that change the arithmetic but not the weights."""
         for key, value in implemented.items():
-            if self.config.get(key, value) != value:
+            if (self.config.get(key, value) or None) != (value or None):
                 raise QjaxError(
                     f"{self.name} is a variant with {key} = {self.config[key]!r}. Supported: {value!r}."
                 )
@@ -82,6 +86,7 @@ class Checkpoint:
     @cached_property
     def weights(self) -> dict[str, np.ndarray]:
         """Those of the one file, or else of all the shards that an index lists."""
+        self.check_settings(quantization_config=None, transformers_weights=_WEIGHTS)
         if self.has(_WEIGHTS) or not self.has(_INDEX):
             return self._tensors(_WEIGHTS)
         files = self.json(_INDEX).get("weight_map")
@@ -118,29 +123,7 @@ class Checkpoint:
             )
 
     def _download(self, name: str) -> Path:
-        hub = require("huggingface_hub", "hub")
-        errors = require("huggingface_hub.errors", "hub")
-        try:
-            return Path(hub.hf_hub_download(self._repository, name))
-        except errors.LocalEntryNotFoundError as error:
-            raise QjaxError(
-                f"Cannot reach the Hugging Face hub, and {name} of {self.name} is not in its cache. "
-                "Connect (and unset HF_HUB_OFFLINE), or download the model elsewhere and give its folder."
-            ) from error
-        except errors.EntryNotFoundError as error:
-            pickles = " qjax reads weights as safetensors only, never as pickles." if name == _WEIGHTS else ""
-            raise QjaxError(f"{self.name} has no {name}.{pickles}") from error
-        except errors.GatedRepoError as error:
-            raise QjaxError(
-                f"{self.name} is gated. Ask for access on its page on the Hugging Face hub, "
-                "and log in with `hf auth login`."
-            ) from error
-        except Exception as error:  # The client also lets its HTTP library's own errors through.
-            cause = str(error).strip().partition("\n")[0]
-            raise QjaxError(
-                f"Cannot get {name} of {self.name} from the Hugging Face hub: {cause} "
-                "Check the name (hf:owner/model), and log in with `hf auth login` if the model is private."
-            ) from error
+        return Repository(self.name, self._repository).download(name)
 
 
 def _is_shard(name: Any) -> bool:

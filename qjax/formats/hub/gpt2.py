@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from qjax.formats.hub.checkpoint import Checkpoint
-from qjax.formats.hub.transformer import HIDDEN, IDS, MASK, Block, TextTransformer
+from qjax.formats.hub.transformer import HIDDEN, MASK, Block, TextTransformer
 from qjax.graph.model import Model
 from qjax.ops.arithmetic import Add, Subtract
 from qjax.ops.discrete import Compare
@@ -32,22 +32,22 @@ _FUSED = ("query", "key", "value")
 
 def build(head: Head, checkpoint: Checkpoint) -> Model:
     setting = checkpoint.setting
-    checkpoint.check_settings(
-        scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False
-    )
-    heads, activation = setting("n_head", 12), setting("activation_function", "gelu_new")
+    checkpoint.check_settings(model_type="gpt2", add_cross_attention=False)
+    checkpoint.check_settings(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    heads = setting("n_head", setting("num_attention_heads", 12))
+    activation = setting("activation_function", "gelu_new")
     net = _GPT2(checkpoint, "transformer", heads, activation, setting("layer_norm_epsilon", 1e-5))
     position_table = net.take("wpe.weight", rank=2)
-    columns, keys = net.text_inputs(window=len(position_table))
-    rows = net.add(Reshape((-1, 1)), columns, name="mask.rows")
-    mask = net.add(
-        Compare("and"), keys, net.add(Compare("ge"), rows, columns, name="mask.causal"), name="mask"
-    )
+    columns, mask = net.text_inputs(window=len(position_table))
+    if setting("is_causal", True):
+        rows = net.add(Reshape((-1, 1)), columns, name="mask.rows")
+        causal = net.add(Compare("ge"), rows, columns, name="mask.causal")
+        mask = net.add(Compare("and"), mask, causal, name="mask")
     # A position counts the real tokens before it, as in `generate`, so padding on either side is harmless.
     positions = net.add(Subtract(), net.add(CumulativeSum(), MASK, name="mask.count"), MASK, name="positions")
-    tokens = net.embed("wte", net.take("wte.weight", rank=2), IDS)
+    tokens = net.embed_tokens("wte", head="lm_head")
     x = net.add(Add(), tokens, net.embed("wpe", position_table, positions), name="embeddings")
-    for index in range(setting("n_layer", 12)):
+    for index in range(setting("n_layer", setting("num_hidden_layers", 12))):
         x = net.block(f"h.{index}", _BLOCK, x, mask)
     x = net.norm("ln_f", x)
     x = net.add(Identity(), x, name=HIDDEN) if head == "Model" else net.vocabulary_head("lm_head", x, "wte")

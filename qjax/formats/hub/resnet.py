@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from qjax.errors import QjaxError
 from qjax.formats.hub import timm
 from qjax.formats.hub.checkpoint import Checkpoint
 from qjax.graph.builder import Builder
@@ -34,6 +35,7 @@ def build(layout: Layout, checkpoint: Checkpoint) -> Model:
     """From "x", of any height and width, to "logits"; or to "global_pool" if the model has no classes."""
     timm.check_standard(checkpoint)
     height, width, channels = timm.image_size(checkpoint)
+    _check_size(checkpoint, "in_chans", channels, checkpoint.take("conv1.weight", rank=4).shape[1])
     net = _ResNet(checkpoint)
     x = net.input("x", (None, None, None, channels), example=(2, height, width, channels))
     x = net.relu("act1", net.normalized_conv("conv1", "bn1", x, stride=2))
@@ -42,11 +44,20 @@ def build(layout: Layout, checkpoint: Checkpoint) -> Model:
         for index in range(depth):
             x = net.block(f"layer{stage}.{index}", layout, x, stride=2 if stage > 1 and index == 0 else 1)
     x = net.add(Mean((1, 2)), x, name="global_pool")
-    if checkpoint.config.get("num_classes") != 0:
+    if (classes := timm.class_count(checkpoint)) != 0:
+        _check_size(checkpoint, "num_classes", classes, len(checkpoint.take("fc.bias", rank=1)))
         weight = net.constant("fc.weight", checkpoint.take("fc.weight", rank=2).T)
         x = net.add(Dense(), x, weight, net.vector("fc.bias"), name="fc", output="logits")
     checkpoint.check_all_taken(ignored_suffixes=(".num_batches_tracked",))
     return net.build(x)
+
+
+def _check_size(checkpoint: Checkpoint, key: str, stated: int | None, stored: int) -> None:
+    if stated not in (None, stored):
+        raise QjaxError(
+            f"The config of {checkpoint.name} makes {key} {stated!r}, but its weights are for {stored}. "
+            f"Set {key} in its model_args, or save the model again with timm."
+        )
 
 
 class _ResNet(Builder):

@@ -65,13 +65,20 @@ class Transformer(Builder):
             )
         self.checkpoint, self.prefix, self.heads, self.epsilon = checkpoint, prefix, heads, epsilon
         self.activation = ACTIVATIONS[activation]
+        checkpoint.check_settings(pruned_heads={})
 
-    def take(self, name: str, rank: int) -> np.ndarray:
+    def stored_as(self, name: str) -> str | None:
         module, _, part = name.rpartition(".")
         old = f"{module}.{_OLD_NAMES.get(part, part)}"
-        spellings = (f"{self.prefix}.{name}", f"{self.prefix}.{old}", old)
-        stored = next((spelling for spelling in spellings if spelling in self.checkpoint.weights), name)
-        return self.checkpoint.take(stored, rank).astype(np.float32, copy=False)
+        spellings = (f"{self.prefix}.{name}", f"{self.prefix}.{old}", old, name)
+        return next((spelling for spelling in spellings if spelling in self.checkpoint.weights), None)
+
+    def take(self, name: str, rank: int) -> np.ndarray:
+        return self.checkpoint.take(self.stored_as(name) or name, rank).astype(np.float32, copy=False)
+
+    def take_either(self, name: str, tied: str, rank: int) -> np.ndarray:
+        """A weight, or else the one that it is tied to: a checkpoint may store either alone."""
+        return self.take(name if self.stored_as(name) or not self.stored_as(tied) else tied, rank)
 
     def weight(self, name: str, rank: int) -> str:
         return self.constant(name, self.take(name, rank))
@@ -124,6 +131,7 @@ class Transformer(Builder):
                 f"{self.checkpoint.name} cannot split a width of {width} into {self.heads} heads."
             )
         head_size = width // self.heads
+        self.checkpoint.check_settings(head_dim=head_size, num_attention_heads=self.heads)
 
         def by_head(module: str, order: tuple[int, ...], factor: float = 1.0) -> str:
             name = f"{block}.{module}"
@@ -159,10 +167,19 @@ class TextTransformer(Transformer):
     def embed(self, name: str, table: np.ndarray, ids: str) -> str:
         return self.add(Embedding(), self.constant(f"{name}.weight", table), ids, name=name)
 
+    def embed_tokens(self, name: str, head: str) -> str:
+        tied = head if self.checkpoint.setting("tie_word_embeddings", True) else name
+        return self.embed(name, self.take_either(f"{name}.weight", f"{tied}.weight", rank=2), IDS)
+
     def vocabulary_head(self, name: str, x: str, tokens: str, *bias: str) -> str:
-        """A score for each token, by the table of the embedding `tokens` unless the config unties them."""
-        if self.checkpoint.setting("tie_word_embeddings", True):
-            weight = self.add(Transpose((1, 0)), f"{tokens}.weight", name=f"{name}.weight")
+        """A score for each token, by the table of the embedding `tokens` if the head is tied to it.
+
+        As in `transformers`, a stored head that differs from the table is used whatever the config says.
+        """
+        own, table = f"{name}.weight", f"{tokens}.weight"
+        is_tied = self.checkpoint.setting("tie_word_embeddings", True)
+        if is_tied and np.array_equal(self.take_either(own, table, rank=2), self.params[table]):
+            weight = self.add(Transpose((1, 0)), table, name=own)
         else:
-            weight = self.constant(f"{name}.weight", self.take(f"{name}.weight", rank=2).T)
+            weight = self.constant(own, self.take(own, rank=2).T)
         return self.add(Dense(), x, weight, *bias, name=name, output=LOGITS)

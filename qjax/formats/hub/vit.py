@@ -1,5 +1,6 @@
 """The vision transformer (Dosovitskiy et al. 2020, arXiv 2010.11929), channels-last."""
 
+import re
 from typing import Any, Literal
 
 import numpy as np
@@ -28,12 +29,17 @@ _BLOCK = BERT_BLOCK._replace(
 )
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _PREPROCESSOR = "preprocessor_config.json"
+# The defaults of the classes of `transformers` that prepare these models' images, by how their names start.
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "ViT": {"size": 224, "resample": 2, "do_center_crop": False},
+    "DeiT": {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
+}
 
 
 def build(head: Head, checkpoint: Checkpoint) -> Model:
     """From "x", of the size that the position table is for."""
     setting = checkpoint.setting
-    checkpoint.check_settings(qkv_bias=True)
+    checkpoint.check_settings(model_type="vit", qkv_bias=True, is_causal=False)
     heads, activation = setting("num_attention_heads", 12), setting("hidden_act", "gelu")
     net = Transformer(checkpoint, "vit", heads, activation, setting("layer_norm_eps", 1e-12))
     x = _embeddings(net)
@@ -47,16 +53,23 @@ def build(head: Head, checkpoint: Checkpoint) -> Model:
 
 
 def preprocessing(checkpoint: Checkpoint) -> dict[str, Any]:
-    """`ViTImageProcessor`, with its defaults for what the config leaves out."""
-    config = checkpoint.json(_PREPROCESSOR)
-    if config.get("do_center_crop") or config.get("resample", 2) not in list(_FILTERS):
+    """The model's image processor, with its defaults for what the config leaves out."""
+    config = {key: value for key, value in checkpoint.json(_PREPROCESSOR).items() if value is not None}
+    kind = str(config.get("image_processor_type", config.get("feature_extractor_type", "ViT")))
+    family = re.split("ImageProcessor|FeatureExtractor", kind)[0]
+    config = _PROCESSORS.get(family, {}) | config
+    if family not in _PROCESSORS or config.get("do_pad") or config["resample"] not in list(_FILTERS):
         raise QjaxError(
-            f"{_PREPROCESSOR} of {checkpoint.name} asks for a centre crop or a rare filter, which are not "
-            "read from it. Give `preprocess` with the data."
+            f"{_PREPROCESSOR} of {checkpoint.name} asks for padding, a rare filter, or another processor "
+            "than ViT's or DeiT's, which are not read from it. Give `preprocess` with the data."
         )
-    steps: dict[str, Any] = {"interpolation": _FILTERS[config.get("resample", 2)], "layout": "NHWC"}
+    steps: dict[str, Any] = {"interpolation": _FILTERS[config["resample"]], "layout": "NHWC"}
     if config.get("do_resize", True):
-        steps["resize"] = _height_and_width(config.get("size", 224), f"size in {_PREPROCESSOR}")
+        size = config["size"]
+        is_short_side = isinstance(size, dict) and list(size) == ["shortest_edge"]
+        steps["resize"] = size["shortest_edge"] if is_short_side else _height_and_width(size, "size")
+    if config["do_center_crop"]:
+        steps["crop"] = _height_and_width(config.get("crop_size"), "crop_size")
     if config.get("do_rescale", True):
         steps["scale"] = config.get("rescale_factor", 1 / 255)
     if config.get("do_normalize", True):
@@ -68,7 +81,7 @@ def _embeddings(net: Transformer) -> str:
     name = "embeddings.patch_embeddings.projection"
     weight = net.take(f"{name}.weight", rank=4).transpose(2, 3, 1, 0)
     *patch, channels, width = weight.shape
-    size = _height_and_width(net.checkpoint.config.get("image_size", 224), "image_size in config.json")
+    size = _height_and_width(net.checkpoint.config.get("image_size", 224), "image_size")
     image = net.input("x", (None, *size, channels))
     constants = net.constant(f"{name}.weight", weight), net.weight(f"{name}.bias", rank=1)
     x = net.add(Conv(tuple(patch)), image, *constants, name=name)
