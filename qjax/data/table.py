@@ -169,7 +169,8 @@ def _labels(
     line = next((line for line in words if not named[cells[line]]), None)
     if line is None:
         raise QjaxError(f"{path} mixes numbers with label names, such as on line {words[0]}. Use one kind.")
+    wanted = f"neither an index nor one of {list(names.values())!r:.200}" if names else "no number"
     raise QjaxError(
-        f"{path}, line {line}: the label {cells[line]!r:.40} is neither an index nor one of the classes "
-        f"{list(names.values())!r:.200}. Give all of the model's classes in order as `classes`."
+        f"{path}, line {line}: the label {cells[line]!r:.40} is {wanted}. If it names a class, give all of "
+        "the model's classes in order as `classes`."
     )

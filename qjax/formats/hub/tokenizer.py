@@ -182,7 +182,7 @@ def _set_template(
     library: ModuleType, tokenizer: Any, start: list[int], end: list[int], repeats_start: bool
 ) -> None:
     def part(segment: int, before: list[int]) -> list[dict[str, Any]]:
-        pieces = [{"ids": before}, {"seq": "AB"[segment]}, {"ids": end}]
+        pieces: list[dict[str, Any]] = [{"ids": before}, {"seq": "AB"[segment]}, {"ids": end}]
         return [{**piece, "type_id": segment} for piece in pieces if piece != {"ids": []}]
 
     first, second = part(0, start), part(1, start if repeats_start else [])
