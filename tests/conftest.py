@@ -1,5 +1,7 @@
 import gc
 import os
+import re
+import zlib
 from pathlib import Path
 
 import jax
@@ -21,6 +23,7 @@ settings.load_profile("qjax")
 # What these check could be broken by the compiler's optimizations, such as fusing a multiply with an add.
 OPTIMIZED = (
     "test_exactness",
+    "test_float_nodes",
     "test_hazards",
     "test_dynamic",
     "test_notebooks",
@@ -49,6 +52,34 @@ def release_programs():
     if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
         gc.collect()
+
+
+# All that CI may lack. Any other skip there, such as for a package that does not import, is a failure.
+RIGHT_TO_SKIP = re.compile(r"needs (a GPU|an accelerator)")
+
+
+def failed_if_skipped(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        *_, reason = report.longrepr
+        if not RIGHT_TO_SKIP.search(reason):
+            report.outcome, report.longrepr = "failed", f"No test may skip in CI for this reason. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return failed_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return failed_if_skipped((yield))
+
+
+@pytest.fixture
+def seed(request):
+    """Another in each test and for each of its parameters, and the same in every run."""
+    return zlib.crc32(request.node.name.encode())
 
 
 def skip_outside_ci(reason):

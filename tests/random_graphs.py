@@ -24,7 +24,7 @@ ACTIVATIONS = (("tanh",), ("sigmoid",), ("leaky_relu", 0.1), ("hard_swish",), ("
 
 def random_model(seed, layers=LAYERS, depth=6, batch=5):
     """A model and a dict of inputs for it. It ends in a pooled dense layer, sometimes with a softmax."""
-    graph = _RandomGraph(np.random.default_rng(seed))
+    graph = RandomGraph(np.random.default_rng(seed))
     rng, builder = graph.rng, graph.builder
     shape = (None, graph.pick(5, 6, 8), graph.pick(5, 7), graph.pick(2, 3, 4))
     graph.tensors = [builder.input(name, shape) for name in ("a", "b")[: graph.pick(1, 1, 2)]]
@@ -41,7 +41,7 @@ def random_model(seed, layers=LAYERS, depth=6, batch=5):
     return builder.build(*graph.pick((y,), (y, x))), inputs
 
 
-class _RandomGraph:
+class RandomGraph:
     def __init__(self, rng):
         self.rng, self.builder, self.tensors = rng, Builder(), []
         self.node = self.builder.add

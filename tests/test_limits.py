@@ -7,6 +7,8 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 from numpy.lib import format as npy
 from PIL import EpsImagePlugin
@@ -14,16 +16,16 @@ from PIL import EpsImagePlugin
 import qjax
 from qjax import QjaxError, limits
 from qjax.training.checkpoint import Checkpoints, checkpointing
+from tests.formats.tflite.files import File, constant, tensor
 
 HUGE = 2**20  # as each of two axes
 TOO_LARGE = "limit of 4,294,967,296 values"
 
 
 def onnx_file(folder, body, shape="2", functions=""):
-    onnx = pytest.importorskip("onnx")
     header = '<ir_version: 10, opset_import: ["": 19, "own": 1]>'
     text = f"{header} g (float[{shape}] x) => (float y) {{ {body} }} {functions}"
-    onnx.save(pytest.importorskip("onnx.parser").parse_model(text), folder / "m.onnx")
+    onnx.save(onnx.parser.parse_model(text), folder / "m.onnx")
     return folder / "m.onnx"
 
 
@@ -57,9 +59,6 @@ def test_onnx_functions_count_with_their_bodies(tmp_path):
 
 
 def test_tflite_tensors_and_nodes(tmp_path, monkeypatch):
-    pytest.importorskip("ai_edge_litert")
-    from tests.formats.tflite.files import File, constant, tensor
-
     filled, counted = File(tensor((1,))), File(tensor((1,)))
     filled("BROADCAST_TO", filled.inputs[0], [HUGE, HUGE])
     counted("RANGE", *(constant(bound, "int64") for bound in (0, HUGE**2, 1)))

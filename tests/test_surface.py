@@ -5,6 +5,7 @@ Lines are only ever added: `python -m tests.test_surface` adds those of new name
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import pydantic
@@ -18,6 +19,7 @@ from qjax.data.source import Source
 from qjax.formats.files import writer
 from qjax.formats.verify import Verification
 from qjax.graph.op import OPS
+from qjax.graph.reading import Reading
 from qjax.lab import config, metrics
 from qjax.lab.diagnosis import Diagnosis
 from qjax.lab.history import RangeHistory
@@ -54,6 +56,7 @@ MEMBERS = {
     Diagnosis: "tensors layers warnings examples plot_errors plot_histograms",
     RangeHistory: "frame plot",
 }
+ON_THEIR_OWN_PAGES = {Verification, Diagnosis, RangeHistory}
 KEYS = {
     "config": config.Config,
     "config.data": config.Data,
@@ -162,11 +165,36 @@ def test_nothing_is_public_by_accident():
     assert sorted(surface() - promised()) == []
 
 
+def names_in(text):
+    """The whole names that are set as code. Those of a call's arguments do not count."""
+    spans = (re.sub(r"\(.*\)", "", span) for span in re.findall(r"`([^`]+)`", text))
+    return {name for span in spans for name in re.findall(r"\w+", span)}
+
+
+def unlisted(page):
+    """The public names that the page lacks. A member must stand in the row of its class."""
+    modules = (qjax, qjax.data, qjax.methods, qjax.ranges)
+    missing = {name for module in modules for name in module.__all__} - names_in(page)
+    rows = re.findall(r"^\| (.+?) \| (.+)$", page, re.MULTILINE)
+    for cls in MEMBERS.keys() - ON_THEIR_OWN_PAGES:
+        own = (
+            text
+            for head, text in rows
+            if cls.__name__ in names_in(head) or (head == "every reading" and issubclass(cls, Reading))
+        )
+        lacking = set(MEMBERS[cls].split()) - names_in(" ".join(own))
+        missing |= {f"{cls.__name__}.{name}" for name in lacking if not name.startswith("_")}
+    return missing
+
+
 def test_the_manual_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
-    names = [name for module in (qjax, qjax.data, qjax.methods, qjax.ranges) for name in module.__all__]
-    names += [name for listed in list(MEMBERS.values())[:-3] for name in listed.split() if name[0] != "_"]
-    assert [name for name in names if name not in page] == []
+    assert unlisted(page) == set()
+    # Each of these is still there as a part of another name, or as a member of another class.
+    damaged = (
+        page.replace("`lower(", "`lower_all(").replace("`range`, ", "").replace("`preset`, `replace`", "")
+    )
+    assert unlisted(damaged) == {"lower", "QuantParams.range", "Recipe.preset", "Recipe.replace"}
 
 
 if __name__ == "__main__":

@@ -8,8 +8,6 @@ import pytest
 
 import qjax
 from qjax import limits
-
-pytest.importorskip("resource")
 from tests.formats.mutations import parts, sealed
 
 ROOT = Path(__file__).parents[2]

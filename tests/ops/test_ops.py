@@ -8,6 +8,7 @@ from qjax.graph.model import constant_values
 from qjax.graph.op import OPS, FloatOp
 from qjax.ops.elementwise import FUNCTIONS, Elementwise
 from tests.ops.cases import CASES
+from tests.twin import differing_nodes
 
 
 def test_every_op_has_a_case():
@@ -59,6 +60,14 @@ def test_the_integer_form_is_the_rounded_float_form(readings, index):
     np.testing.assert_allclose(
         executed[index], np.clip(expected, *qparams[node.output].range), atol=0.7 * step
     )
+
+
+def test_the_twin_gives_the_codes_of_every_case(readings):
+    sim, _, tensors, *_ = readings
+    stored = dict(tensors)
+    for name in stored.keys() & (qparams := jax.device_get(sim.qparams)).keys():
+        stored[name] = np.rint(np.asarray(stored[name]) / qparams[name].scale) + qparams[name].zero_point
+    assert differing_nodes(sim, stored) == []
 
 
 def test_indices_and_masks_do_not_stand_in_the_way_of_gradients(readings):

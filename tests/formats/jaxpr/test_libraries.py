@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import qjax
 from qjax import nn
@@ -55,14 +56,7 @@ def in_linen():
     return Network().apply, dict(zip(["params", "batch_stats"], flax_arrays(), strict=True))
 
 
-def import_nnx():
-    """NNX uses private parts of JAX, so a JAX release can be ahead of every Flax that exists."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
 def in_nnx():
-    nnx = import_nnx()
-
     class Network(nnx.Module):
         def __init__(self, rngs):
             self.stem = nnx.Conv(3, 4, (3, 3), rngs=rngs)
@@ -219,7 +213,6 @@ def test_equinox_batch_norm_that_debiases_its_statistics():
 
 
 def test_nnx_state_and_embedding():
-    nnx = import_nnx()
     layers = nnx.Sequential(
         nnx.Embed(9, 4, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, deterministic=True, rngs=nnx.Rngs(0))
     )
