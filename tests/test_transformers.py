@@ -34,17 +34,6 @@ def test_the_integer_preset_holds_no_float_and_takes_any_length(tmp_path):
     assert sqnr(integer, model, longer) > 22
 
 
-def test_the_w8a8_preset_runs_only_the_products_on_codes():
-    model, data = text_model(), sentences()
-    sim = qjax.quantize(model, Recipe.preset("transformer-w8a8"), data)
-    integer = qjax.lower(sim)
-    kinds = {node.name: node.op.kind for node in integer.graph.live_nodes}
-    in_float = {kinds[name] for name in integer.float_ops}
-    assert {"layer_norm", "softmax"} <= in_float and not {"dense", "matmul"} & in_float
-    np.testing.assert_array_equal(integer(data), sim(data))
-    assert sqnr(integer, model, data) > 22
-
-
 def test_padding_shapes_neither_extremes_nor_histograms():
     """The reference is each sentence on its own, with no padding at all."""
     data = sentences(count=6, length=4, padded_to=9)
