@@ -18,12 +18,13 @@ def verify(
         typer.Option(help="The integer model (.safetensors) to compare with. By default, FILE imported."),
     ] = None,
 ) -> None:
-    """Run a file in ONNX Runtime or LiteRT beside the integer model. Exits with 1 on a mismatch."""
+    """Run a file in ONNX Runtime or LiteRT beside the integer model. Exits with 1 on a true mismatch."""
     start_jax()
     import qjax
+    from qjax.formats.verify import imported
     from qjax.progress import show_progress
 
-    integer = qjax.load(model or file)
+    integer = imported(file) if model is None else qjax.load(model)
     inputs = None if data is None else qjax.data.load(data, inputs=integer)
     with show_progress(stderr):
         report = qjax.verify(file, inputs, integer)

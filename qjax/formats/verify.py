@@ -1,10 +1,9 @@
 """`verify`: runs an exported file in its real runtime, beside the integer model."""
 
 import importlib
-import itertools
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ import numpy as np
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
 from qjax.formats.files import load
+from qjax.formats.replay import distances, first_fault
 from qjax.graph.batches import Arrays, Batches
 from qjax.graph.integer import IntegerModel
 from qjax.progress import track
@@ -25,7 +25,11 @@ _RANDOM_VALUES = 2**19
 
 
 class Runtime(Protocol):
-    """A file, opened in its runtime. Inputs and outputs go by position, in batches of any size."""
+    """A file, opened in its runtime. Inputs and outputs go by position, in batches of any size.
+
+    It may also have `cautions`, sentences on what other processors would do, and `alternatives()`, the same
+    file under other options of the runtime, by their description.
+    """
 
     name: str  # with its version
     input_dtypes: Sequence[np.dtype]
@@ -35,7 +39,7 @@ class Runtime(Protocol):
         """The outputs of the file as it is."""
 
     def capture(self, inputs: Sequence[np.ndarray]) -> Arrays:
-        """The codes of inner tensors by name. It may change how the file runs, so it only locates a fault."""
+        """The codes of inner tensors by name. It may change how the file runs, so it only explains `run`."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,14 @@ class Verification:
     """How the outputs of a runtime compare with the integer model's.
 
     Attributes:
-        mismatches, compared: the number of output values that differ, and that of all.
+        mismatches, compared: the number of output values that differ, beyond `rounded`, and that of all.
         largest_difference: in steps of the output's grid; for an output that is not quantized, in its values.
         first_difference: the earliest tensor that differs, in the first batch with a mismatch.
         float_nodes: the nodes that the runtime computes in float.
+        rounded: the number of output values that differ only because those nodes round otherwise than ours.
+            From the first batch with a fault on, every difference is a mismatch.
+        with_options: the mismatches under options of the runtime that would change its arithmetic.
+        cautions: why the file may give other values on another processor.
     """
 
     runtime: str
@@ -55,17 +63,28 @@ class Verification:
     largest_difference: float
     first_difference: str | None
     float_nodes: tuple[str, ...]
+    rounded: int = 0
+    with_options: Mapping[str, int] = field(default_factory=dict, hash=False)
+    cautions: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"{self.runtime}: {self.mismatches:,} mismatches in {self.compared:,} output values."]
-        if self.mismatches:
+        if self.rounded:
+            lines.append(f"{self.rounded:,} values differ only by the rounding of float nodes.")
+        if self.mismatches or self.rounded:
             lines.append(f"Largest difference: {self.largest_difference:g}.")
+        if self.mismatches:
             lines.append(f"First tensor that differs: {self.first_difference}.")
-        return "\n".join([*lines, f"Nodes left in float: {', '.join(self.float_nodes) or 'none'}."])
+        lines += [f"With {options}: {count:,} mismatches." for options, count in self.with_options.items()]
+        return "\n".join(
+            [*lines, *self.cautions, f"Nodes left in float: {', '.join(self.float_nodes) or 'none'}."]
+        )
 
 
 def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel | None = None) -> Verification:
     """Runs an .onnx file in ONNX Runtime, or a .tflite file in LiteRT, and compares every output value.
+
+    The file is judged as it runs with ONNX Runtime's default options.
 
     Args:
         data: real-valued inputs, in any form that `quantize` takes. By default, seeded random ones.
@@ -75,7 +94,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     if suffix not in _RUNTIMES:
         raise unknown(f"format to verify {str(path)!r} in:", suffix, _RUNTIMES)
     file = checked_file(path, "model")
-    model = load(file) if model is None else model
+    model = imported(file) if model is None else model
     if not isinstance(model, IntegerModel):
         raise QjaxError(
             f"verify compares {file} with an IntegerModel, but has a {type(model).__name__}. "
@@ -86,26 +105,39 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     if len(runtime.input_dtypes) != len(model.inputs):
         raise QjaxError(f"{file} is not this model's file: it has {len(runtime.input_dtypes)} inputs.")
 
-    qparams = model.qparams
-    mismatches, compared, largest, first = 0, 0, 0.0, None
+    tally, qparams = _Tally(runtime, model, file), model.qparams
+    others = {
+        key: _Tally(other, model, file) for key, other in getattr(runtime, "alternatives", dict)().items()
+    }
     for batch in track(batches, "Verifying", batches.count):
-        codes = {
-            name: qparams[name].quantize(x) if name in qparams else x for name, x in batch.inputs.items()
-        }
-        fed = [
-            np.asarray(batch.inputs[name] if dtype.kind == "f" else codes[name], dtype)
-            for name, dtype in zip(model.inputs, runtime.input_dtypes, strict=True)
-        ]
-        rows = len(fed[0])
-        for name, differences in _differences(model, codes, runtime.run(fed), file):
-            if differences.ndim and len(differences) % rows == 0:  # leave out the rows that pad the batch
-                differences = differences[: len(differences) // rows * batch.size]
-            compared += differences.size
-            if differences.any():
-                mismatches += int(np.count_nonzero(differences))
-                largest = max(largest, float(differences.max()))
-                first = first or _first_difference(model, codes, runtime.capture(fed)) or name
-    return Verification(runtime.name, mismatches, compared, largest, first, tuple(runtime.float_nodes))
+        fed, codes = [], {}
+        for spec, dtype in zip(model.graph.inputs, runtime.input_dtypes, strict=True):
+            x = batch.inputs[spec.name]
+            if dtype.kind == "f":  # the model gets what the file does, which in float16 is rounded
+                x = np.asarray(x, dtype).astype(spec.dtype)
+            codes[spec.name] = np.asarray(qparams[spec.name].quantize(x) if spec.name in qparams else x)
+            fed.append(np.asarray(x if dtype.kind == "f" else codes[spec.name], dtype))
+        ours = model.run_codes(codes)
+        for each in (tally, *others.values()):
+            each.add(fed, codes, ours if isinstance(ours, tuple) else (ours,), batch.size)
+    return Verification(
+        runtime.name,
+        tally.mismatches,
+        tally.compared,
+        tally.largest,
+        tally.first,
+        tuple(runtime.float_nodes),
+        tally.rounded,
+        {key: other.mismatches for key, other in others.items()},
+        tuple(getattr(runtime, "cautions", ())),
+    )
+
+
+def imported(file: Path) -> Any:
+    """The model to compare a file with. Unlike `load`, it keeps the codes of an ONNX file's weights."""
+    if file.suffix.lower() != ".onnx":
+        return load(file)
+    return importlib.import_module("qjax.formats.onnx.reader").read_codes(checked_file(file, "model"))
 
 
 def _random_inputs(model: IntegerModel) -> Arrays:
@@ -127,38 +159,36 @@ def _random_inputs(model: IntegerModel) -> Arrays:
     return inputs
 
 
-def _differences(
-    model: IntegerModel, codes: dict[str, Any], theirs: Sequence[np.ndarray], file: Path
-) -> Iterator[tuple[str, np.ndarray]]:
-    """How far each value of each output is from ours. Only equal values are 0 apart."""
-    ours, qparams = model.run_codes(codes), model.qparams
-    ours = ours if isinstance(ours, tuple) else (ours,)
-    shapes = [[output.shape for output in outputs] for outputs in (theirs, ours)]
-    if shapes[0] != shapes[1]:
-        raise QjaxError(f"{file} is not this model's file: its outputs are {shapes[0]}, not {shapes[1]}.")
-    for name, our, their in zip(model.outputs, ours, theirs, strict=True):
-        step = np.ones(())
-        if name in qparams and their.dtype.kind == "f":
-            our, step = qparams[name].dequantize(our), np.asarray(qparams[name].scale)
-        our, their = np.asarray(our, np.float64), their.astype(np.float64)
-        equal = (our == their) | (np.isnan(our) & np.isnan(their))
-        with np.errstate(invalid="ignore"):
-            yield name, np.where(equal, 0, np.nan_to_num(np.abs(our - their) / step, nan=np.inf))
+class _Tally:
+    """The differences between one runtime's outputs and ours, over all batches."""
 
+    def __init__(self, runtime: Runtime, model: IntegerModel, file: Path) -> None:
+        self.runtime, self.model, self.file = runtime, model, file
+        self.mismatches = self.rounded = self.compared = 0
+        self.largest = 0.0
+        self.first: str | None = None
 
-def _first_difference(model: IntegerModel, codes: dict[str, Any], theirs: Arrays) -> str | None:
-    ours = model.capture_codes(codes)
-    names = (name for name in ours if name in theirs and model.plan.scheme(name))
-    return next((name for name in names if not _same_codes(np.asarray(ours[name]), theirs[name])), None)
-
-
-def _same_codes(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """A file may hold a tensor with its axes in another order, and signed codes in an unsigned type."""
-    if ours.ndim != theirs.ndim:
-        return True  # nothing is known
-    shifted = ours.astype(np.int64) - np.iinfo(ours.dtype).min + np.iinfo(theirs.dtype).min
-    return any(
-        np.array_equal(candidate.transpose(order), theirs)
-        for order in itertools.permutations(range(ours.ndim))
-        for candidate in (ours, shifted)
-    )
+    def add(self, fed: Sequence[np.ndarray], codes: Arrays, ours: Sequence[Any], size: int) -> None:
+        """Counts the first `size` rows of a batch. The rest only pad it."""
+        theirs, rows, differing = self.runtime.run(fed), len(fed[0]), 0
+        shapes = [[output.shape for output in outputs] for outputs in (theirs, ours)]
+        if shapes[0] != shapes[1]:
+            raise QjaxError(
+                f"{self.file} is not this model's file: its outputs are {shapes[0]}, not {shapes[1]}."
+            )
+        first = None
+        for name, our, their in zip(self.model.outputs, ours, theirs, strict=True):
+            differences = distances(self.model, name, our, our, their)
+            if differences.ndim and len(differences) % rows == 0:
+                differences = differences[: len(differences) // rows * size]
+            self.compared += differences.size
+            if differences.any():
+                differing, first = differing + int(np.count_nonzero(differences)), first or name
+                self.largest = max(self.largest, float(differences.max()))
+        if differing and self.first is None:
+            fault = first_fault(self.model, codes, self.runtime.capture(fed), theirs)
+            if fault is None and self.runtime.float_nodes:
+                self.rounded += differing
+                return
+            self.first = fault or first
+        self.mismatches += differing

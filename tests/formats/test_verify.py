@@ -6,6 +6,7 @@ import qjax
 from qjax.cli import main
 from qjax.graph.builder import Builder
 from qjax.ops.conv import Conv
+from qjax.ops.dense import Dense
 
 DATA = np.random.default_rng(0).normal(size=(300, 4, 5, 3)).astype(np.float32)
 
@@ -37,7 +38,7 @@ def good(integer, tmp_path):
 def damaged(good, tmp_path):
     model = onnx.load(good)
     weight = next(tensor for tensor in model.graph.initializer if tensor.name == "second_weight")
-    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) // 2, weight.name))
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) // 2 + 64, weight.name))
     onnx.save(model, tmp_path / "damaged.onnx")
     return tmp_path / "damaged.onnx"
 
@@ -79,3 +80,33 @@ def test_the_command_exits_with_1_on_a_mismatch(good, damaged, integer, tmp_path
         with pytest.raises(SystemExit) as stopped:
             main(["verify", *map(str, arguments)])
         assert stopped.value.code == code and text in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    """A float layer between integer ones."""
+    builder, rng = Builder(), np.random.default_rng(0)
+    x = builder.input("x", (None, 60))
+    for name in ("before", "float", "behind"):
+        x = builder.add(Dense(), x, builder.constant(f"{name}_weight", rng.normal(size=(60, 60))), name=name)
+    return builder.build(x)
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("onnxruntime", "onnx"), ("litert", "tflite")])
+def test_float_rounding_is_told_from_a_fault(mixed, tmp_path, target, suffix):
+    recipe = qjax.Recipe(target=target, ranges="minmax", overrides={"float": {"weights": None}})
+    x, path = DATA.reshape(300, 60), tmp_path / f"model.{suffix}"
+    integer = qjax.lower(qjax.quantize(mixed, recipe, x))
+
+    def verified(name, change):
+        weights = integer.weights | {name: change(np.asarray(integer.weights[name]))}
+        qjax.save(qjax.IntegerModel(integer.plan, weights, *integer.tree_flatten()[0][1:]), path)
+        return qjax.verify(path, x, integer)
+
+    # An error in the last bits moves a few codes on ties, and the layer behind spreads that.
+    report = verified("float_weight", lambda w: w * np.float32(1 + 2**-16))
+    assert report.mismatches == 0 < report.rounded and "only by the rounding of float nodes" in str(report)
+    report = verified("float_weight", lambda w: w * np.float32(1.001))
+    assert report.mismatches and report.first_difference.startswith("float")
+    report = verified("behind_weight", lambda w: np.where(w == 5, np.int8(6), w))
+    assert report.mismatches and report.first_difference == "behind"

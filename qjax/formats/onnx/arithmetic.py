@@ -76,7 +76,7 @@ def where(g: Context, condition: Value, a: Value, b: Value) -> Value:
 def _cast(g: Context, x: Value, dtype: np.dtype) -> Value:
     if x.data is None:  # graphs compute in float32 and index in int32
         dtype = np.dtype(np.float32 if dtype.kind == "f" else np.int32 if dtype == np.int64 else dtype)
-    if x.dtype == dtype:
+    if dtype in (x.dtype, g.builder.specs[g.tensor(x)].dtype if x.data is None else x.dtype):
         return x
     return g.add(Cast("float32" if dtype.kind == "f" else dtype.name), x)
 

@@ -1,12 +1,13 @@
 """What an operator's converter works with: a graph under construction, and the table it is listed in."""
 
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, QjaxWarning
 from qjax.formats.onnx.values import Scaled, Value, evaluate, refuse_if
 from qjax.graph.builder import Builder
 from qjax.graph.graph import claim_name
@@ -133,6 +134,14 @@ class Context:
             self._longer = None
         self._measured = len(self.builder.nodes)
         return self._longer
+
+    def caution(self, what: str) -> None:
+        """Warns that ONNX's specification and ONNX Runtime disagree on this node."""
+        warnings.warn(
+            f"ONNX Runtime departs from ONNX's specification in {self.name!r} ({self.node.op_type}): {what}.",
+            QjaxWarning,
+            stacklevel=2,
+        )
 
     def example(self, size: int | Size) -> int:
         """A size on the example inputs."""

@@ -8,6 +8,7 @@ Our ops are channels-last and ONNX's channels-first, so each tensor is held with
 its producer left them, and is transposed only for a reader that needs another.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +19,10 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.formats.exporting import constant_specs
 from qjax.formats.onnx.emitter import Argument, Emitter, int64s
-from qjax.graph.graph import Node
+from qjax.formats.onnx.ports import CODES_SUFFIX
+from qjax.graph.graph import Graph, Node, claim_name
 from qjax.graph.integer import IntegerModel
+from qjax.graph.interface import Port
 from qjax.graph.model import Model, infer_specs
 from qjax.graph.op import Role
 from qjax.graph.size import Size
@@ -27,6 +30,7 @@ from qjax.passes.axes import ONE, extents
 from qjax.passes.orders import Order
 from qjax.schemes import Scheme
 from qjax.schemes.params import encode
+from qjax.targets.onnxruntime import SAFE_INT8
 from qjax.targets.onnxruntime.forms import byte_shift
 
 _SIZE_OPS = {
@@ -63,11 +67,30 @@ def channels_first(rank: int) -> Order:
     return (0, rank - 1, *range(1, rank - 1))
 
 
+def _ports(graph: Graph) -> list[Port]:
+    """Of the inputs and then the outputs. Two share a name only where the source lists one tensor twice."""
+    tensors, source = (*graph.input_names, *graph.outputs), graph.interface
+    ports = (*source.inputs, *source.outputs) if source else [Port(name, "") for name in tensors]
+    taken: set[str] = set()
+    named: dict[Any, Port] = {}
+    keys = [
+        (name, port.name) if source else index
+        for index, (name, port) in enumerate(zip(tensors, ports, strict=True))
+    ]
+    for key, name, port in zip(keys, tensors, ports, strict=True):
+        if key not in named:
+            named[key] = dataclasses.replace(port, name=claim_name(port.name or name, taken))
+    return [named[key] for key in keys]
+
+
 class Exporter(Emitter):
-    def __init__(self, model: IntegerModel, native_types: bool) -> None:
-        graph = model.graph.replace(model.graph.live_nodes)
-        super().__init__({*graph.activations, *graph.outputs, *(node.name for node in graph.nodes)})
-        self.model, self.plan, self.native_types = model, model.plan, native_types
+    def __init__(self, model: IntegerModel, types: str) -> None:
+        graph, ports = model.graph.replace(model.graph.live_nodes), _ports(model.graph)
+        self.input_ports, self.output_ports = ports[: len(graph.inputs)], ports[len(graph.inputs) :]
+        self.edges = {*graph.outputs, *(port.name for port in ports)}
+        super().__init__({*graph.activations, *self.edges, *(node.name for node in graph.nodes)})
+        self.model, self.plan = model, model.plan
+        self.native_types, self.vnni = types == "native", types == "vnni"
         self.qparams = jax.device_get(model.qparams)
         self.weights = {node.inputs[1] for node in graph.nodes if node.op.role(1) is Role.WEIGHT}
         floats = Model(graph, constant_specs(model))
@@ -101,9 +124,9 @@ class Exporter(Emitter):
             return Storage(
                 scheme.dtype if scheme.bits > 8 else np.dtype(jnp.int4 if scheme.signed else jnp.uint4)
             )
-        if tensor in self.weights and self.plan.graph.is_constant(tensor):
-            # Unsigned codes from 64 up could saturate the int8 kernels of a processor without VNNI.
-            return Storage(np.dtype(np.int8 if scheme.signed or scheme.qmax < 64 else np.uint8))
+        is_weight = tensor in self.weights and self.plan.graph.is_constant(tensor)
+        if is_weight and (max(-scheme.qmin, scheme.qmax) <= SAFE_INT8 or (self.vnni and scheme.signed)):
+            return Storage(np.dtype(np.int8))
         return Storage(np.dtype(np.uint8), byte_shift(scheme))
 
     def is_coded(self, tensor: str) -> bool:
@@ -214,8 +237,8 @@ class Exporter(Emitter):
             and x.startswith(f"{self.scope}/")
             and x not in self.copies.values()
         ):
-            is_edge = node.output in self.plan.graph.outputs
-            x = self.rename(x, self.fresh(f"{node.output}/codes") if is_edge else node.output)
+            is_edge = node.output in self.edges
+            x = self.rename(x, self.fresh(node.output + CODES_SUFFIX) if is_edge else node.output)
         self.held[node.output] = Held(x, self.order(node.output) if order is None else order)
 
     def named(self, node: Node, x: str) -> str:

@@ -1,13 +1,15 @@
 """Converters for convolutions and pooling."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from qjax.formats.onnx.context import Context, converts, floats
-from qjax.formats.onnx.values import Value, refuse_if
+from qjax.formats.onnx.values import Unsupported, Value, refuse_if
 from qjax.ops.conv import Conv
 from qjax.ops.movement import Slice
 from qjax.ops.pooling import AveragePool, MaxPool, Mean, ReduceMax
-from qjax.ops.window import Padding, spans
+from qjax.ops.window import Padding, Pads, spans
 
 Ints = list[int] | None
 
@@ -25,6 +27,43 @@ def _padding(x: Value, auto_pad: str, pads: Ints) -> Padding:
     return tuple(zip(pads[: x.rank - 2], pads[x.rank - 2 :], strict=True))
 
 
+def _as_in_the_runtime(
+    g: Context, x: Value, padding: Padding, window: Sequence[int], gaps: Sequence[int], strides: Sequence[int]
+) -> tuple[Value, Padding]:
+    """The input and its padding. The runtime's SAME ignores dilation, and crops if a stride leaves gaps."""
+    if padding not in ("SAME", "SAME_LOWER"):
+        return x, padding
+    reach, pads, differs = spans(window, gaps), [], False
+    for size, taps, span, stride in zip(g.sizes(x)[2:], window, reach, strides, strict=True):
+        options = set()
+        for length in [size] if isinstance(size, int) else range(1, min(stride, taps + 4) + 1):
+            total = taps - 1 - (length - 1) % stride
+            before = int((total + (padding == "SAME_LOWER")) / 2)
+            options.add((before, total - before if span > taps else max(total - before, 0)))
+            differs |= before < 0 or span > taps
+        pads.append(options)
+    if not differs:
+        return x, padding
+    fault = (
+        "ignores the dilation"
+        if reach != tuple(window)
+        else "crops the input, as a stride exceeds the window"
+    )
+    if any(len(options) > 1 for options in pads):
+        raise Unsupported(
+            f"ONNX's specification and ONNX Runtime disagree on auto_pad, where the runtime {fault}. "
+            "Give the node explicit pads, or the model fixed sizes"
+        )
+    g.caution(
+        f"with auto_pad it {fault}. The model follows the runtime; give the node explicit pads to choose"
+    )
+    chosen: Pads = tuple(options.pop() for options in pads)
+    if np.min(chosen) < 0:
+        cuts = ((max(-before, 0), min(after, 0) or None, 1) for before, after in chosen)
+        x = g.add(Slice((*[(None, None, None)] * 2, *cuts)), x)
+    return x, tuple((max(before, 0), max(after, 0)) for before, after in chosen)
+
+
 @converts("Conv")
 def conv(
     g: Context,
@@ -39,7 +78,10 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    op = Conv(_per_axis(x, strides), _padding(x, auto_pad, pads), _per_axis(x, dilations), group)
+    steps, padding, gaps = _per_axis(x, strides), _padding(x, auto_pad, pads), _per_axis(x, dilations)
+    if max(gaps) == 1:  # the runtime refuses auto_pad with dilation, so only the specification has a say
+        x, padding = _as_in_the_runtime(g, x, padding, w.shape[2:], gaps, steps)
+    op = Conv(steps, padding, gaps, group)
     return g.channels_last(op, floats(x), g.transpose(w, (*range(2, w.rank), 1, 0)), *filter(None, [bias]))
 
 
@@ -107,6 +149,9 @@ def pool(
     padding, gaps = (
         _padding(x, auto_pad, pads),
         tuple(dilations) if max(dilations or [1]) > 1 and dilations else None,
+    )
+    x, padding = _as_in_the_runtime(
+        g, x, padding, kernel_shape, _per_axis(x, dilations), _per_axis(x, strides)
     )
     geometry = (tuple(kernel_shape), _per_axis(x, strides), padding, gaps, bool(ceil_mode))
     if g.node.op_type == "MaxPool":

@@ -151,6 +151,15 @@ def slice_(g: Context, x: Value, starts: Any, ends: Any, axes: Any = None, steps
     for axis, start, stop, step in zip(chosen, firsts, lasts, strides, strict=True):
         # Exporters write the largest integer for an open end.
         is_open = isinstance(stop, int) and stop * np.sign(step).item() >= 2**31 - 1
+        if step < 0 and stop in (2**31 - 1, 2**63 - 1):
+            g.caution("going backwards, it takes the largest integer for an open end. The model does so too")
+            is_open = True
+        if step < 0 and not (isinstance(start, int) and start >= -1):
+            # ONNX moves a start that lies before the first element onto it. Python would select nothing.
+            first = g.sizes(x)[x.axis(axis)] * -1
+            start = (
+                max(start, first) if Size not in (type(start), type(first)) else Size("max", (start, first))
+            )
         bounds[x.axis(axis)] = (start, None if is_open else stop, step)
     return _sliced(g, x, bounds)
 

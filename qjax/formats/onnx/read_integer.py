@@ -6,24 +6,23 @@ from typing import Any
 
 import jax
 import numpy as np
-import onnx
 
 from qjax.errors import QjaxError, QjaxWarning
+from qjax.formats.onnx.biases import BiasUse, bias_uses
 from qjax.formats.onnx.context import OPERATORS, Context
 from qjax.formats.onnx.grid import Grid
+from qjax.formats.onnx.read_float import look_up, rounded_constant
 from qjax.formats.onnx.reader import convert
-from qjax.formats.onnx.runtime import has_int8_activations
-from qjax.formats.onnx.strip import Stripped, strip
+from qjax.formats.onnx.strip import Stripped
 from qjax.formats.onnx.values import Value
 from qjax.graph import derive
 from qjax.graph.graph import Node, unique_name
 from qjax.graph.integer import IntegerModel, assemble
 from qjax.graph.model import Model, constant_values, infer_specs
-from qjax.graph.op import Role
+from qjax.graph.op import Role, WeightedOp
 from qjax.graph.plan import Plan, make_plan
-from qjax.lowering import prove_accumulators
-from qjax.ops.arithmetic import Divide
-from qjax.ops.elementwise import Elementwise
+from qjax.lowering import accumulator_bounds
+from qjax.ops.arithmetic import Add, Divide
 from qjax.ops.movement import Identity
 from qjax.ops.requantize import Requantize
 from qjax.passes.free_batch import free_batch
@@ -34,6 +33,9 @@ from qjax.schemes import QuantParams, scaling
 from qjax.targets.generic import GENERIC
 from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
 
+# In float, IEEE 754 fixes every bit of these.
+_EXACT_IN_FLOAT = ("add", "cast", "identity", "requantize", "reshape", "transpose")
+
 
 @dataclass(frozen=True)
 class _Round(Requantize):
@@ -43,49 +45,56 @@ class _Round(Requantize):
     bounds: tuple[float, float] | None
 
 
-def import_quantized(proto: onnx.ModelProto) -> IntegerModel:
-    try:
-        stripped = strip(proto)
-    except QjaxError:
-        raise
-    except (ValueError, TypeError, LookupError) as error:
-        raise QjaxError(f"its quantizers are not valid: {error}") from error
+def import_quantized(stripped: Stripped, int8_activations: bool) -> IntegerModel:
     model = convert(stripped.proto, OPERATORS | _converters(stripped))
     for rewrite in (prune, channels_last, drop_identities, fold_constants, attach_biases, fuse_activations):
         model = rewrite(model)
-    placer = _Placer(free_batch(model), stripped)
+    placer = _Placer(model, stripped)
     model, qparams = placer.run()
     schemes = {name: params.scheme for name, params in qparams.items()}
-    inexact = list(stripped.inexact)
+    inexact = [*stripped.inexact, *placer.inexact]
     signed = {scheme.signed for name, scheme in schemes.items() if not model.graph.is_constant(name)}
-    target = ONNXRUNTIME_INT8 if has_int8_activations(proto.graph) or signed == {True} else ONNXRUNTIME
+    target = ONNXRUNTIME_INT8 if int8_activations or signed == {True} else ONNXRUNTIME
     try:
         plan = make_plan(model, target, schemes, placer.shared)
     except QjaxError:  # schemes that the runtime has no integer kernels for
         plan = make_plan(model, GENERIC, schemes, placer.shared)
     if plan.target is GENERIC or any(scheme.bits != 8 for scheme in schemes.values()):
         inexact.append("its 4- or 16-bit types or per-channel zero points")
-    if inexact := inexact + list(plan.float_ops):
-        warnings.warn(
-            f"Codes may differ, since qjax does not reproduce ONNX Runtime for: {', '.join(inexact)}.",
-            QjaxWarning,
-            stacklevel=4,
-        )
     plan = plan.replace(preserve_type=not stripped.integer_edges)
     qparams |= {name: qparams[owner] for name, owner in plan.shared.items()}
     weights = jax.device_put(_stored(plan, qparams, model.params, placer.biases))
-    return assemble(prove_accumulators(plan, qparams, weights), qparams, weights)
+    widths = {name: bits for name, (_, bits) in accumulator_bounds(plan, qparams, weights).items()}
+    for node in plan.graph.live_nodes:
+        if node.name in plan.float_ops and node.op.kind not in _EXACT_IN_FLOAT:
+            inexact.append(node.name)
+        elif widths.get(node.name, 0) > 32 and _overflow_shows(plan, node, qparams, weights):
+            inexact.append(f"{node.name}, where its 32-bit accumulator overflows")
+    if inexact:
+        warnings.warn(
+            f"Codes may differ, since qjax does not reproduce ONNX Runtime for: {', '.join(inexact)}.",
+            QjaxWarning,
+            stacklevel=6,
+        )
+    return assemble(plan.replace(accumulator_bits=widths), qparams, weights)
+
+
+def _overflow_shows(plan: Plan, node: Node, qparams: dict[str, QuantParams], weights: Any) -> bool:
+    """The runtime's sum wraps and ours does not. In a dead channel, both are under half an output step."""
+    assert isinstance(node.op, WeightedOp)
+    site, operands = plan.site(node), derive.operands(node, qparams, weights)
+    with jax.enable_x64(True):
+        reach = np.asarray(node.op.accumulator_reach(site, operands))
+    step = float(qparams[node.output].scale) if node.output in qparams else 0
+    return bool(((reach >= 2**31) & (reach * np.asarray(node.op.unit(site, operands)) >= step / 2)).any())
 
 
 def _converters(stripped: Stripped) -> dict[str, Any]:
     def round_(g: Context, x: Value) -> Value:
         name = g.node.output[0]
         if x.constant:  # the result takes this node's name, and so its grid
-            return Value.known(np.asarray(stripped.grids[name].params().fake_quantize(np.asarray(x.data))))
+            return rounded_constant(stripped, name, x)
         return g.add(_Round(stripped.grids[name], stripped.clips.get(name)), x)
-
-    def look_up(g: Context, x: Value, *, start: float, step: float, values: list[float]) -> Value:
-        return g.add(Elementwise.of("lookup", start, step, *values), x)
 
     def divide(g: Context, a: Value, b: Value) -> Value:
         """The float importer multiplies by a reciprocal, which rounds otherwise."""
@@ -98,7 +107,10 @@ class _Placer:
     """Replaces each `_Round` by a quantizer on the tensor before it, or else by a `Requantize`."""
 
     def __init__(self, model: Model, stripped: Stripped) -> None:
-        self.graph, self.stripped = model.graph, stripped
+        self.has_fixed_shapes = all(None not in spec.shape for spec in model.graph.inputs)
+        model = free_batch(model)
+        self.graph, self.stripped, self.bias_uses = model.graph, stripped, bias_uses(stripped)
+        self.inexact: list[str] = []
         self.values, self.specs = constant_values(model), infer_specs(model)
         self.grids: dict[str, Grid] = {}  # of the activations that own one
         self.shared: dict[str, str] = {}
@@ -182,7 +194,29 @@ class _Placer:
         elif rounding:
             self.grids[node.output] = rounding.grid
             node = node.replace(clip=_both(node.clip, rounding.bounds))
-        self.nodes.append(node.replace(inputs=tuple(inputs)))
+        self.nodes += self.with_bias_placed(node.replace(inputs=tuple(inputs)), original)
+
+    def with_bias_placed(self, node: Node, original: Node) -> list[Node]:
+        """A product of codes; and the addition of its bias, if the runtime does that in float."""
+        is_biased = isinstance(node.op, WeightedOp) and len(node.inputs) == 3
+        if not (is_biased and self.grid(node.inputs[0]) and node.inputs[1] in self.qparams):
+            return [node]
+        use = self.bias_uses.get(self.stored_as(original.inputs[2]), BiasUse("", own=True, whole=False))
+        is_operand = use.is_operand(self.has_fixed_shapes or self.specs[original.inputs[0]].ndim == 2)
+        if is_operand and use.whole:
+            return [node]
+        if is_operand or node.op.kind == "conv":  # then the product is computed in float as well
+            self.inexact.append(node.name)
+        product = node.replace(inputs=node.inputs[:2], output=f"{node.output}:product", clip=None)
+        return [
+            product,
+            node.replace(name=f"{node.name}:add", op=Add(), inputs=(product.output, node.inputs[2])),
+        ]
+
+    def stored_as(self, constant: str) -> str:
+        while constant in self.graph.producers:
+            constant = self.graph.producers[constant].inputs[0]
+        return constant
 
     def is_spread(self, node: Node, index: int) -> bool:
         """Whether an input is broadcast along the last axis of the result that is longer than 1."""
@@ -196,14 +230,15 @@ class _Placer:
         value = np.asarray(self.values[source])
         name = unique_name(source, self.constants)
         self.constants[name] = value
-        while source in self.graph.producers:
-            source = self.graph.producers[source].inputs[0]
+        source = self.stored_as(source)
         if role is Role.BIAS and source in self.stripped.biases:
             self.biases[name] = self.stripped.biases[source]
         grid = self.stripped.grids.get(source)
         if grid and role is Role.ACTIVATION and len(grid.scale) == 1:
             self.grids[name] = grid
         elif grid and role is Role.WEIGHT and len(grid.scale) in (1, value.shape[-1]):
+            if grid.dtype == "uint8" and set(grid.zero_point) == {128}:  # signed codes, as we store them
+                grid = Grid(grid.scale, (0,) * len(grid.scale), "int8")
             centre = scaling.centre(grid.scheme)
             params = grid.params(symmetric=set(grid.zero_point) == {centre})
             if np.array_equal(params.fake_quantize(value), value):  # else the scales lie along another axis

@@ -1,4 +1,4 @@
-"""Imports a float ONNX model. docs/onnx-import.md lists what is covered."""
+"""Imports an ONNX model. docs/onnx-import.md lists what is covered."""
 
 import inspect
 import re
@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from qjax.errors import QjaxError
+from qjax.formats.exporting import with_interface
 from qjax.formats.onnx import (  # noqa: F401 (they fill OPERATORS)
     activations,
     arithmetic,
@@ -21,10 +22,15 @@ from qjax.formats.onnx import (  # noqa: F401 (they fill OPERATORS)
     resizing,
 )
 from qjax.formats.onnx.context import OPERATORS, Context, Converter
+from qjax.formats.onnx.dequantize import dequantized
 from qjax.formats.onnx.parse import DEFAULT_DOMAINS, graphs_in, opset_of, parse
+from qjax.formats.onnx.ports import fed_inputs, interface_of, is_free
+from qjax.formats.onnx.runtime import has_int8_activations
+from qjax.formats.onnx.strip import strip
 from qjax.formats.onnx.unfuse import QUANTIZED_OPERATORS
 from qjax.formats.onnx.values import Unsupported, Value, array_of, dtype_of, listed, refuse_if
 from qjax.graph.graph import claim_name
+from qjax.graph.integer import IntegerModel
 from qjax.graph.model import Model
 from qjax.graph.reading import Reading
 from qjax.ops.movement import Identity
@@ -43,21 +49,50 @@ _MAIN_KINDS = ("conv", "dense", "matmul", "softmax")
 
 
 def read(path: Path, as_float: bool = False) -> Reading:
-    """The model in an ONNX file: a float one, or an integer one if the file is quantized."""
+    """The model in an ONNX file: an integer one if its activations are quantized, else a float one."""
+    return _read(path, "float" if as_float else "either")
+
+
+def read_codes(path: Path) -> Reading:
+    """Like `read`, but a file that quantizes its weights alone gives an integer model too."""
+    return _read(path, "integer")
+
+
+def _read(path: Path, wanted: str) -> Reading:
     proto = parse(path)
     try:
-        if any(node.op_type in QUANTIZED_OPERATORS for node in proto.graph.node):
-            from qjax.formats.onnx.read_integer import import_quantized  # which builds on this module
-
-            return import_quantized(proto)
-        return import_model(proto)
+        quantized = any(node.op_type in QUANTIZED_OPERATORS for node in proto.graph.node)
+        model = _import_quantized(proto, wanted) if quantized else import_model(proto)
+        graph = with_interface(model.graph, interface_of(proto))
     except QjaxError as error:
         raise QjaxError(f"Cannot import {path}: {error}") from error
+    if isinstance(model, IntegerModel):
+        return IntegerModel(model.plan.replace(graph=graph), *model.tree_flatten()[0])
+    return Model(graph, model.params)
 
 
-def import_model(proto: onnx.ModelProto) -> Model:
+def _import_quantized(proto: onnx.ModelProto, wanted: str) -> Model | IntegerModel:
+    from qjax.formats.onnx import read_float, read_integer  # which build on this module
+
+    if wanted != "float" and any(node.op_type == "DynamicQuantizeLinear" for node in proto.graph.node):
+        raise QjaxError(
+            "it finds scales on each call, with DynamicQuantizeLinear. "
+            "Load it with qjax.load(path, as_float=True), and quantize that."
+        )
+    try:
+        stripped = strip(dequantized(proto))
+    except QjaxError:
+        raise
+    except (ValueError, TypeError, LookupError) as error:
+        raise QjaxError(f"its quantizers are not valid: {error}") from error
+    if wanted == "float" or (wanted == "either" and not read_float.rounds_activations(stripped)):
+        return read_float.import_dequantized(stripped)
+    return read_integer.import_quantized(stripped, has_int8_activations(proto.graph))
+
+
+def import_model(proto: onnx.ModelProto, operators: Mapping[str, Converter] = OPERATORS) -> Model:
     """A parsed model, channels-last inside and with a free batch axis where that is right."""
-    return free_batch(polish(tidy(recognise(channels_last(convert(proto))))))
+    return free_batch(polish(tidy(recognise(channels_last(convert(proto, operators))))))
 
 
 def convert(proto: onnx.ModelProto, operators: Mapping[str, Converter] = OPERATORS) -> Model:
@@ -105,19 +140,13 @@ def _check_operators(proto: onnx.ModelProto, operators: Mapping[str, Converter])
         )
 
 
-def _inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Old files list their weights among the inputs."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return [info for info in graph.input if info.name not in weights]
-
-
 def _free_axes(graph: onnx.GraphProto) -> dict[tuple[str, int], bool]:
     """Whether each free axis of each input is the batch: a first axis, or one with the same symbol."""
     free = {
         (info.name, axis): dim.dim_param
-        for info in _inputs(graph)
+        for info in fed_inputs(graph)
         for axis, dim in enumerate(info.type.tensor_type.shape.dim)
-        if not dim.HasField("dim_value") or dim.dim_value < 0
+        if is_free(dim)
     }
     batch = {symbol for (_, axis), symbol in free.items() if axis == 0 and symbol.isidentifier()}
     return {place: place[1] == 0 or symbol in batch for place, symbol in free.items()}
@@ -154,7 +183,7 @@ class _Conversion:
 
     def run(self, batch: int, size: int) -> Model:
         builder, free = self.context.builder, _free_axes(self.graph)
-        for info in _inputs(self.graph):
+        for info in fed_inputs(self.graph):
             declared = info.type.tensor_type
             refuse_if(
                 not declared.HasField("shape"), f"the input {info.name!r}, which is no tensor of known rank,"
@@ -168,7 +197,7 @@ class _Conversion:
             builder.input(info.name, shape, dtype, example)
             self.values[info.name] = Value(info.name, tuple(example), dtype, tensor=info.name)
         self.convert_graph(self.graph)
-        for name in self.outputs:
+        for name in dict.fromkeys(self.outputs):
             self.context.name = name
             tensor = self.context.tensor(self.value(name))
             if self.tensor_names.get(tensor, tensor) != name:

@@ -75,5 +75,15 @@ def _resize(
     refuse_if(not first and not kept[-1], "resizing the channels")
     target = tuple(after[2:] if first else after[1:-1])
     op = Resize(None if factors else target, target if factors else None, mode, coordinates, nearest)
+    spatial = g.sizes(x)[2:] if first else g.sizes(x)[1:-1]
+    if factors and max(target) > 1:
+        # Two pixels are the fewest that interpolation can change.
+        smallest = tuple(size if isinstance(size, int) else 2 for size in spatial)
+        if op.output_sizes(smallest) == smallest:
+            fault = "it copies the input where the scales leave the size as it is"
+            if all(isinstance(size, int) for size in spatial):
+                g.caution(f"{fault}. The model does so too")
+                return x
+            g.caution(f"{fault}, as they do for a small input. The model interpolates at every size")
     x = x if mode == "nearest" else floats(x)
     return g.channels_last(op, x) if first else g.add(op, x)

@@ -1,7 +1,7 @@
 """An `.onnx` file in ONNX Runtime's CPU provider, as `verify` runs it."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 
 from qjax.errors import QjaxError, require
 from qjax.formats.onnx.emitter import onnx
+from qjax.formats.onnx.ports import CODES_SUFFIX
+from qjax.targets.onnxruntime import SAFE_INT8
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 _BYTES = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
@@ -28,6 +30,15 @@ _NOT_ARITHMETIC = frozenset(
     | {"Shape", "ReorderInput", "ReorderOutput"}
 )
 _DISCRETE = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape")
+# The runtime's integer products, with the places of the first operand's zero point, the second operand and
+# the second's zero point. The first operand of those without a place is uint8.
+_PRODUCTS = {
+    **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), (2, 3, 5)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (2, 1, 3)),
+    "MatMulIntegerToFloat": (4, 1, 5),
+    "DynamicQuantizeMatMul": (None, 1, 3),
+}
+_PRECISION = "session.x64quantprecision"
 
 
 @cache
@@ -42,21 +53,14 @@ def saturates() -> bool:
     return session.run(None, {"x": np.full((1, 2), 255, np.uint8)})[0].item() != 2 * 255 * 127
 
 
-def exactness_options(int8: bool = False) -> list[str]:
-    """The session options that the integer model's bits need here. `int8` is for signed activations."""
-    if int8:  # the other option makes weights unsigned, which these kernels refuse
-        return ["session.qdqisint8allowed"]
-    return ["session.x64quantprecision"] if saturates() else []
-
-
-def open_session(source: str | bytes, *, int8: bool = False, optimized: Path | None = None) -> Any:
-    """A session with default optimizations, which it writes out to `optimized`."""
+def open_session(source: str | bytes, entries: Mapping[str, str] = {}, optimized: Path | None = None) -> Any:
+    """A session that computes as a default one, but for `entries`. It writes its graph to `optimized`."""
     runtime = require("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # failures come back as exceptions
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # JAX needs the cores in between
-    for key in exactness_options(int8):
-        options.add_session_config_entry(key, "1")
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
     if optimized is not None:
         options.optimized_model_filepath = str(optimized)
     return runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -75,22 +79,46 @@ def has_int8_activations(graph: Any) -> bool:
 
 
 class Session:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """A file in a default session, or in one with these config `entries`."""
+
+    def __init__(self, path: Path, entries: Mapping[str, str] = {}) -> None:
+        self.path, self._entries = path, entries
         self.name = f"ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
         with tempfile.TemporaryDirectory() as folder:
             optimized = Path(folder) / "optimized.onnx"
             try:
-                self._int8 = has_int8_activations(onnx.load(path, load_external_data=False).graph)
-                self._session = open_session(str(path), int8=self._int8, optimized=optimized)
+                self._session = open_session(str(path), entries, optimized)
             except Exception as error:  # the runtime's errors share no narrower base
                 raise QjaxError(f"{self.name} cannot open {path}: {error}") from error
             self.optimized = onnx.load(optimized, load_external_data=False)
-        self.name += "".join(f" with {key}=1" for key in exactness_options(self._int8))
         self._inputs = self._session.get_inputs()
         types = {value.name: value.type.tensor_type.elem_type for value in self.optimized.graph.input}
         self.input_dtypes = [onnx.helper.tensor_dtype_to_np_dtype(types[x.name]) for x in self._inputs]
         self.float_nodes = _float_nodes(self.optimized.graph)
+
+    @cached_property
+    def cautions(self) -> list[str]:
+        nodes = _saturating_nodes(self.optimized.graph)
+        if not nodes:
+            return []
+        here = "such as this processor" if saturates() else "though not on this processor"
+        return [
+            f"{len(nodes)} of the file's nodes, from {nodes[0]!r} on, multiply uint8 by int8 codes. That can "
+            f"saturate on x86 without VNNI, {here}. "
+            f"Set {_PRECISION}=1 there, or save the model with qjax.save's default types."
+        ]
+
+    def alternatives(self) -> dict[str, "Session"]:
+        """The file under each session option that bears on its arithmetic on this processor."""
+        entries = {}
+        if has_int8_activations(onnx.load(self.path, load_external_data=False).graph):
+            entries["session.qdqisint8allowed"] = "1"  # the next makes weights unsigned, which these refuse
+        elif self.cautions and saturates():
+            entries[_PRECISION] = "1"
+        if any(node.op_type == "MatMulNBits" for node in self.optimized.graph.node):
+            entries["session.qdq_matmulnbits_accuracy_level"] = "1"
+        label = " and ".join(f"{key}={value}" for key, value in entries.items())
+        return {label: Session(self.path, entries)} if entries else {}
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._run(self._session, inputs)
@@ -98,7 +126,8 @@ class Session:
     def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         names = (value.name for value in self._exposed.get_outputs())
         values = zip(names, self._run(self._exposed, inputs), strict=True)
-        return {name: value for name, value in values if value.dtype.kind in "iu"}
+        codes = {name: value for name, value in values if value.dtype.kind in "iu"}
+        return {name.removesuffix(CODES_SUFFIX): value for name, value in codes.items()} | codes
 
     @cached_property
     def _exposed(self) -> Any:
@@ -111,7 +140,7 @@ class Session:
             name = node.output[0]
             if name not in outputs and (name in coded or node.op_type.startswith("QLinear")):
                 model.graph.output.append(onnx.ValueInfoProto(name=name))
-        return open_session(model.SerializeToString(), int8=self._int8)
+        return open_session(model.SerializeToString(), self._entries)
 
     def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """A file with a fixed batch size is run on one such batch after another."""
@@ -128,6 +157,26 @@ class Session:
         if parts == 1:
             return results[0]
         return [np.concatenate([np.atleast_1d(x) for x in outputs]) for outputs in zip(*results, strict=True)]
+
+
+def _saturating_nodes(graph: Any) -> list[str]:
+    """The products of uint8 codes with large int8 ones, in an optimized graph."""
+    signed = {
+        tensor.name: tensor for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT8
+    }
+    found = []
+    for node in (node for node in graph.node if node.op_type in _PRODUCTS):
+        names = dict(enumerate(node.input))
+        first_zero, second, second_zero = (names.get(place) for place in _PRODUCTS[node.op_type])
+        if second in signed:
+            large = (
+                np.abs(onnx.numpy_helper.to_array(signed[second]), dtype=np.int16).max(initial=0) > SAFE_INT8
+            )
+        else:
+            large = second_zero in signed
+        if large and first_zero not in signed:
+            found.append(node.name or node.output[0])
+    return found
 
 
 def _float_nodes(graph: Any) -> list[str]:
@@ -147,6 +196,7 @@ def _float_nodes(graph: Any) -> list[str]:
                 node.op_type not in ("QuantizeLinear", *_DISCRETE) and not real.isdisjoint(node.input)
             )
         moves = node.op_type in _NOT_ARITHMETIC or (node.op_type == "Max" and len(node.input) == 1)
+        moves |= node.op_type == "Cast" and makes_real
         if not moves and not real.isdisjoint(node.input):
             found.append(f"{node.name or node.output[0]} ({node.op_type})")
         real.update(node.output[: 1 if node.op_type == "TopK" else None] if makes_real else ())

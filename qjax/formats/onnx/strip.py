@@ -16,14 +16,14 @@ from onnx.numpy_helper import from_array, to_array
 
 from qjax.errors import QjaxError
 from qjax.formats.onnx.grid import Grid
+from qjax.formats.onnx.ports import EDGES_KEY
 from qjax.formats.onnx.unfuse import BIAS, attributes_of, unfused
 from qjax.formats.onnx.values import refuse_if
-from qjax.formats.onnx.writer import EDGES_KEY
 from qjax.schemes import scaling
 from qjax.schemes.stored import real_values
 
 # Operators that give the same result on codes as on their values.
-_MOVING = frozenset(
+MOVING = frozenset(
     {"Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "GlobalMaxPool"}
     | {"Identity", "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Reshape", "Resize", "Slice", "SpaceToDepth"}
     | {"Split", "Squeeze", "Tile", "TopK", "Transpose", "Unsqueeze", "Upsample"}
@@ -43,6 +43,7 @@ class Stripped:
     grids: dict[str, Grid] = field(default_factory=dict)
     clips: dict[str, tuple[float, float]] = field(default_factory=dict)
     biases: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    moved: set[str] = field(default_factory=set)  # codes that an operator only moved
     integer_edges: bool = False
     inexact: list[str] = field(default_factory=list)  # nodes whose kernel in the runtime is not reproduced
 
@@ -69,6 +70,7 @@ class _Stripper:
             {entry.key: entry.value for entry in proto.metadata_props}.get(EDGES_KEY, "{}")
         )
         self.codes: dict[str, str] = {}  # each tensor of codes, with the tensor that has its real values
+        self.bare: set[str] = set()  # what is dequantized without a zero point
         self.indices: dict[str, str] = {}  # codes that were cast in order to index a table
 
     def run(self) -> Stripped:
@@ -111,13 +113,14 @@ class _Stripper:
             self.bias(y, self.known(x), self.known(node.input[1]) * self.known(node.input[2]))
         elif node.op_type == "DequantizeLinear":
             self.dequantize(node)
+            self.bare.update(() if any(node.input[2:]) else [y])
         elif node.op_type == "Gather" and node.input[1] in self.indices:
             self.look_up(node)
         elif node.op_type == "Cast" and x in self.codes and self.only_indexes(y):
             self.indices[y] = x
         elif node.op_type == "Clip" and x in self.codes:
             self.round(self.codes[x], y, *self.clamped(self.grid(x), node))
-        elif node.op_type in _MOVING and (x in self.codes or self.are_constant_codes(x, y)):
+        elif node.op_type in MOVING and (x in self.codes or self.are_constant_codes(x, y)):
             self.move(node)
         else:
             coded = [name for name in node.input if name in self.codes]
@@ -125,7 +128,15 @@ class _Stripper:
             self.append(node)
             attributes = attributes_of(node)
             counts_overhang = attributes.get("ceil_mode") and attributes.get("count_include_pad")
-            if node.op_type in _FLOAT_KERNELS or counts_overhang:
+            # QGemm needs zero points, and a MatMul with an Add after it may become a Gemm.
+            is_gemm = node.op_type == "Gemm" or (
+                node.op_type == "MatMul" and any(reader.op_type == "Add" for reader in self.readers[y])
+            )
+            if (
+                node.op_type in _FLOAT_KERNELS
+                or counts_overhang
+                or (is_gemm and self.bare & {*node.input[:2]})
+            ):
                 self.result.inexact.append(node.name or y)
 
     def append(self, node: onnx.NodeProto) -> onnx.NodeProto:
@@ -170,7 +181,7 @@ class _Stripper:
             if node.op_type == "DequantizeLinear" and node.input[0] == name:
                 return self.grid_of(node, dtype)
             moves = (
-                node.op_type in (*_MOVING, "Clip")
+                node.op_type in (*MOVING, "Clip")
                 and name in node.input[: None if node.op_type == "Concat" else 1]
             )
             if moves and (found := self.grid_ahead(node.output[0], dtype)):
@@ -288,7 +299,7 @@ class _Stripper:
             self.result.inexact.append(node.name or node.output[0])
         for index, name in enumerate(node.output if node.op_type == "Split" else node.output[:1]):
             moved.output[index] = f"{name}/moved"
-            self.round(moved.output[index], name, grid)
+            self.result.moved.add(self.round(moved.output[index], name, grid))
 
     def look_up(self, node: onnx.NodeProto) -> None:
         entries = self.constants[node.input[0]]

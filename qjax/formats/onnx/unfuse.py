@@ -26,7 +26,9 @@ _FUSED: dict[str, tuple[str, Sequence[int], int]] = {
 }
 _BIAS_INPUT = {"QGemm": 6, "QLinearConv": 8}
 
-QUANTIZED_OPERATORS = frozenset({"QuantizeLinear", "DequantizeLinear", *_FUSED})
+QUANTIZED_OPERATORS = frozenset(
+    {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", *_FUSED}
+)
 
 # Dequantizes a bias, given the scales of the input and of the weight.
 BIAS = "DequantizeBias"

@@ -6,6 +6,9 @@ from qjax.targets.onnxruntime import forms
 from qjax.targets.onnxruntime.float32 import FloatMultiplier
 from qjax.targets.target import IntegerForm, Site, Target
 
+# Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits. Up to this magnitude they always fit.
+SAFE_INT8 = 64
+
 _WEIGHTED = ("conv", "dense")
 _THROUGH_FLOAT = ("concat", "maximum", "minimum", "prelu", "requantize", "subtract", "where")
 

@@ -80,7 +80,7 @@ class Resize(KeptOrThroughFloat):
     def compute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         x = self.dequantize(constants, 0, inputs[0])
         positions = dict(dataclasses.replace(site.op, reciprocal=False).positions(x.shape[1:3]))
-        if not positions:
+        if site.op.output_sizes(x.shape[1:3]) == x.shape[1:3]:  # the runtime then ignores the scales
             return self.quantize(constants, x)
         rows, columns = (
             _taps(positions.get(axis, np.arange(x.shape[axis])), x.shape[axis]) for axis in (1, 2)

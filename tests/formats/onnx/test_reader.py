@@ -255,3 +255,36 @@ def test_the_manual_lists_every_operator(request):
         for name in row.split("|")[2].replace(",", " ").split()
     }
     assert listed == {*OPERATORS, "If"}
+
+
+def backwards(start, end):
+    bounds = f"int64[1] a = {{{start}}}, int64[1] b = {{{end}}}, int64[1] c = {{2}}, int64[1] d = {{-1}}"
+    return f"<{bounds}> {{ y = Slice (x, a, b, c, d) }}"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{ y = MaxPool <kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER"> (x) }',
+        '{ y = AveragePool <kernel_shape = [2], dilations=[3], strides=[2], auto_pad = "SAME_LOWER"> (x) }',
+        '<float[1,1,1] w = {2}> { y = Conv <strides = [5], auto_pad = "SAME_UPPER"> (x, w) }',
+        '<float[3] s = {1, 1, 1.1}> { y = Resize <mode = "linear"> (x, "", s) }',
+        backwards(3, 2**31 - 1),
+    ],
+)
+def test_where_the_runtime_leaves_the_specification_the_import_follows_it_and_warns(path, body):
+    with pytest.warns(qjax.QjaxWarning, match="ONNX Runtime departs from ONNX's specification"):
+        model = load(path, f"(float[1,1,9] x) => (float[1,1,m] y) {body}", 19)
+    assert_matches_runtime(model, path, normal(1, 1, 9))
+
+
+def test_padding_on_which_they_disagree_by_the_size_is_refused(path):
+    body = 'y = MaxPool <kernel_shape = [3], dilations = [2], strides = [2], auto_pad = "SAME_UPPER"> (x)'
+    with pytest.raises(QjaxError, match=r"ignores the dilation.*explicit pads"):
+        load(path, f"(float[1,1,n] x) => (float[1,1,m] y) {{ {body} }}", 19)
+
+
+@pytest.mark.parametrize("length", ["5", "n"])
+def test_a_backward_slice_from_before_the_start_takes_the_first_element(path, length):
+    model = load(path, f"(float[1,1,{length}] x) => (float[1,1,m] y) {backwards(-9, -9999)}")
+    assert_matches_runtime(model, path, normal(1, 1, 5))

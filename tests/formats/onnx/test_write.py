@@ -1,16 +1,15 @@
 """Exported files against the real ONNX Runtime."""
 
 import json
-import warnings
 
 import jax
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import qjax
 from qjax import nn
-from qjax.formats.onnx.runtime import open_session
 from qjax.formats.onnx.writer import WRITERS
 from qjax.graph.builder import Builder
 from qjax.graph.op import OPS
@@ -20,8 +19,8 @@ from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
 from qjax.ops.elementwise import FUNCTIONS, Elementwise
 from qjax.ops.indexing import Arange, GatherElements, TopIndices
-from qjax.ops.movement import Pad, Reshape, Transpose
-from qjax.ops.pooling import AveragePool, Mean
+from qjax.ops.movement import Pad, Transpose
+from qjax.ops.pooling import AveragePool, MaxPool, Mean
 from qjax.ops.resize import Resize
 from tests.ops.cases import CASES, IMAGE
 from tests.random_graphs import random_model
@@ -30,6 +29,7 @@ MORE_CASES = [
     (AveragePool((3, 3), (2, 2), ((1, 1), (1, 1)), ceil_mode=True, count_padding=True), IMAGE),
     (AveragePool((5, 6), (1, 1)), IMAGE),
     (AveragePool((2, 2), (1, 1), dilation=(2, 2)), IMAGE),
+    (MaxPool((2, 2), (1, 1), "SAME", dilation=(4, 1)), IMAGE),
     (Mean((3,), keepdims=True), IMAGE),
     (Resize(scales=(2.0, 2.0), mode="linear"), IMAGE),
     (Resize(sizes=(10, 9), coordinates="tf_half_pixel_for_nn", nearest="floor", reciprocal=True), IMAGE),
@@ -49,7 +49,7 @@ def saved(integer, folder, **options):
 
 
 def run(path, inputs):
-    return open_session(str(path)).run(None, inputs)
+    return onnxruntime.InferenceSession(path).run(None, inputs)
 
 
 def test_no_op_loses_its_writer():
@@ -168,7 +168,7 @@ def test_the_file_is_standard_qdq_with_free_axes(integer, tmp_path):
     assert {types[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"} == {
         onnx.TensorProto.UINT8
     }
-    assert types["weight"] == onnx.TensorProto.INT8
+    assert types["weight"] == onnx.TensorProto.UINT8
     assert [value.name for value in (*graph.input, *graph.output)] == ["x", "y"]
     x = np.random.default_rng(1).normal(size=(3, 3, 7, 10)).astype(np.float32)
     np.testing.assert_array_equal(run(path, {"x": x})[0], integer(x))
@@ -234,15 +234,30 @@ def test_native_types_are_opt_in_and_close(layer, tmp_path):
         np.testing.assert_array_equal(qjax.load(path)(layer[1]), integer(layer[1]))
 
 
-def test_the_largest_products_do_not_saturate(tmp_path):
-    builder = Builder()
-    x = builder.add(Reshape((-1, 1, 1, 2)), builder.input("x", (None, 2)))
-    model = builder.build(builder.add(Conv(), x, builder.constant("w", np.full((1, 1, 2, 1), 127.0))))
-    x = np.full((8, 2), 255, np.float32)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        path = saved(lowered(model, x), tmp_path)
-    assert (run(path, {"x": x})[0] == 64770).all()
+def test_same_padding_over_free_sizes_equals_the_runtime(tmp_path):
+    """The runtime's own auto_pad shifts windows that a stride exceeds, and ignores dilation."""
+    builder, rng = Builder(), np.random.default_rng(0)
+    x = builder.input("x", (None, None, None, 2), example=(2, 8, 8, 2))
+    convs = [(Conv((4, 4), "SAME"), 1), (Conv((5, 2), "SAME_LOWER"), 3), (Conv((2, 1), "SAME", (2, 2)), 2)]
+    pools = [MaxPool((1, 3), (2, 5), "SAME"), AveragePool((2, 3), (4, 4), "SAME")]
+    model = builder.build(
+        *(builder.add(op, x, builder.constant("w", rng.normal(size=(k, k, 2, 2)))) for op, k in convs),
+        *(builder.add(op, x) for op in pools),
+    )
+    integer = lowered(model, rng.normal(size=(8, 8, 8, 2)).astype(np.float32))
+    path = saved(integer, tmp_path)
+    for ours, size in ((integer, (8, 10)), (integer, (11, 7)), (qjax.load(path), (9, 14))):
+        x = rng.normal(size=(2, *size, 2)).astype(np.float32)
+        for our, their in zip(ours(x), run(path, {"x": x}), strict=True):
+            np.testing.assert_array_equal(our, their, strict=True)
+
+
+def test_the_runtime_does_not_round_the_input_of_a_weight_only_layer(layer, tmp_path):
+    model, x = layer
+    integer = lowered(model, None, activations=None, ranges="static")
+    path = saved(integer, tmp_path)
+    np.testing.assert_allclose(run(path, {"x": x})[0], integer(x), rtol=1e-5, atol=1e-5)
+    assert qjax.verify(path).mismatches == 0
 
 
 def test_bad_requests_are_refused(integer, network, tmp_path):
