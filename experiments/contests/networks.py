@@ -24,6 +24,11 @@ def images(model: qjax.Model, count: int) -> np.ndarray:
     return np.random.default_rng(0).uniform(0, 2, (count, *model.graph.inputs[0].example[1:])).astype("f")
 
 
+def sentences() -> dict[str, np.ndarray]:
+    ids = np.random.default_rng(0).integers(1000, 30000, (8, 128), np.int32)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
 def lowered(model: qjax.Model, data: Any, **fields: Any) -> qjax.IntegerModel:
     return qjax.lower(qjax.quantize(model, qjax.Recipe(ranges="minmax", **fields), data))
 
@@ -89,9 +94,7 @@ def tiny() -> Iterator[Contest]:
 
 
 def distilbert() -> Iterator[Contest]:
-    model = qjax.load(DISTILBERT)
-    ids = np.random.default_rng(0).integers(1000, 30000, (8, 128), np.int32)
-    text = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    model, text = qjax.load(DISTILBERT), sentences()
     recipe = qjax.Recipe.preset("transformer-w8a8", ranges="minmax")
     with tempfile.TemporaryDirectory() as folder:
         rivals = {

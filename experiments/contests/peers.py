@@ -21,7 +21,16 @@ def onnx_runner(model: Path | bytes, inputs: Mapping[str, np.ndarray]) -> Callab
     options.intra_op_num_threads = THREADS
     # Otherwise its idle threads would spin while a rival is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return partial(onnxruntime.InferenceSession(model, options).run, None, dict(inputs))
+    session = onnxruntime.InferenceSession(model, options)
+    return partial(session.run, None, feed_for(session, inputs))
+
+
+def feed_for(
+    session: onnxruntime.InferenceSession, inputs: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The inputs in the types that a file declares: it may take token ids as int64."""
+    wide = {value.name for value in session.get_inputs() if value.type == "tensor(int64)"}
+    return {name: np.asarray(x, np.int64 if name in wide else None) for name, x in inputs.items()}
 
 
 def quantize_linear(x: np.ndarray, scale: float, zero_point: int) -> Callable[[], Any]:
