@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qjax.formats.tflite.exporter import Exporter
-from qjax.formats.tflite.flatbuffer import CLIPS, Tensor
+from qjax.formats.tflite.flatbuffer import CLIPS, Tensor, type_limits
 from qjax.graph.graph import Node
 from qjax.graph.size import Size
 from qjax.targets.litert.constraints import has_zero_point, is_16_bit
@@ -94,9 +94,3 @@ class Call:
 
 
 Writer = Callable[[Call], Tensor]
-
-
-def type_limits(tensor: Tensor) -> tuple[Any, Any]:
-    if tensor.scale is None:
-        return -math.inf, math.inf
-    return int(np.iinfo(tensor.dtype).min), int(np.iinfo(tensor.dtype).max)

@@ -5,7 +5,7 @@ scale only moves the zero point, which is exact.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.formats.exporting import constant_specs
-from qjax.formats.tflite.flatbuffer import INT32, Operator, Tensor
+from qjax.formats.tflite.flatbuffer import INT32, Operator, Tensor, type_limits
+from qjax.formats.tflite.guards import saturating
 from qjax.graph.graph import Graph, claim_name
 from qjax.graph.integer import IntegerModel
 from qjax.graph.model import Model, Specs, infer_specs
@@ -108,7 +109,22 @@ class Exporter:
         """`x` with the type and quantization of `like`."""
         if x.has_grid_of(like):
             return x
-        return self.add("DEQUANTIZE" if like.scale is None else "QUANTIZE", [x], x.on_grid_of(like))
+        result = self.add("DEQUANTIZE" if like.scale is None else "QUANTIZE", [x], x.on_grid_of(like))
+        if x.scale is None:
+            self.guard(saturating)
+        return result
+
+    def guard(self, guard: Callable[[Operator], list[Operator]]) -> None:
+        """Puts the last operator inside a guard."""
+        self.operators += guard(self.operators.pop())
+
+    def quantized(self, name: str, x: Tensor) -> Tensor:
+        """Real values, or codes that are too wide, on the grid of a graph tensor."""
+        scheme, dtype = self.plan.scheme(name), self.signed_type(name)
+        if scheme is None:
+            return x
+        codes, offset = self.convert(x, self.describe(name, dtype)), self.offset(name, dtype)
+        return self.clamp(codes, (scheme.qmin + offset, scheme.qmax + offset), type_limits(codes))
 
     def clamp(self, x: Tensor, limits: Sequence[Any], within: Sequence[Any]) -> Tensor:
         """`x`, which is known to lie `within` two bounds, cut to `limits`."""

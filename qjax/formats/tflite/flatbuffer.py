@@ -4,6 +4,7 @@ import dataclasses
 import math
 import struct
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.errors import QjaxError, require
+from qjax.errors import QjaxError, require, unknown
+from qjax.formats.tflite.metadata import read_entries, text
+from qjax.graph.interface import Interface, Port
 from qjax.limits import check_nodes
 from qjax.schemes.stored import real_values
 
@@ -58,6 +61,15 @@ class Tensor:
     def on_grid_of(self, other: "Tensor") -> "Tensor":
         return self.replace(dtype=other.dtype, scale=other.scale, zero_point=other.zero_point)
 
+    def ends(self) -> list[float]:
+        """The real values of the lowest and the highest code of its type."""
+        return real_values(type_limits(self), self.scale, self.zero_point).tolist()
+
+    def has_one_grid(self) -> bool:
+        """Whether it is quantized as the kernels' activations are."""
+        valid = self.scale is not None and self.scale.size == 1 and 0 < self.scale[0] < math.inf
+        return valid and self.dtype in ("int8", "uint8", "int16")
+
     def real_values(self) -> np.ndarray:
         if self.scale is None:
             return self.data
@@ -79,6 +91,14 @@ class Subgraph:
     inputs: list[Tensor]
     operators: list[Operator]
     outputs: list[Tensor]
+    interface: Interface | None = None
+    other_signatures: tuple[str, ...] = ()  # those of its file that were not read
+
+
+def type_limits(tensor: Tensor) -> tuple[Any, Any]:
+    if tensor.scale is None:
+        return -math.inf, math.inf
+    return int(np.iinfo(tensor.dtype).min), int(np.iinfo(tensor.dtype).max)
 
 
 def schema() -> ModuleType:
@@ -89,14 +109,14 @@ def enum_names(enum: type) -> dict[int, str]:
     return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
 
 
-def parse(path: Path) -> Subgraph:
-    """The main subgraph of a file."""
+def parse(path: Path, signature: str | None = None) -> Subgraph:
+    """The subgraph of one of a file's signatures. By default the first subgraph, which LiteRT runs too."""
     content, fb = path.read_bytes(), schema()
     if content[4:8] != IDENTIFIER:
         raise QjaxError(f"{path} is not a TFLite model: it lacks the identifier TFL3. Export it again.")
     try:
         _check_counts(fb.Model.GetRootAs(content, 0), len(content))
-        return _subgraph(fb.ModelT.InitFromPackedBuf(content, 0), content)
+        return _subgraph(fb.ModelT.InitFromPackedBuf(content, 0), content, signature)
     except QjaxError as error:
         raise QjaxError(f"Cannot import {path}: {error}") from None
     except (struct.error, ValueError, IndexError, TypeError, KeyError, OverflowError) as error:
@@ -105,15 +125,25 @@ def parse(path: Path) -> Subgraph:
 
 def _check_counts(model: Any, size: int) -> None:
     """A damaged length would have the schema's reader build billions of objects."""
-    main = model.Subgraphs(0)
     counts = (model.BuffersLength(), model.SubgraphsLength(), model.OperatorCodesLength())
-    if main is None or 4 * max(*counts, main.TensorsLength(), main.OperatorsLength()) > size:
+    if 4 * max(*counts, model.SignatureDefsLength(), model.MetadataLength()) > size:
         raise ValueError("a list is longer than the file")
-    check_nodes(main.OperatorsLength())
+    for subgraph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        if 4 * max(subgraph.TensorsLength(), subgraph.OperatorsLength()) > size:
+            raise ValueError("a list is longer than the file")
+        check_nodes(subgraph.OperatorsLength())
 
 
-def _subgraph(model: Any, content: bytes) -> Subgraph:
-    main, builtins = model.subgraphs[0], enum_names(schema().BuiltinOperator)
+def _subgraph(model: Any, content: bytes, key: str | None) -> Subgraph:
+    signatures = {text(signature.signatureKey): signature for signature in model.signatureDefs or ()}
+    if key is None:
+        key = next((name for name, signature in signatures.items() if signature.subgraphIndex == 0), None)
+    elif not signatures:
+        raise QjaxError("it has no signatures. Load it without signature=.")
+    elif key not in signatures:
+        raise unknown("signature", key, signatures)
+    signature = schema().SignatureDefT() if key is None else signatures[key]
+    main, builtins = model.subgraphs[signature.subgraphIndex], enum_names(schema().BuiltinOperator)
     tensors = [_tensor(index, tensor, model, content) for index, tensor in enumerate(main.tensors)]
 
     def listed(indices: Any) -> list[Any]:
@@ -124,18 +154,38 @@ def _subgraph(model: Any, content: bytes) -> Subgraph:
         entry = model.operatorCodes[operator.opcodeIndex]
         number = max(entry.builtinCode, entry.deprecatedBuiltinCode)
         code = builtins.get(number, f"builtin {number}")
-        code = entry.customCode.decode(errors="replace") if code == "CUSTOM" and entry.customCode else code
+        code = text(entry.customCode) if code == "CUSTOM" and entry.customCode else code
         options = vars(operator.builtinOptions) if operator.builtinOptions else {}
         operators.append(Operator(code, listed(operator.inputs), listed(operator.outputs), options))
     inputs, outputs = listed(main.inputs), listed(main.outputs)
     if not outputs or None in (*inputs, *outputs, *(out for op in operators for out in op.outputs)):
         raise ValueError("an input or output is missing")
-    return Subgraph(inputs, operators, outputs)
+    interface = Interface(
+        "tflite",
+        _ports(inputs, signature.inputs, tensors),
+        _ports(outputs, signature.outputs, tensors),
+        key,
+        read_entries(model, main, content, partial(_buffer, model, content)),
+    )
+    return Subgraph(inputs, operators, outputs, interface, tuple(name for name in signatures if name != key))
+
+
+def _ports(edges: list[Tensor], entries: Any, tensors: list[Tensor]) -> tuple[Port, ...]:
+    """A tensor that is listed several times takes its names in the signature in turn."""
+    keys = {edge: [text(e.name) for e in entries or () if tensors[e.tensorIndex] is edge] for edge in edges}
+    return tuple(Port(edge.name, edge.dtype, keys[edge].pop(0) if keys[edge] else None) for edge in edges)
+
+
+def _buffer(model: Any, content: bytes, index: int) -> bytes:
+    buffer = model.buffers[index]
+    if buffer.offset > 1:  # files above 2 GB keep their buffers after the flatbuffer
+        return content[buffer.offset : buffer.offset + buffer.size]
+    return b"" if buffer.data is None else bytes(buffer.data)
 
 
 def _tensor(index: int, stored: Any, model: Any, content: bytes) -> Tensor:
     tensor = Tensor(
-        name=(stored.name or b"").decode(errors="replace") or f"tensor_{index}",
+        name=text(stored.name) or f"tensor_{index}",
         shape=() if stored.shape is None else tuple(map(int, stored.shape)),
         dtype=enum_names(schema().TensorType)[stored.type].lower(),
     )
@@ -153,11 +203,9 @@ def _tensor(index: int, stored: Any, model: Any, content: bytes) -> Tensor:
         tensor.zero_point = np.broadcast_to(quantization.zeroPoint if given else 0, tensor.scale.shape)
         # Old converters give a depthwise bias the axis of its weight.
         tensor.axis = 0 if len(tensor.shape) == 1 else tensor.axis
-    buffer = model.buffers[stored.buffer]
-    # Files above 2 GB keep their buffers after the flatbuffer.
-    raw = content[buffer.offset : buffer.offset + buffer.size] if buffer.offset > 1 else buffer.data
-    if buffer.offset > 1 or (raw is not None and len(raw)) or 0 in tensor.shape:
-        tensor.data = _array(b"" if raw is None else bytes(raw), tensor)
+    raw = _buffer(model, content, stored.buffer)
+    if raw or model.buffers[stored.buffer].offset > 1 or 0 in tensor.shape:
+        tensor.data = _array(raw, tensor)
     return tensor
 
 

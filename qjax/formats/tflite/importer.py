@@ -12,6 +12,7 @@ from qjax.graph.builder import Builder
 from qjax.graph.graph import unique_name
 from qjax.graph.op import ForwardingOp, Op
 from qjax.graph.size import Size
+from qjax.ops.arithmetic import Maximum, Minimum
 
 # The size to try on a free axis that the file stores as 1, which is too small for most windows.
 _EXAMPLE_SIZE = 256
@@ -22,18 +23,21 @@ _ON_SIZES: dict[str, Any] = {
     "gather": lambda op, x, indices: np.take(x, indices, op.axis),
     "maximum": lambda op, a, b: np.frompyfunc(partial(_extreme, max), 2, 1)(a, b),
     "minimum": lambda op, a, b: np.frompyfunc(partial(_extreme, min), 2, 1)(a, b),
-    "cast": lambda op, x: x,
+    "cast": lambda op, x: x if x.dtype == object or op.dtype == "int32" else x.astype(op.dtype),
     **dict.fromkeys(("reshape", "slice", "add", "subtract", "multiply"), lambda op, *xs: op.apply(*xs)),
 }
 
 
 class Importer:
-    """`sources` has the file's record of each graph tensor: its quantization, and a constant's codes."""
+    """`sources` has the file's record of each graph tensor: its quantization, and a constant's codes.
 
-    def __init__(self, free_axes: bool, tie_constants: bool) -> None:
+    `on_codes` says that the graph is for an integer model, in which each use of a constant has its own copy.
+    """
+
+    def __init__(self, free_axes: bool, on_codes: bool) -> None:
         self.builder = Builder()
         self.sources: dict[str, Tensor] = {}
-        self._free_axes, self._tie_constants = free_axes, tie_constants
+        self._free_axes, self.on_codes = free_axes, on_codes
         self._names: dict[Tensor, str] = {}
         self._known: dict[Tensor, Tensor] = {}
 
@@ -71,7 +75,8 @@ class Importer:
             return self._names[tensor]
         if tensor.data.dtype == object:
             raise QjaxError(f"it computes with {tensor.name!r}, which depends on an input's size.")
-        if tensor not in self._names or not self._tie_constants:
+        if tensor not in self._names or self.on_codes:
+            _check_int32(tensor)
             self._record(tensor, self.builder.constant(tensor.name, tensor.real_values()))
         return self._names[tensor]
 
@@ -97,6 +102,13 @@ class Importer:
     ) -> Tensor:
         """Adds a node, or works it out if it is shape arithmetic. `output` defaults to a new tensor."""
         given = [tensor for tensor in inputs if tensor is not None]
+        if clip and output is not None and is_whole(output):
+            # A node's own clip has float bounds.
+            x = self.emit(op, *given, name=name)
+            bounds = (
+                Tensor.constant("bound", min(end, np.iinfo(np.int32).max), output.dtype) for end in clip
+            )
+            return self.emit(Minimum(), self.emit(Maximum(), x, next(bounds)), next(bounds), output=output)
         result = output or Tensor("")
         integers = all(t.data is not None and t.scale is None and t.data.dtype.kind in "iO" for t in given)
         if integers and op.kind in _ON_SIZES and (output is None or "int" in output.dtype):
@@ -118,6 +130,18 @@ def _extreme(function: Callable[[int, int], int], a: Any, b: Any) -> Any:
     return Size(function.__name__, (a, b)) if isinstance(a, Size) or isinstance(b, Size) else function(a, b)
 
 
+def _check_int32(constant: Tensor) -> None:
+    if (
+        constant.scale is None
+        and constant.data.dtype == np.int64
+        and (constant.data != np.int32(constant.data)).any()
+    ):
+        raise QjaxError(
+            f"its constant {constant.name!r} does not fit the 32 bits in which qjax computes with integers. "
+            "Convert the model without that part, and run it outside."
+        )
+
+
 def working_dtype(tensor: Tensor) -> str:
     """The type of a tensor's real values."""
     if tensor.dtype in ("string", "resource", "variant") or tensor.dtype.startswith("complex"):
@@ -125,6 +149,11 @@ def working_dtype(tensor: Tensor) -> str:
             f"tensor {tensor.name!r} has the type {tensor.dtype}, which qjax does not compute with."
         )
     return tensor.dtype if tensor.scale is None else "float32"
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether a tensor holds integers that are no codes."""
+    return tensor.scale is None and "int" in tensor.dtype
 
 
 def known(tensor: Tensor) -> Any:

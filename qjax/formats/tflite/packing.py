@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError, require
+from qjax.formats.tflite import metadata
 from qjax.formats.tflite.flatbuffer import IDENTIFIER, Operator, Subgraph, Tensor, schema
 from qjax.formats.tflite.versions import version
+from qjax.graph.interface import Interface, Port
 
 _ALIGNMENT = 16  # microcontroller kernels read weights in place
 _MAX_BYTES = 2**31 - 2**26
@@ -30,14 +32,17 @@ def tensors_of(subgraph: Subgraph) -> list[Tensor]:
 
 
 def pack(subgraph: Subgraph) -> bytes:
-    """A model with this subgraph, and a signature "serving_default" that uses the tensors' names."""
+    """A model with this subgraph. Without an interface, its signature uses the tensors' names."""
     fb, tensors = schema(), tensors_of(subgraph)
+    interface = subgraph.interface or Interface("tflite", _ports(subgraph.inputs), _ports(subgraph.outputs))
+    entries, extra = dict(interface.metadata), list(metadata.buffers(interface.metadata))
+    places = [(name, place) for place, (name, _) in enumerate(extra, len(tensors) + 1)]
     if sum(tensor.data.nbytes for tensor in tensors if tensor.data is not None) > _MAX_BYTES:
         raise QjaxError("A .tflite file holds under 2 GB of weights. Save the model as .safetensors.")
     indices: dict[Tensor | None, int] = {None: -1, **{tensor: i for i, tensor in enumerate(tensors)}}
     codes = list(dict.fromkeys((operator.code, version(operator)) for operator in subgraph.operators))
     main = fb.SubGraphT(
-        name="main",
+        name=entries.get(metadata.SUBGRAPH_NAME, "main"),
         tensors=[_tensor(tensor, buffer=index + 1) for index, tensor in enumerate(tensors)],
         inputs=[indices[tensor] for tensor in subgraph.inputs],
         outputs=[indices[tensor] for tensor in subgraph.outputs],
@@ -46,21 +51,35 @@ def pack(subgraph: Subgraph) -> bytes:
             for operator in subgraph.operators
         ],
     )
-    inputs, outputs = (
-        [fb.TensorMapT(name=tensor.name, tensorIndex=indices[tensor]) for tensor in dict.fromkeys(edge)]
-        for edge in (subgraph.inputs, subgraph.outputs)
+    signature = fb.SignatureDefT(
+        inputs=_signature_entries(interface.inputs, main.inputs),
+        outputs=_signature_entries(interface.outputs, main.outputs),
+        signatureKey="serving_default" if interface.signature is None else interface.signature,
     )
+    arrays = [None, *(tensor.data for tensor in tensors), *(np.frombuffer(raw, np.uint8) for _, raw in extra)]
     model = fb.ModelT(
         version=3,
-        description="qjax",
+        description=entries.get(metadata.DESCRIPTION, "qjax"),
         operatorCodes=[_operator_code(*pair) for pair in codes],
         subgraphs=[main],
-        buffers=[_Buffer(None), *(_Buffer(tensor.data) for tensor in tensors)],
-        signatureDefs=[fb.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey="serving_default")],
+        buffers=[*map(_Buffer, arrays)],
+        metadataBuffer=[place for name, place in places if name == metadata.UNNAMED_BUFFER] or None,
+        metadata=[fb.MetadataT(name, place) for name, place in places if name != metadata.UNNAMED_BUFFER]
+        or None,
+        signatureDefs=[signature],
     )
     builder = require("flatbuffers", "litert").Builder(1024)
     builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
-    return bytes(builder.Output())
+    return metadata.with_associated_files(bytes(builder.Output()), interface.metadata)
+
+
+def _ports(edges: list[Tensor]) -> tuple[Port, ...]:
+    return tuple(Port(edge.name, edge.dtype, edge.name) for edge in edges)
+
+
+def _signature_entries(ports: tuple[Port, ...], indices: list[int]) -> list[Any]:
+    by_key = {port.key: index for port, index in zip(ports, indices, strict=True) if port.key is not None}
+    return [schema().TensorMapT(name=key, tensorIndex=index) for key, index in by_key.items()]
 
 
 class _Buffer:

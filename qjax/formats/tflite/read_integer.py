@@ -1,6 +1,8 @@
 """Makes an `IntegerModel` of a file whose activations are quantized."""
 
+import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 
 import jax
@@ -14,7 +16,7 @@ from qjax.graph.integer import IntegerModel, assemble
 from qjax.graph.model import Model, constant_values
 from qjax.graph.op import Role
 from qjax.graph.plan import Plan, make_plan
-from qjax.lowering import prove_accumulators
+from qjax.lowering import accumulator_bounds
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.targets.litert import LITERT
 from qjax.targets.litert.softmax import kernel_grid
@@ -28,25 +30,47 @@ def is_quantized(subgraph: Subgraph) -> bool:
 
 
 def fold_edges(subgraph: Subgraph) -> Subgraph:
-    """Drops QUANTIZE at an input and DEQUANTIZE at an output, which every `IntegerModel` does itself."""
-    inputs, outputs, operators = list(subgraph.inputs), list(subgraph.outputs), []
-    read = [*(tensor for operator in subgraph.operators for tensor in operator.inputs), *outputs]
-    for operator in subgraph.operators:
-        x, y = next(iter(operator.inputs), None), next(iter(operator.outputs), None)
-        if x is None or y is None or x.data is not None or (x.scale is None) == (y.scale is None):
-            operators.append(operator)
-        elif operator.code == "QUANTIZE" and x in inputs and read.count(x) == 1 and y not in outputs:
-            inputs[inputs.index(x)], y.name, y.free = y, x.name, x.free
-        elif (
-            operator.code == "DEQUANTIZE"
-            and y in outputs
-            and read.count(y) == 1
-            and x not in inputs + outputs
+    """Drops QUANTIZE at an input and DEQUANTIZE at an output, which every `IntegerModel` does itself.
+
+    A CAST from or to a float type that graphs lack may lie outside them. The tensors take the edges' names.
+    """
+    inputs, outputs = list(subgraph.inputs), list(subgraph.outputs)
+    read = Counter(tensor for operator in subgraph.operators for tensor in operator.inputs)
+
+    def folds_input(operator: Operator) -> bool:
+        x, y = _converted(operator, "QUANTIZE") or (None, None)
+        if x is None or y is None or x not in inputs or read[x] != 1 or x in outputs or y in outputs:
+            return False
+        inputs[inputs.index(x)], y.name, y.free = y, x.name, x.free
+        return True
+
+    def folds_output(operator: Operator) -> bool:
+        x, y = _converted(operator, "DEQUANTIZE") or (None, None)
+        if (
+            x is None
+            or y is None
+            or y not in outputs
+            or read[y]
+            or (x in inputs + outputs and x.name != y.name)
         ):
-            outputs[outputs.index(y)], x.name = x, y.name
-        else:
-            operators.append(operator)
-    return Subgraph(inputs, operators, outputs)
+            return False
+        outputs[:], x.name = [x if output is y else output for output in outputs], y.name
+        read[x] -= 1
+        return True
+
+    operators = [operator for operator in subgraph.operators if not folds_input(operator)]
+    operators = [operator for operator in reversed(operators) if not folds_output(operator)][::-1]
+    return dataclasses.replace(subgraph, inputs=inputs, operators=operators, outputs=outputs)
+
+
+def _converted(operator: Operator, code: str) -> tuple[Tensor, Tensor] | None:
+    """The input and output, if the operator goes between floats and codes by `code`, or casts floats."""
+    x, y = next(iter(operator.inputs), None), next(iter(operator.outputs), None)
+    if x is None or y is None or x.data is not None:
+        return None
+    if operator.code == "CAST":
+        return (x, y) if "float" in x.dtype and "float" in y.dtype else None
+    return (x, y) if operator.code == code and (x.scale is None) != (y.scale is None) else None
 
 
 def join_lookups(subgraph: Subgraph) -> Subgraph:
@@ -64,7 +88,7 @@ def join_lookups(subgraph: Subgraph) -> Subgraph:
                 lookup = Operator("LOOKUP", [cast.inputs[0], table, offset], gather.outputs)
                 replaced |= {id(cast): None, id(add): None, id(gather): lookup}
     operators = (replaced.get(id(operator), operator) for operator in subgraph.operators)
-    return Subgraph(subgraph.inputs, [operator for operator in operators if operator], subgraph.outputs)
+    return dataclasses.replace(subgraph, operators=[operator for operator in operators if operator])
 
 
 def integer_model(model: Model, sources: Mapping[str, Tensor], subgraph: Subgraph) -> IntegerModel:
@@ -73,7 +97,7 @@ def integer_model(model: Model, sources: Mapping[str, Tensor], subgraph: Subgrap
     plan = make_plan(model, LITERT, {name: params.scheme for name, params in qparams.items()}, shared)
     qparams |= {name: qparams[owner] for name, owner in shared.items()}
     weights = jax.device_put(_weights(model, plan, qparams, sources))
-    integer = assemble(prove_accumulators(plan, qparams, weights), qparams, weights)
+    integer = assemble(_with_widths(plan, qparams, weights), qparams, weights)
     operators = {tensor: operator for operator in subgraph.operators for tensor in operator.outputs}
     inexact = []
     for node in model.graph.live_nodes:
@@ -95,6 +119,19 @@ def integer_model(model: Model, sources: Mapping[str, Tensor], subgraph: Subgrap
             stacklevel=4,
         )
     return integer
+
+
+def _with_widths(plan: Plan, qparams: dict[str, QuantParams], weights: dict[str, jax.Array]) -> Plan:
+    """A sum that outgrows LiteRT's accumulator wraps around as it does there.
+
+    Converters clip the bias of a dead channel to the end of int32, where its multiplier makes that harmless.
+    """
+    bounds = accumulator_bounds(plan, qparams, weights)
+    layers = (node for node in plan.graph.live_nodes if node.name in bounds)
+    widths = {
+        node.name: min(bounds[node.name][1], LITERT.accumulator_bits(plan.site(node))) for node in layers
+    }
+    return plan.replace(accumulator_bits=widths)
 
 
 def _quantizers(model: Model, sources: Mapping[str, Tensor]) -> tuple[dict[str, QuantParams], dict[str, str]]:

@@ -143,7 +143,11 @@ def _batch_matmul(graph: Importer, operator: Operator) -> None:
         operands.append(_permuted(graph, tensor, swapped) if operator.options.get(flag) else tensor)
     a, b = operands
     # On codes, this kernel rounds otherwise than FULLY_CONNECTED does.
-    is_dense = b.data is not None and b.data.ndim == 2 and operator.outputs[0].scale is None
+    is_dense = (
+        b.data is not None
+        and b.data.ndim == 2
+        and not (graph.on_codes and operator.outputs[0].scale is not None)
+    )
     graph.emit(Dense() if is_dense else MatMul(), a, b, output=operator.outputs[0])
 
 
@@ -212,8 +216,10 @@ def _arg_extreme(graph: Importer, operator: Operator) -> None:
 def _softmax(graph: Importer, operator: Operator) -> None:
     x, beta = operator.inputs[0], operator.options["beta"]
     if beta != 1:
-        if x.scale is not None:
-            raise QjaxError(f"qjax runs a quantized softmax only with beta 1, not {beta}.")
+        if graph.on_codes and x.scale is not None:
+            raise QjaxError(
+                f"qjax runs a quantized softmax only with beta 1, not {beta}. Load it with as_float=True."
+            )
         x = graph.emit(Elementwise.of("mul", beta), x)
     graph.emit(Softmax(), x, output=operator.outputs[0])
 

@@ -1,13 +1,17 @@
 """Reads a `.tflite` file as a float `Model` or, if its activations are quantized, an `IntegerModel`."""
 
 import dataclasses
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, QjaxWarning
+from qjax.formats.exporting import with_interface
 from qjax.formats.tflite import read_layers, read_movement
 from qjax.formats.tflite.flatbuffer import Subgraph, parse
+from qjax.formats.tflite.guards import fold_guards
 from qjax.formats.tflite.importer import Importer
+from qjax.formats.tflite.read_float import with_real_biases, with_saturation
 from qjax.formats.tflite.read_integer import fold_edges, integer_model, is_quantized, join_lookups
 from qjax.graph.integer import IntegerModel
 from qjax.graph.model import Model
@@ -18,15 +22,25 @@ CONVERTERS = read_layers.CONVERTERS | read_movement.CONVERTERS
 _NAMES_SHOWN = 5
 
 
-def read(path: Path, as_float: bool = False) -> Model | IntegerModel:
+def read(path: Path, as_float: bool = False, signature: str | None = None) -> Model | IntegerModel:
     """The model in a file. Narrow weights of float kernels are dequantized."""
-    subgraph = parse(path)
+    subgraph = fold_guards(parse(path, signature))
+    if signature is None and subgraph.other_signatures:
+        warnings.warn(
+            f"Only the first subgraph of {path} is read, and an export will lack its other signatures: "
+            f"{', '.join(map(repr, subgraph.other_signatures))}. Choose the one to read with signature=.",
+            QjaxWarning,
+            stacklevel=3,
+        )
     try:
         _check_operators(subgraph)
         if not is_quantized(subgraph):
-            return free_batch(tidy(_convert_freely(subgraph, quantized=False)[0]))
+            return free_batch(tidy(_convert_freely(subgraph, on_codes=False)[0]))
         subgraph = join_lookups(fold_edges(subgraph))
-        model, importer = _convert_freely(subgraph, quantized=True)
+        if as_float:
+            model, importer = _convert_freely(with_real_biases(subgraph), on_codes=False)
+            return free_batch(tidy(with_saturation(model, importer.sources)))
+        model, importer = _convert_freely(subgraph, on_codes=True)
         return integer_model(free_batch(prune(model)), importer.sources, subgraph)
     except QjaxError as error:
         raise QjaxError(f"Cannot import {path}: {error}") from error
@@ -49,14 +63,14 @@ def _check_operators(subgraph: Subgraph) -> None:
         )
 
 
-def _convert_freely(subgraph: Subgraph, quantized: bool) -> tuple[Model, Importer]:
+def _convert_freely(subgraph: Subgraph, on_codes: bool) -> tuple[Model, Importer]:
     """Some files declare a free axis and then reshape to a constant. Those keep their stored shapes."""
     if any(tensor.free for tensor in subgraph.inputs):
         try:
-            return _convert(subgraph, Importer(free_axes=True, tie_constants=not quantized))
+            return _convert(subgraph, Importer(free_axes=True, on_codes=on_codes))
         except QjaxError:
             pass
-    return _convert(subgraph, Importer(free_axes=False, tie_constants=not quantized))
+    return _convert(subgraph, Importer(free_axes=False, on_codes=on_codes))
 
 
 def _convert(subgraph: Subgraph, graph: Importer) -> tuple[Model, Importer]:
@@ -72,4 +86,6 @@ def _convert(subgraph: Subgraph, graph: Importer) -> tuple[Model, Importer]:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise QjaxError(f"{where} is malformed ({error!r}). Convert the model again.") from error
     outputs = [graph.name(graph.resolved(tensor)) for tensor in subgraph.outputs]
-    return graph.builder.build(*outputs), graph
+    model = graph.builder.build(*outputs)
+    assert subgraph.interface is not None
+    return Model(with_interface(model.graph, subgraph.interface), model.params), graph

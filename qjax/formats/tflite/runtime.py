@@ -9,8 +9,10 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, Operator, Subgraph, parse
+from qjax.formats.tflite.guards import fold_guards
 from qjax.formats.tflite.interpreter import invoke, open_interpreter
 from qjax.formats.tflite.packing import pack
+from qjax.formats.tflite.read_integer import fold_edges
 from qjax.targets.litert.limits import SOFTMAX_SUM_LIMIT, softmax_aborts
 
 
@@ -23,7 +25,7 @@ class Session:
         self.input_dtypes = [np.dtype(tensor.dtype) for tensor in self._subgraph.inputs]
         self.float_nodes = [
             f"{operator.outputs[0].name} ({operator.code})"
-            for operator in self._subgraph.operators
+            for operator in fold_edges(fold_guards(parse(path))).operators
             if operator.code not in ("QUANTIZE", "DEQUANTIZE")
             and any(t is not None and "float" in t.dtype for t in (*operator.inputs, *operator.outputs))
         ]

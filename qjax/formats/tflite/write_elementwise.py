@@ -69,6 +69,8 @@ def _step(file: Exporter, function: str, operands: list[Any]) -> Tensor:
         return file.add(
             _OF_SEVERAL[function], inputs, x.replace(dtype="bool" if function in _COMPARISONS else real)
         )
+    if function == "square" and x.dtype != "float32":  # which the kernel insists on
+        return file.add("MUL", [x, x], x)
     constants = operands[1:]
     for code, options in _native(Elementwise.of(function, *constants)):
         return file.add(code, [x], x, **options)

@@ -1,5 +1,6 @@
 """From arithmetic, reductions, softmax and normalizations to TFLite operators."""
 
+import math
 import warnings
 from functools import partial
 
@@ -8,8 +9,10 @@ import numpy as np
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.formats.tflite.call import Call, Writer
 from qjax.formats.tflite.flatbuffer import INT32, Tensor
+from qjax.formats.tflite.guards import widened
 from qjax.formats.tflite.read_layers import PLAIN, REDUCTIONS
 from qjax.formats.tflite.write_movement import transpose
+from qjax.graph.size import Size
 from qjax.ops.weighted import code_span
 from qjax.targets.litert.limits import SOFTMAX_SUM_LIMIT, check_add, check_softmax
 from qjax.targets.litert.softmax import kernel_grid
@@ -17,15 +20,21 @@ from qjax.targets.litert.softmax import kernel_grid
 OPERATOR_OF = {op: code for code, op in PLAIN.items()}
 
 
-def _check_sum(call: Call, terms: int, *operands: int) -> None:
-    """These kernels add in int32 whatever their type."""
-    if (
-        call.dtype != "float32"
-        and terms * np.prod([code_span(call.site.scheme(i)) for i in operands]) >= 2**31
-    ):
-        raise QjaxError(
-            f"its sum of {terms} terms can overflow LiteRT's 32 bits. Give it fewer bits with overrides."
+def _limit_terms(call: Call, axis: int, largest: int, activations: str | None) -> None:
+    """For a kernel that adds terms up to `largest` in int32, along an axis of the node's first input."""
+    terms, most = call.input_sizes()[axis], (2**31 - 1) // largest
+    advice = f"overrides={{{call.node.name!r}: {{'activations': {activations!r}}}}}"
+    if isinstance(terms, Size):
+        # LiteRT has no assertion, but it refuses to divide by zero.
+        call.file.sizes([1 // Size("max", (most + 1 - terms, 0))])
+        warnings.warn(
+            f"LiteRT's 32 bits hold the sum in {call.node.name!r} for at most {most:,} terms. At a larger "
+            f'size the file stops with "Division by 0". To lift that limit, use {advice}.',
+            QjaxWarning,
+            stacklevel=8,
         )
+    elif terms > most:
+        raise QjaxError(f"its sum of {terms} terms can overflow LiteRT's 32 bits. Use {advice}.")
 
 
 def _plain(call: Call) -> Tensor:
@@ -63,7 +72,7 @@ def _prelu(call: Call) -> Tensor:
 def _matmul(call: Call) -> Tensor:
     inputs = call.inputs()
     if call.dtype == "int8":
-        _check_sum(call, inputs[0].shape[-1], 0, 1)
+        _limit_terms(call, -1, math.prod(code_span(call.site.scheme(i)) for i in (0, 1)), "int16")
     return call.file.add("BATCH_MATMUL", inputs, call.output)
 
 
@@ -72,8 +81,14 @@ def _reduce(code: str, call: Call) -> Tensor:
     inputs, selects = [x, call.file.constant(call.op.axes)], code.startswith("REDUCE_")
     if selects:
         return call.kept(call.file.add(code, inputs, call.output.on_grid_of(x), keepDims=call.op.keepdims))
-    _check_sum(call, call.op.terms(x.shape), 0)
-    return call.file.add(code, inputs, call.output, keepDims=call.op.keepdims)
+    result = call.file.add(code, inputs, call.output, keepDims=call.op.keepdims)
+    if x.scale is not None:
+        terms = call.op.terms(call.input_sizes())
+        # SUM shifts its total left before it rescales to a finer grid.
+        gain = max(1.0, 2 * float(x.scale[0] / result.scale[0])) if code == "SUM" else 1
+        if isinstance(terms, Size) or terms * code_span(call.site.scheme(0)) * gain >= 2**31:
+            call.file.guard(widened)
+    return result
 
 
 def _arg_max(call: Call) -> Tensor:
@@ -108,7 +123,9 @@ def _softmax(call: Call) -> Tensor:
     else:
         if x.dtype == "int8":
             check_softmax(x.scale[0])
-        if x.dtype == "int8" and x.shape[-1] >= SOFTMAX_SUM_LIMIT:
+        else:
+            _limit_terms(call, axis, 2**15 - 1, None)
+        if x.dtype == "int8" and (x.shape[-1] >= SOFTMAX_SUM_LIMIT or len(x.shape) - 1 in x.free):
             warnings.warn(
                 f"LiteRT's 8-bit reference kernel aborts on a row of {call.node.name!r} in which no "
                 f"probability exceeds 1/{SOFTMAX_SUM_LIMIT}. To rule that out, use overrides="

@@ -9,8 +9,8 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.formats.exporting import bias_steps, bias_unit
-from qjax.formats.tflite.call import Call, Writer, type_limits
-from qjax.formats.tflite.flatbuffer import PADDINGS, Tensor
+from qjax.formats.tflite.call import Call, Writer
+from qjax.formats.tflite.flatbuffer import PADDINGS, Tensor, type_limits
 from qjax.formats.tflite.read_layers import resize_op
 from qjax.formats.tflite.write_movement import pad, sliced, take, transpose
 from qjax.ops.window import Pads, explicit_padding, spans
@@ -175,6 +175,11 @@ def _transposed_conv(call: Call, x: Tensor, output: Tensor, pads: Pads, reach: S
 def _pool(call: Call, x: Tensor, output: Tensor) -> Tensor:
     file, op, sizes = call.file, call.op, x.shape[3 - len(call.op.window) : 3]
     pads, is_max = _two(op.pads(sizes), (0, 0)), op.kind == "max_pool"
+    if not is_max and x.scale is not None and math.prod(op.window) * max(map(abs, type_limits(x))) >= 2**31:
+        raise QjaxError(
+            "the sum of its window can overflow LiteRT's 32 bits. Write it as a mean, or leave it in float "
+            f"with overrides={{{call.node.name!r}: {{'activations': None}}}}."
+        )
     padding, output = _named_padding(call, x, pads, op.window), output.on_grid_of(x)
     if is_max and padding is None:
         x, padding = _padded(call, x, pads, file.codes_like(x, type_limits(x)[0])), _VALID

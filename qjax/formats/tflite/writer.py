@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from qjax.errors import QjaxError
-from qjax.formats.exporting import export, has_float_edges
+from qjax.formats.exporting import export, file_metadata, has_float_edges
 from qjax.formats.tflite import write_elementwise, write_math, write_movement, write_windows
-from qjax.formats.tflite.call import Call, type_limits
+from qjax.formats.tflite.call import Call
 from qjax.formats.tflite.exporter import Exporter
-from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, INT32, Subgraph, Tensor
+from qjax.formats.tflite.flatbuffer import Subgraph
 from qjax.formats.tflite.interpreter import open_interpreter
 from qjax.formats.tflite.packing import pack
+from qjax.formats.tflite.write_edges import ports, write_input, write_outputs
 from qjax.graph.graph import Node
 from qjax.graph.integer import IntegerModel
+from qjax.graph.interface import Interface
 from qjax.targets.litert import LITERT
 
 WRITERS = write_windows.WRITERS | write_movement.WRITERS | write_math.WRITERS | write_elementwise.WRITERS
@@ -23,26 +25,35 @@ WRITERS = write_windows.WRITERS | write_movement.WRITERS | write_math.WRITERS | 
 def write(model: Any, path: Path, *, edges: str | None = None) -> None:
     """`edges` says whether the file takes and returns "float" values or "integer" codes.
 
-    By default it does as the model does: floats, unless its recipe had `preserve_type=False`.
+    By default it has the types of the file that the model came from, and else floats. A recipe with
+    `preserve_type=False` gives codes.
     """
     float_edges = has_float_edges(model, path, edges)
-    export(model, path, LITERT, "LiteRT", lambda: _content(model, float_edges))
+    export(model, path, LITERT, "LiteRT", lambda: _content(model, float_edges, as_source=edges is None))
 
 
-def _content(model: IntegerModel, float_edges: bool) -> bytes:
-    file = Exporter(model)
+def _content(model: IntegerModel, float_edges: bool, as_source: bool) -> bytes:
+    file, source = Exporter(model), model.graph.interface
+    interface = Interface(
+        "tflite",
+        ports(file, "inputs", float_edges, as_source),
+        ports(file, "outputs", float_edges, as_source),
+        source.signature if source else None,
+        tuple(file_metadata(model.graph, "tflite")),
+    )
     authors: list[str] = []  # the node that each operator came from
-    inputs = [_write_input(file, name, float_edges) for name in model.inputs]
+    inputs = [
+        write_input(file, name, port, on_grid=not float_edges)
+        for name, port in zip(model.inputs, interface.inputs, strict=True)
+    ]
     for node in model.graph.live_nodes:
         try:
             _write_node(file, node)
         except QjaxError as error:
             raise QjaxError(f"node {node.name!r} ({node.op.kind}) does not fit LiteRT: {error}") from error
         authors += [node.name] * (len(file.operators) - len(authors))
-    outputs: list[Tensor] = []
-    for name in model.outputs:
-        outputs.append(_write_output(file, name, float_edges, [*inputs, *outputs]))
-    content = pack(Subgraph(inputs, file.operators, outputs))
+    outputs = write_outputs(file, interface.outputs, inputs)
+    content = pack(Subgraph(inputs, file.operators, outputs, interface))
     try:  # each kernel has limits of its own, on ranks above all
         open_interpreter(content).allocate_tensors()
     except (RuntimeError, ValueError) as error:
@@ -52,43 +63,6 @@ def _content(model: IntegerModel, float_edges: bool) -> bytes:
     return content
 
 
-def _edge_type(file: Exporter, name: str, float_edges: bool) -> str:
-    scheme = file.plan.scheme(name)
-    return "float32" if float_edges or scheme is None else scheme.dtype.name
-
-
-def _write_input(file: Exporter, name: str, float_edges: bool) -> Tensor:
-    file.author, tensor = name, file.describe(name, _edge_type(file, name, float_edges))
-    codes = _quantized(file, name, tensor) if tensor.scale is None else tensor
-    if codes is not tensor:
-        codes.name = name + CODES_SUFFIX
-    file.record(name, codes)
-    return tensor
-
-
-def _write_output(file: Exporter, name: str, float_edges: bool, edges: list[Tensor]) -> Tensor:
-    """The output has the tensor's name, which the codes before a DEQUANTIZE therefore give up."""
-    file.author, tensor = name, file.read(name, _edge_type(file, name, float_edges))
-    if tensor in edges or tensor.data is not None or tensor.name in file.plan.graph.tensors - {name}:
-        shape = file.add("SHAPE", [tensor], Tensor("", (len(tensor.shape),), "int32"), outType=INT32)
-        tensor = file.add("RESHAPE", [tensor, shape], tensor)
-    if all(edge.name != name for edge in edges):
-        for operator in file.operators:
-            if operator.outputs[-1].name == name:
-                operator.outputs[-1].name += CODES_SUFFIX
-        tensor.name = name
-    return tensor
-
-
-def _quantized(file: Exporter, name: str, x: Tensor) -> Tensor:
-    """Real values, or codes that are too wide, on the grid of a graph tensor."""
-    scheme, dtype = file.plan.scheme(name), file.signed_type(name)
-    if scheme is None:
-        return x
-    codes, offset = file.convert(x, file.describe(name, dtype)), file.offset(name, dtype)
-    return file.clamp(codes, (scheme.qmin + offset, scheme.qmax + offset), type_limits(codes))
-
-
 def _write_node(file: Exporter, node: Node) -> None:
     file.author, first = node.name, len(file.operators)
     _check(file, node)
@@ -96,7 +70,7 @@ def _write_node(file: Exporter, node: Node) -> None:
     result = WRITERS[node.op.kind](call)
     result = file.clamp(result, call.limits, call.within)
     if result.scale is None:
-        result = _quantized(file, node.output, result)
+        result = file.quantized(node.output, result)
     elif result.dtype == "int16":
         result = file.convert(result, file.describe(node.output, file.signed_type(node.output)))
     if any(result in operator.outputs for operator in file.operators[first:]):

@@ -11,7 +11,12 @@ LITERT = Target(
     weights=Scheme.parse("int8"),
     activations=Scheme.parse("int8-asym/half_away"),
     rescaler=rescalers.TWICE,
-    rescalers={"dense": rescalers.InFloat64(), "conv": rescalers.by_width, "matmul": rescalers.by_width},
+    rescalers={
+        "dense": rescalers.InFloat64(),
+        "conv": rescalers.by_width,
+        "matmul": rescalers.by_width,
+        "sum": rescalers.OfAnySum(),
+    },
     forms={
         "add": forms.Add(),
         "subtract": forms.Add(),

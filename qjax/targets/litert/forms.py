@@ -5,13 +5,19 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from qjax.kernels import fixed_point
 from qjax.schemes import QuantParams
 from qjax.schemes.rounding import divide_wide
 from qjax.targets.litert.constraints import is_16_bit
-from qjax.targets.litert.rescalers import TWICE, multiply, quantize_multiplier
+from qjax.targets.litert.rescalers import (
+    MEAN_FRACTION_BITS,
+    TWICE,
+    multiply,
+    quantize_multiplier,
+    unless_wrapped,
+)
 from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
 
 _PIXEL_BITS = 10
@@ -62,7 +68,11 @@ class Mean(IntegerForm):
         extra = jnp.minimum(count.bit_length() - 1, fixed_point.MAX_SHIFT - shift)
         multiplier = (constants["multiplier"].astype(jnp.int64) << extra) // count
         total = site.op.total(inputs[0].steps.astype(jnp.int32 if count < 2**15 else jnp.int64))
-        return fixed_point.multiply_rounding_twice(total, multiplier, shift + extra) + constants["zero_point"]
+        result = fixed_point.multiply_rounding_twice(total, multiplier, shift + extra)
+        if count >= 2**15:
+            mean = lax.div(total << MEAN_FRACTION_BITS, jnp.int64(count))
+            result = unless_wrapped(total, result, mean, MEAN_FRACTION_BITS, constants)
+        return result + constants["zero_point"]
 
 
 class Resize(IntegerForm):

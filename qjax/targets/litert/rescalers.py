@@ -11,6 +11,10 @@ from qjax.targets.generic import scale_ratio
 from qjax.targets.litert.constraints import is_16_bit
 from qjax.targets.target import Constants, Rescaler, Site
 
+# Where a sum outgrows the kernels' int32, a mean keeps this many bits of fraction, and a sum drops this many.
+MEAN_FRACTION_BITS = 14
+SUM_DROPPED_BITS = 16
+
 
 def quantize_multiplier(real: Array) -> Constants:
     """`real ≈ multiplier / 2^shift`. A multiplier that rounds up to 2^31 is halved, and a tiny one is 0."""
@@ -46,6 +50,24 @@ class ShortMultiplier(RoundingTwice):
     def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
         product = accumulator.astype(jnp.int64) * shorten(constants["multiplier"])
         return fixed_point.shift_right(product, jnp.maximum(constants["shift"] - 16, 1), "half_up")
+
+
+class OfAnySum(RoundingTwice):
+    """A sum that is too large for the kernel's int32 is rescaled from its upper bits."""
+
+    def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
+        result = multiply(accumulator, constants)
+        if accumulator.dtype != jnp.int64:
+            return result
+        return unless_wrapped(
+            accumulator, result, accumulator >> SUM_DROPPED_BITS, -SUM_DROPPED_BITS, constants
+        )
+
+
+def unless_wrapped(total: Array, result: Array, fallback: Array, bits: int, constants: Constants) -> Array:
+    """`result` where the total fits an int32, and else `fallback / 2^bits`, rescaled."""
+    shift = jnp.clip(constants["shift"].astype(jnp.int64) + bits, 1, fixed_point.MAX_SHIFT)
+    return jnp.where(jnp.abs(total) < 2**31, result, multiply(fallback, constants | {"shift": shift}))
 
 
 class InFloat64:

@@ -36,9 +36,9 @@ class File:
         self.operators.append(Operator(code, inputs, outputs, options))
         return outputs[0]
 
-    def save(self, path):
+    def save(self, path, outputs=None):
         read = {x for operator in self.operators for x in operator.inputs}
-        outputs = [y for operator in self.operators for y in operator.outputs if y not in read]
+        outputs = outputs or [y for operator in self.operators for y in operator.outputs if y not in read]
         path.write_bytes(pack(Subgraph(self.inputs, self.operators, outputs)))
         return path
 

@@ -55,6 +55,22 @@ def test_a_kernel_that_is_only_approximated_is_named(tmp_path):
     assert np.abs(np.int32(model.run_codes(codes)) - litert(path, codes)[0]).max() <= 1
 
 
+@pytest.mark.parametrize("code", ["CONV_2D", "FULLY_CONNECTED"])
+def test_biases_at_the_ends_of_int32_give_litert_s_codes(code, tmp_path):
+    """Two channels are dead, and in a third the sum wraps around with a visible effect."""
+    file, scales = File(x := tensor((16, 1, 1, 6), "int8", 0.02, 5)), np.float32([0.004, 5e-15, 1e-12, 5e-8])
+    shape = (4, 1, 1, 6) if code == "CONV_2D" else (4, 6)
+    weight = tensor(shape, "int8", scales, data=rng.integers(-127, 128, 24))
+    bias = tensor((4,), "int32", scales * x.scale, data=[900, -(2**31), 2**31 - 1, -(2**31)])
+    options = {"strideH": 1, "strideW": 1} if code == "CONV_2D" else {}
+    file(code, x, weight, bias, out=tensor((), "int8", 0.05, 3), **options)
+    path, codes = file.save(tmp_path / "m.tflite"), rng.integers(-128, 128, x.shape, np.int8)
+    model = qjax.load(path)
+    assert_all_equal(model.outputs, model.run_codes(codes), theirs := litert(path, codes))
+    qjax.save(model, tmp_path / "again.tflite")
+    assert_all_equal(model.outputs, litert(tmp_path / "again.tflite", codes)[0], theirs)
+
+
 @pytest.mark.parametrize(
     ("output", "message"),
     [

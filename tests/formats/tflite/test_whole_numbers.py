@@ -1,0 +1,53 @@
+"""Operators on integers, and those that round a quotient, compute what LiteRT computes."""
+
+import numpy as np
+import pytest
+
+import qjax
+from tests.formats.tflite.files import File, assert_all_equal, constant, litert, tensor
+
+
+def whole(file, code, *inputs, dtype="int32", **options):
+    return file(code, *inputs, out=tensor((), dtype), **options)
+
+
+def assert_exact(file, folder, *inputs):
+    """In float, and in a file that is written again."""
+    path, codes = file.save(folder / "m.tflite"), [operator.code for operator in file.operators]
+    model, theirs = qjax.load(path), litert(path, *inputs)
+    assert_all_equal(model.outputs, model(*inputs), theirs)
+    integer = qjax.lower(qjax.quantize(model, qjax.Recipe(target="litert", activations=None)))
+    qjax.save(integer, path)
+    assert_all_equal([f"{name} of {codes}" for name in model.outputs], tuple(litert(path, *inputs)), theirs)
+
+
+A = np.int32(
+    [[7, -7, 9, -9, 0, 2**31 - 1, 2**31 - 2, 2**24 + 1], [1 - 2**31, -(2**30), -(2**30), 5, 1, 2, 3, -41]]
+)
+B = np.int32([[4, 4, -4, -4, 3, 1, 2**31 - 1, 1], [3, 7, -1, 5, -2, 2, 2, 41]])
+
+
+def test_integers_keep_their_type_and_their_fused_clips(tmp_path):
+    f = File(a := tensor(A.shape, "int32"), b := tensor(B.shape, "int32"))
+    small = whole(f, "MAXIMUM", whole(f, "MINIMUM", a, 9), -9)
+    for code, activation in (("ADD", 1), ("SUB", 2), ("MUL", 3)):
+        whole(f, code, small, 2, fusedActivationFunction=activation)
+    for code in ("ABS", "NEG", "SIGN"):
+        whole(f, code, a)
+    (
+        whole(f, "POW", small, 9),
+        whole(f, "SQUARED_DIFFERENCE", small, 3),
+        whole(f, "ADD_N", small, small, small),
+    )
+    whole(f, "SUM", small, [1]), whole(f, "CUMSUM", small, 1), whole(f, "REDUCE_MAX", a, [1])
+    whole(f, "PADV2", a, [[0, 0], [1, 0]], 2**24 + 1), whole(f, "ARG_MAX", a, 1, outputType=2)
+    whole(f, "CAST", a, dtype="uint8"), whole(f, "CAST", b, dtype="bool")
+    whole(f, "CAST", constant([300, -3]), dtype="uint8")
+    assert_exact(f, tmp_path, A, B)
+
+
+def test_a_constant_beyond_32_bits_is_refused(tmp_path):
+    f = File(x := tensor((1,), "int64"))
+    whole(f, "ADD", x, constant(2**40, "int64"), dtype="int64")
+    with pytest.raises(qjax.QjaxError, match="does not fit the 32 bits"):
+        qjax.load(f.save(tmp_path / "m.tflite"))
