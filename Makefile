@@ -26,9 +26,9 @@ experiments: $(VENV)/.test
 benchmark: $(VENV)/.bench
 	$(BIN)/python experiments/benchmark.py $(ARGS)
 
-gpu: $(VENV)/.test $(VENV)/.bench $(VENV)/.cuda
-	$(BIN)/python experiments/benchmark.py gpu --json runs/benchmark-gpu.json
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test test-long
+# This one installs nothing, so that it needs no network: PYTHON must have qjax's dependencies and JAX for the GPU.
+gpu:
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m tests.gpu.checks $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

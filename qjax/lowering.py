@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from qjax.devices import check_devices
 from qjax.errors import QjaxError
 from qjax.graph import derive
 from qjax.graph.derive import Ranges
@@ -20,6 +21,7 @@ def lower(sim: SimulatedModel) -> IntegerModel:
     """The integer model whose outputs equal the simulation's, bit for bit."""
     if not isinstance(sim, SimulatedModel):
         raise QjaxError(f"lower takes the SimulatedModel from qjax.quantize, not {type(sim).__name__}.")
+    check_devices(sim)
     check_finite(sim.params["weights"], "Weight")
     check_finite(sim.params["ranges"], "The range of")
     qparams, weights = encode_weights(sim)
@@ -53,6 +55,7 @@ def accumulator_bounds(plan: Plan, qparams: Ranges, weights: Tensors) -> dict[st
 
 def prove_accumulators(plan: Plan, qparams: Ranges, weights: Tensors) -> Plan:
     """The plan with the bits that each layer's accumulator needs, given these weights."""
+    check_devices(qparams, weights)  # every importer of an integer model comes this way
     bounds = accumulator_bounds(plan, qparams, weights)
     for node in (node for node in plan.graph.live_nodes if node.name in bounds):
         bound, bits = bounds[node.name]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.batches import Batches
 from qjax.graph.model import Model
@@ -96,6 +97,7 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
         raise QjaxError(f"quantize takes a qjax.Recipe as its second argument, not {type(recipe).__name__}.")
     if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise QjaxError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
+    check_devices(model)
     check_finite(model.params, "Weight")
     target, prepared = get_target(recipe.target), prune(model)
     prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared

@@ -1,4 +1,4 @@
-"""What needs a GPU. It stops if an integer output differs from the CPU's."""
+"""Timings on a GPU. `make gpu` checks that its results are right."""
 
 import sys
 from collections.abc import Iterator
@@ -25,10 +25,6 @@ def gpu() -> Iterator[Contest]:
 def on_default_device(matrix: int, values: int, batch: int) -> Iterator[Contest]:
     model = qjax.load(RESNET18)
     x = jnp.asarray(images(model, batch))
-    for fields in ({}, {"activations": "int16"}, {"target": "onnxruntime"}, {"target": "litert"}):
-        integer = lowered(model, np.asarray(x[:2]), **fields)
-        integer_on_cpu, x_on_cpu = jax.device_put((integer, x[:2]), jax.devices("cpu")[0])
-        np.testing.assert_array_equal(integer(x[:2]), integer_on_cpu(x_on_cpu), err_msg=str(fields))
     rivals = {"int8": partial(lowered(model, np.asarray(x[:2])), x), "float": partial(model, x)}
     yield Contest(f"ResNet-18, batch {batch}", time_in_turn(rivals), [Ratio("float", "int8")])
 

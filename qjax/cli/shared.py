@@ -13,7 +13,7 @@ from rich.text import Text
 
 from qjax.errors import QjaxError
 
-Device = Annotated[str | None, typer.Option(help="cpu, gpu or tpu. By default JAX chooses.")]
+Device = Annotated[str | None, typer.Option(help="cpu or gpu. By default JAX chooses.")]
 
 # Markup is off so that users' names, such as "[bold]", stay text.
 stdout = Console(markup=False, highlight=False, emoji=False)
@@ -47,6 +47,11 @@ def start_jax(device: str | None = None, cluster: tuple[str, int, int] | None = 
 
     `cluster` is the coordinator's address, this process's index and the number of processes.
     """
+    if device is not None and device.lower() == "tpu":
+        raise QjaxError(
+            "qjax does not run on a TPU: its exact arithmetic needs IEEE float64, which a TPU lacks. "
+            "Give --device cpu or --device gpu."
+        )
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("qjax") / "xla"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
     if device is not None:
@@ -63,5 +68,5 @@ def start_jax(device: str | None = None, cluster: tuple[str, int, int] | None = 
             jax.devices(device)
         except (RuntimeError, AssertionError) as error:
             raise QjaxError(
-                f"JAX finds no {device!r} device. Give cpu, gpu or tpu; a GPU needs the extra 'cuda'."
+                f"JAX finds no {device!r} device. Give cpu or gpu; a GPU needs the extra 'cuda'."
             ) from error

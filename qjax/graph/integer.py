@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qjax.devices import check_devices
 from qjax.errors import QjaxError
 from qjax.graph import derive
 from qjax.graph.derive import Ranges
@@ -80,9 +81,10 @@ class IntegerModel(Reading):
     def nbytes(self) -> int:
         """The size of all that a saved file holds beside its header, with codes packed."""
         weights = sum(self.weight_bytes(name) for name in self.weights)
-        return weights + sum(
-            x.nbytes for x in jax.tree.leaves((self.scales, self.zero_points, self.constants))
+        scales = sum(
+            x.size if has_byte_scales(self.plan, name) else x.nbytes for name, x in self.scales.items()
         )
+        return weights + scales + sum(x.nbytes for x in jax.tree.leaves((self.zero_points, self.constants)))
 
     def weight_bytes(self, tensor: str) -> int:
         scheme, weight = self.plan.scheme(tensor), self.weights[tensor]
@@ -135,6 +137,7 @@ class IntegerModel(Reading):
             return run(tensors)
 
     def _run_codes(self, args: Any, kwargs: Any, names: tuple[str, ...]) -> tuple[Array, ...]:
+        check_devices(self, args, kwargs)
         quantized = {name: scheme for name in self.inputs if (scheme := self.plan.scheme(name))}
         inputs = bind(self.graph, args, kwargs, dict.fromkeys(quantized))
         for name, scheme in quantized.items():
@@ -215,6 +218,11 @@ def assemble(plan: Plan, qparams: Ranges, weights: Tensors) -> IntegerModel:
     return IntegerModel(
         plan, pack_weights(plan, weights), scales, derive.integer_zero_points(owned), constants
     )
+
+
+def has_byte_scales(plan: Plan, tensor: str) -> bool:
+    """Whether a file holds each of its scales as one byte: a constant's powers of two, as MXFP4's are."""
+    return bool(plan.schemes[tensor].power_of_two) and plan.graph.is_constant(tensor)
 
 
 def pack_weights(plan: Plan, weights: Tensors) -> dict[str, Any]:

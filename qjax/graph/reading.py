@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qjax.devices import check_devices
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, Input
 from qjax.graph.summary import summary_html
@@ -44,10 +45,12 @@ class Reading:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The output, or a tuple of several. Inputs go by position or by name."""
+        check_devices(self, args, kwargs)
         return unwrap(compute(self, bind(self.graph, args, kwargs), self.outputs))
 
     def capture(self, /, *args: Any, **kwargs: Any) -> Tensors:
         """Every input and computed tensor by name, as real values."""
+        check_devices(self, args, kwargs)
         names = tuple(self.graph.activations)
         return dict(zip(names, compute(self, bind(self.graph, args, kwargs), names), strict=True))
 

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from qjax.devices import check_devices
+
 _AXIS = "batch"
 
 _mesh: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
@@ -24,6 +26,7 @@ def data_parallel(devices: Sequence[Any] | None = None) -> Iterator[None]:
     After `jax.distributed.initialize` those include other hosts', and every process must make the same calls.
     """
     devices = jax.devices() if devices is None else list(devices)
+    check_devices(devices)
     token = _mesh.set(None if devices == jax.devices()[:1] else Mesh(np.array(devices), (_AXIS,)))
     try:
         yield

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
 from qjax.graph import derive
 from qjax.graph.derive import Ranges
@@ -45,6 +46,7 @@ class SimulatedModel(Reading):
     @property
     def qparams(self) -> Ranges:
         """The scale and zero point in force for each quantized tensor."""
+        check_devices(self)
         return _qparams(self)
 
     def forward(self, inputs: Tensors) -> Tensors:
@@ -55,6 +57,7 @@ class SimulatedModel(Reading):
 
         With a `key`, stochastic schemes round at random. Without, they round as the integer model does.
         """
+        check_devices(params, args, kwargs)
         return unwrap(_apply(self.replace(params=params), bind(self.graph, args, kwargs), key))
 
     def replace(self, *, params: Mapping[str, Any]) -> "SimulatedModel":
@@ -131,7 +134,7 @@ class _Simulation:
         if codes is None:
             codes = encode(self.qparams[name], real, self.keys.get(name))
         # Without the barrier, XLA computes the codes anew in each loop of the backward pass.
-        self.stored[name] = codes = lax.optimization_barrier(codes)
+        self.stored[name] = codes = cpu_barrier(codes)
         self.values[name] = decode_with_gradients(self.qparams[name], codes, real, self.estimator)
 
     def dynamic(self, node: Node) -> Array:
@@ -169,7 +172,7 @@ class _Simulation:
         if node.output not in self.qparams:
             self.emit(node.output, straight_through(result, real) if is_float(result) else result)
         elif isinstance(op, ForwardingOp) and node.output in self.plan.shared:
-            self.stored[node.output] = result = lax.optimization_barrier(result)
+            self.stored[node.output] = result = cpu_barrier(result)
             exact = decode(lax.stop_gradient(self.qparams[node.output]), result)
             self.values[node.output] = straight_through(exact, real)
         else:

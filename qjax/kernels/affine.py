@@ -4,15 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from qjax.kernels import fixed_point
-from qjax.schemes.rounding import Rounding, divide, round_values
+from qjax.schemes.rounding import Rounding, divide, round_values, to_float32
 
 
 def prepare(slope: Array, offset: Array, output_scale: Array) -> dict[str, Array]:
     """The constants for a float64 slope per input step and offset, both in real units."""
     # Computed in float64 and rounded to float32, these do not depend on how XLA fuses them.
-    slope, offset = (
-        divide(real.astype(jnp.float32), output_scale).astype(jnp.float64) for real in (slope, offset)
-    )
+    slope, offset = (divide(to_float32(real), output_scale).astype(jnp.float64) for real in (slope, offset))
     multiplier, shift = fixed_point.to_fixed_point(
         slope, jnp.maximum(jnp.abs(slope), jnp.abs(offset) * 2.0**-24)
     )

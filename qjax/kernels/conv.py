@@ -7,8 +7,9 @@ On CPU:
 - int8 layers with few channels have neighbouring pixels folded into the channels;
 - the rest use XLA's convolution.
 
-On a GPU, XLA cannot convolve int8 into int32, so other platforms get patches in place of the last two forms;
-floats there always use XLA's convolution. Every form of the integer convolution gives the same bits.
+Other platforms get none of this tuning, and floats there always use XLA's convolution. On a GPU it cannot
+convolve int8 into int32, so integers are plain shifted multiply-adds or patches. Every form of the integer
+convolution gives the same bits.
 """
 
 import functools
@@ -64,7 +65,8 @@ def conv_int8(
     `padding` holds (before, after) for each spatial axis, and is filled with the int8 scalar `pad_value`.
     """
     _check_channels(x, w, groups)
-    return _conv_int8(pad_codes(x, padding, pad_value), w, tuple(strides), tuple(dilation))
+    fill = jnp.asarray(pad_value, x.dtype)
+    return _conv_int8(x, w, fill, tuple(strides), tuple(dilation), tuple(map(tuple, padding)))
 
 
 def conv_float(
@@ -83,27 +85,28 @@ def _check_channels(x: jax.Array, w: jax.Array, groups: int) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _conv_int8(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _conv_int8(
+    x: jax.Array, w: jax.Array, fill: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding
+) -> jax.Array:
     form = _form_without_convolution(x, w)
-    if form is not None:
-        return form(x, w, strides, dilation)
-    on_cpu = _dense_int8_form_on_cpu(x, w)
+    on_cpu, elsewhere = form or _dense_int8_form_on_cpu(x, w), form or _patch_conv
     return lax.platform_dependent(
-        cpu=lambda: on_cpu(x, w, strides, dilation), default=lambda: _patch_conv(x, w, strides, dilation)
+        cpu=lambda: on_cpu(pad_codes(x, padding, fill), w, strides, dilation),
+        default=lambda: elsewhere(pad_spatial(x, padding, fill), w, strides, dilation),
     )
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _conv_float(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding) -> jax.Array:
+    plain = functools.partial(_xla_conv, x, w, strides, dilation, padding)
     form = _form_without_convolution(x, w)
     if form is None and x.shape[-1] < _MIN_INPUT_CHANNELS and max(strides) > 1 and max(dilation) == 1:
-        return _stem_conv(x, w, strides, dilation, padding)
+        return lax.platform_dependent(cpu=lambda: _stem_conv(x, w, strides, dilation, padding), default=plain)
     if form is None or x.shape[-1] == 1:  # with one input channel, XLA has the faster backward pass
-        return _xla_conv(x, w, strides, dilation, padding)
+        return plain()
     return lax.platform_dependent(
-        cpu=lambda: form(pad_spatial(x, padding), w, strides, dilation),
-        default=lambda: _xla_conv(x, w, strides, dilation, padding),
+        cpu=lambda: form(pad_spatial(x, padding), w, strides, dilation), default=plain
     )
 
 
@@ -148,7 +151,7 @@ def _xla_conv(
     x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding | None = None
 ) -> jax.Array:
     """XLA's own convolution."""
-    if x.ndim == 3:  # XLA's fast int8 path needs two spatial axes
+    if x.ndim == 3:  # XLA's fast int8 path needs two spatial axes, as does cuDNN
         padding = padding and ((0, 0), *padding)
         return _xla_conv(x[:, None], w[None], (1, *strides), (1, *dilation), padding)[:, 0]
     axes = "HWD"[: x.ndim - 2]

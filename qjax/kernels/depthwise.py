@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from qjax.devices import cpu_barrier
 from qjax.kernels.dot import accumulator_dtype
 from qjax.kernels.windows import MAX_UNROLLED_TAPS, pad_spatial, tap_offsets, window_slices, window_starts
 
@@ -42,7 +43,7 @@ def _loop_over_longest_axis(
     def slab(index: jax.Array | int) -> jax.Array:
         rows = lax.dynamic_slice_in_dim(x, index * dilation[axis], starts, axis + 1)
         # A dynamic slice fused into the multiply-adds keeps them from being vectorized.
-        weights = lax.optimization_barrier(lax.dynamic_slice_in_dim(w, index, 1, axis))
+        weights = cpu_barrier(lax.dynamic_slice_in_dim(w, index, 1, axis))
         return depthwise_conv(rows, weights, strides, dilation)
 
     zeros = jnp.zeros_like(jax.eval_shape(slab, 0))
@@ -66,7 +67,7 @@ def _multiply_add(views: Sequence[jax.Array], taps: Sequence[jax.Array]) -> jax.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _shifted(x: jax.Array, w: jax.Array, strides: Sequence[int], dilation: Sequence[int]) -> jax.Array:
     # The barrier keeps XLA from computing x anew for every tap.
-    views = window_slices(lax.optimization_barrier(x), w.shape[:-2], strides=strides, dilation=dilation)
+    views = window_slices(cpu_barrier(x), w.shape[:-2], strides=strides, dilation=dilation)
     return _multiply_add(views, _taps(w))
 
 

@@ -20,7 +20,7 @@ def pad_spatial(x: jax.Array, padding: Padding, value: jax.Array | int = 0) -> j
 
 
 def pad_codes(x: jax.Array, padding: Padding, value: jax.Array | int) -> jax.Array:
-    """`pad_spatial` by copying whole rows. XLA's own pad tests each element, and slows what it fuses with."""
+    """`pad_spatial` for the CPU, by copying whole rows. XLA's pad tests each element, and slows its loop."""
     x = lax.optimization_barrier(x)
     # JAX 0.10 fuses through the barriers, and then the reshapes stop the loops from being vectorized.
     if jax.__version_info__ < (0, 12) or any(min(pair) < 0 for pair in padding):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import sharding
 from qjax.graph.batches import Batch, Batches
@@ -138,6 +139,7 @@ class Evaluation:
 
 def _runnable(model: Any) -> Reading:
     """The model on every device, in a form that shares compilations with those like it."""
+    check_devices(model)
     if isinstance(model, IntegerModel):
         model = IntegerModel(by_width(model.plan), *model.tree_flatten()[0])
     return sharding.replicate(model)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from pydantic import Field
 
+from qjax.kernels.dot import matmul
 from qjax.ranges.statistics import Statistics, collect
 from qjax.ranges.task import RangePass, Ranges, Task
 from qjax.ranges.weight_search import search_weight_ranges
@@ -119,6 +120,7 @@ class MSE(Clipping):
 @jax.jit
 def _histogram_errors(candidates: QuantParams, points: Array, counts: Array) -> Array:
     def error(params: QuantParams) -> Array:
-        return jnp.square((decode(params, encode(params, points)) - points) / jnp.abs(points).max()) @ counts
+        errors = (decode(params, encode(params, points)) - points) / jnp.abs(points).max()
+        return matmul(jnp.square(errors), counts)
 
     return jax.vmap(error)(candidates)

@@ -13,6 +13,7 @@ from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
 from qjax.graph.padding import find_padding, without_padding
 from qjax.graph.reading import compute
+from qjax.kernels.dot import matmul
 from qjax.passes.rows import as_matrices, input_rows
 from qjax.progress import track
 from qjax.ranges.task import Ranges, Task
@@ -86,7 +87,7 @@ def _errors(candidates: QuantParams, weight: Array, rows: Array, damping: float)
         if params.scale.shape not in ((), weight.shape[-1:]):  # groups share an output, so each is on its own
             return own
         matrices = rounding.reshape(rows.shape[-1], len(rows), -1).swapaxes(0, 1)
-        by_channel = jnp.square(rows @ matrices).sum(axis=1).reshape(-1)
+        by_channel = jnp.square(matmul(rows, matrices)).sum(axis=1).reshape(-1)
         return (by_channel if params.scale.ndim else by_channel.sum()) + damping * own
 
     return lax.map(error, candidates)

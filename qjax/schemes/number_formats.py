@@ -5,9 +5,9 @@ from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from qjax.schemes.rounding import Rounding, round_values
+from qjax.schemes.rounding import Rounding, divide, round_values
 
 # Around this number, neighbouring float32 values differ by 1, and so do their bits.
 _UNIT_SPACING = np.float32(1.5 * 2**23)
@@ -48,11 +48,18 @@ class Grid:
 
     def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
         codes = jnp.clip(round_values(scaled, rounding, noise) + zero_point, self.qmin, self.qmax)
-        # XLA's conversion to an integer saturates, which takes as long as all the rest.
-        return (codes.astype(jnp.float32) + _UNIT_SPACING).view(jnp.int32) - _UNIT_SPACING.view(np.int32)
+        return lax.platform_dependent(codes, cpu=_int32_from_bits, default=lambda x: x.astype(jnp.int32))
 
     def decode(self, codes: Array) -> Array:
         return codes.astype(jnp.float32)
+
+
+def _int32_from_bits(whole: Array) -> Array:
+    """On the CPU, XLA's conversion to an integer saturates, which takes as long as all the rest of encoding.
+
+    On a GPU this is wrong: ptxas 13.0 stores the low bits of a float by converting its value.
+    """
+    return (whole.astype(jnp.float32) + _UNIT_SPACING).view(jnp.int32) - _UNIT_SPACING.view(np.int32)
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,9 @@ class Codebook:
     def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
         levels = jnp.asarray(self.levels, jnp.float32)
         below = jnp.clip(jnp.searchsorted(levels, scaled, side="right") - 1, 0, len(self.levels) - 2)
-        fraction = jnp.clip((scaled - levels[below]) / (levels[below + 1] - levels[below]), 0, 1)
+        past, gap = scaled - levels[below], levels[below + 1] - levels[below]
+        # A GPU only approximates the quotient of two float32 values.
+        fraction = jnp.clip(lax.platform_dependent(past, gap, cpu=jnp.divide, default=divide), 0, 1)
         # Counting from the level nearest zero gives "away from zero" and "even" their usual meaning.
         centre = min(range(len(self.levels)), key=lambda index: abs(self.levels[index]))
         # Whole pairs of steps are set aside, since a large sum would lose the fraction's last bits.

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
 from qjax.schemes import scaling
 from qjax.schemes.estimators import Estimator, Rounded, lsq, straight_through
@@ -44,14 +45,17 @@ class QuantParams:
 
     def quantize(self, x: ArrayLike, key: Array | None = None) -> Array:
         """The codes of `x`, of dtype `scheme.dtype`. NaN becomes the code of zero."""
+        check_devices(self, x)
         return encode(self, jnp.asarray(x, jnp.float32), self._checked(key))
 
     def dequantize(self, codes: ArrayLike) -> Array:
         """The float32 values that `codes` stand for."""
+        check_devices(self, codes)
         return decode(self, jnp.asarray(codes))
 
     def fake_quantize(self, x: ArrayLike, key: Array | None = None) -> Array:
         """Exactly `dequantize(quantize(x))`, with LSQ+ gradients to `x`, the scale and the zero point."""
+        check_devices(self, x)
         return fake_quantize(self, jnp.asarray(x, jnp.float32), self._checked(key))
 
     @property
@@ -124,7 +128,7 @@ def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator
 
 def _fence_gradient(x: Array) -> Array:
     """Makes the gradient to `x` one loop, where XLA would store each of its factors as a float tensor."""
-    return straight_through(x, lax.optimization_barrier(x))
+    return straight_through(x, cpu_barrier(x))
 
 
 @partial(jax.jit, static_argnames="estimator")

@@ -42,6 +42,19 @@ def round_values(x: Array, rounding: Rounding, noise: Array | None = None) -> Ar
     return below + (noise < x - below).astype(x.dtype)
 
 
+@jax.jit
+def to_float32(x: Array) -> Array:
+    """Rounds a float64 for good. Call it where 64-bit types are enabled.
+
+    XLA for a GPU drops a plain cast if the result is cast back to float64, and so keeps the extra bits.
+    """
+    return lax.platform_dependent(
+        x,
+        cpu=lambda x: x.astype(jnp.float32),
+        default=lambda x: lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23).astype(jnp.float32),
+    )
+
+
 def divide(x: Array, divisor: Array) -> Array:
     """The correctly rounded float32 quotient of float32 values.
 
@@ -51,7 +64,7 @@ def divide(x: Array, divisor: Array) -> Array:
     """
     x, divisor = lax.stop_gradient((x, divisor))
     with jax.enable_x64(True):
-        return (x.astype(jnp.float64) * (1 / divisor.astype(jnp.float64))).astype(jnp.float32)
+        return to_float32(x.astype(jnp.float64) * (1 / divisor.astype(jnp.float64)))
 
 
 def divide_wide(x: Array, divisor: Array) -> Array:

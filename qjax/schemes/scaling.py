@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from qjax.errors import QjaxError
+from qjax.schemes.rounding import to_float32
 
 if TYPE_CHECKING:
     from qjax.schemes.scheme import Scheme
@@ -25,6 +26,15 @@ def power_of_two(scale: Any, *, nearest: bool = False) -> Any:
     """Rounds positive float32 values up to a power of two, or to the nearest one in log space."""
     carry = _MANTISSA - _SQRT2_MANTISSA if nearest else _MANTISSA
     return ((scale.view(np.int32) + np.int32(carry)) & np.int32(~_MANTISSA)).view(np.float32)
+
+
+def exponent_bytes(scale: ArrayLike) -> np.ndarray:
+    """The `e` of each float32 `2^(e - 127)` as a uint8: the type E8M0 of the MX formats."""
+    return np.asarray(np.asarray(scale).view(np.int32) >> 23, np.uint8)
+
+
+def from_exponent_bytes(exponents: np.ndarray) -> np.ndarray:
+    return np.asarray(exponents.astype(np.int32) << 23).view(np.float32)
 
 
 def centre(scheme: "Scheme") -> int:
@@ -46,7 +56,8 @@ def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
     if isinstance(lo, jax.core.Tracer) or isinstance(hi, jax.core.Tracer):
         bounds = [lax.stop_gradient(jnp.asarray(bound, jnp.float32)) for bound in (lo, hi)]
         with jax.enable_x64(True):
-            return _fit(jnp, scheme, *(bound.astype(jnp.float64) for bound in bounds))
+            scale, zero_point = _fit(jnp, scheme, *(bound.astype(jnp.float64) for bound in bounds))
+            return to_float32(scale), zero_point
     # MindSpore Lite, whose order of rounding `zero_point_first` selects, keeps its bounds in float64.
     with np.errstate(over="ignore"):
         low, high = (
@@ -57,10 +68,11 @@ def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
     if np.greater(low, high).any():
         raise QjaxError(f"A range's minimum must not exceed its maximum, but got ({lo}, {hi}).")
     scale, zero_point = _fit(np, scheme, low.astype(np.float64), high.astype(np.float64))
-    return jax.device_put((scale, zero_point))
+    return jax.device_put((scale.astype(np.float32), zero_point))
 
 
 def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
+    """The scale in float64, and the zero point in float32."""
     lo, hi = xp.minimum(lo, 0), xp.maximum(hi, 0)
     hi = xp.where(hi == lo, 1, hi)
     lowest, highest = scheme.format.value_range
@@ -88,7 +100,7 @@ def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
         zero_point = xp.clip(half_away(lowest - lo / scale), lowest, highest)
     else:
         zero_point = xp.clip(lowest + half_away(-lo / scale), lowest, highest)
-    return scale.astype(np.float32), xp.asarray(zero_point + 0.0).astype(np.float32)
+    return scale, xp.asarray(zero_point + 0.0).astype(np.float32)
 
 
 def blocks(scheme: "Scheme", x: Array, pad_mode: str = "edge") -> Array:
