@@ -15,8 +15,8 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from qjax.errors import QjaxError
 from qjax.graph import derive
+from qjax.graph.cost import Term, operation_terms
 from qjax.graph.integer import IntegerModel, assemble
-from qjax.graph.model import infer_specs
 from qjax.graph.simulated import SimulatedModel, resolve
 from qjax.methods.method import Method
 from qjax.methods.pieces import layers
@@ -30,13 +30,6 @@ Width = Annotated[int, Field(ge=2, le=16)]
 Overrides = dict[str, dict[str, Scheme]]
 
 _FRACTIONS = np.geomspace(1, 0.15, 16)
-
-
-class Term(NamedTuple):
-    """A cost of `rate` times the product of some tensors' widths."""
-
-    rate: float
-    tensors: tuple[str, ...]
 
 
 class Candidate(NamedTuple):
@@ -68,8 +61,8 @@ class Budgeted(Method):
 
     Attributes:
         bytes: the most that `IntegerModel.nbytes` may be. Only weights change width.
-        bit_operations: the most that multiply-adds × weight bits × input bits may sum to, over the dense
-            layers and convolutions, for one example. Their inputs change width too.
+        bit_operations: the most that a report's `bops` may be. The inputs of dense layers and
+            convolutions change width too.
         widths: the widths to choose among.
     """
 
@@ -184,15 +177,7 @@ def _byte_terms(task: Task, places: Mapping[str, Any]) -> tuple[list[Term], floa
 
 
 def _operation_terms(task: Task, places: Mapping[str, Any]) -> tuple[list[Term], float]:
-    graph, specs = task.model.graph, infer_specs(task.model)
-    terms = []
-    for layer in layers(graph):
-        rate = specs[layer.output].size * math.prod(specs[layer.inputs[1]].shape[:-1])
-        operands = [task.plan.owner(name) for name in layer.inputs[:2]]
-        rate *= math.prod(
-            task.schemes[x].bits if x in task.schemes else 32 for x in operands if x not in places
-        )
-        terms.append(Term(rate / graph.inputs[0].example[0], tuple(x for x in operands if x in places)))
+    terms = operation_terms(task.model, task.plan, places)
     return [term for term in terms if term.tensors], sum(rate for rate, tensors in terms if not tensors)
 
 
