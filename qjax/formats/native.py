@@ -12,20 +12,24 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from qjax.devices import check_devices
 from qjax.errors import QjaxError, unknown
 from qjax.files import atomic_write
 from qjax.formats.consistency import check_model
+from qjax.formats.dequantize import float_model
 from qjax.formats.description import describe, rebuild
 from qjax.formats.own_schemes import with_plain_schemes
-from qjax.graph.integer import IntegerModel, pack_weights
+from qjax.graph.integer import IntegerModel, has_byte_scales, pack_weights
 from qjax.graph.model import Model
 from qjax.graph.reading import Reading
 from qjax.graph.simulated import SimulatedModel
 from qjax.limits import check_nodes
 from qjax.schemes import QuantParams
 from qjax.schemes.packing import BitOrder, pack, unpack
+from qjax.schemes.scaling import exponent_bytes, from_exponent_bytes
 
-FORMAT = 1
+# The newest. Format 2 added scales of one byte, and a file without any is still written as format 1.
+FORMAT = 2
 
 # All the metadata is under one key: safetensors orders several at random, and equal models should give
 # equal files.
@@ -50,7 +54,8 @@ def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
         for group, arrays in groups.items()
         for name, array in arrays.items()
     }
-    header = {"format": FORMAT, "sha256": _checksum(description, tensors), "model": description}
+    version = 2 if any(scale.dtype == np.uint8 for scale in groups.get("scales", {}).values()) else 1
+    header = {"format": version, "sha256": _checksum(description, tensors), "model": description}
     try:
         content = safetensors.numpy.save(tensors, {_KEY: _json(header)})
     except safetensors.SafetensorError as error:
@@ -62,6 +67,7 @@ def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
 def read(path: Path, as_float: bool = False) -> Reading:
     """The model in a file, once its checksum has been verified and its parts are known to fit."""
     description, tensors = _verified(path)
+    check_devices()  # codes are packed there
     try:
         model = _put_together(description, tensors)
         check_model(model)
@@ -73,7 +79,7 @@ def read(path: Path, as_float: bool = False) -> Reading:
             f"({_cause(error)}). "
             "If a newer qjax wrote it, upgrade qjax-quant."
         ) from error
-    return model
+    return float_model(model) if as_float and not isinstance(model, Model) else model
 
 
 def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
@@ -103,10 +109,19 @@ def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], di
     constants = {f"{node}/{key}": x for node, own in model.constants.items() for key, x in own.items()}
     return description, {
         "weights": model.weights | packed,
-        "scales": model.scales,
+        "scales": {name: _stored_scale(model, name) for name in model.scales},
         "zero_points": model.zero_points,
         "constants": constants,
     }
+
+
+def _stored_scale(model: IntegerModel, tensor: str) -> np.ndarray:
+    scale = np.asarray(model.scales[tensor])
+    if not has_byte_scales(model.plan, tensor):
+        return scale
+    if not np.array_equal(from_exponent_bytes(exponents := exponent_bytes(scale)), scale):
+        raise QjaxError(f"The scheme of {tensor!r} has powers of two as scales, but its scales are others.")
+    return exponents
 
 
 def _put_together(description: dict[str, Any], tensors: Arrays) -> Model | SimulatedModel | IntegerModel:
@@ -131,6 +146,11 @@ def _put_together(description: dict[str, Any], tensors: Arrays) -> Model | Simul
         scheme = plan.scheme(name)
         codes = unpack(weights[name], scheme.bits, math.prod(shape), scheme.dtype, description["bit_order"])
         weights[name] = codes.reshape(shape)
+    scales |= {
+        name: from_exponent_bytes(scale)
+        for name, scale in scales.items()
+        if scale.dtype == np.uint8 and has_byte_scales(plan, name)
+    }
     constants: dict[str, Any] = {node: {} for node in plan.integer_nodes}
     for key, array in flat_constants.items():
         node, name = key.rsplit("/", 1)
@@ -166,7 +186,7 @@ def _header(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
             f"The model {path} has format {header['format']}, and this qjax reads up to {FORMAT}. "
             "Upgrade qjax-quant."
         )
-    if header["format"] != FORMAT:
+    if header["format"] not in range(1, FORMAT + 1):
         raise ValueError(f"there is no format {header['format']}")
     return header
 

@@ -5,6 +5,7 @@ import struct
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -82,12 +83,32 @@ def test_random_graphs_come_back(seed, tmp_path):
     assert_identical(reloaded(model, tmp_path), model)
 
 
-@pytest.mark.parametrize("weights", ["int8", "uint3/tensor", "int12", "int4/group2", None])
+@pytest.mark.parametrize(
+    "weights", ["int8", "uint3/tensor", "int12", "int4/group2", "mxfp4", "uint8/tensor/pow2", None]
+)
 def test_the_payload_is_nbytes_in_either_bit_order(weights, tmp_path):
     integer = qjax.lower(quantized(weights=weights))
     for order in ("little", "mindspore"):
         assert_identical(reloaded(integer, tmp_path, bit_order=order), integer)
         assert payload_size(tmp_path / "model.safetensors") == integer.nbytes
+
+
+def header(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["qjax"])
+
+
+def test_mxfp4_takes_four_bits_and_a_quarter_in_a_file_of_format_2(saved, tmp_path):
+    builder, file = Builder(), tmp_path / "mxfp4.safetensors"
+    w = np.random.default_rng(0).normal(size=(64, 3)) * [1e-30, 1, 1e30]
+    model = builder.build(builder.add(Dense(), builder.input("x", (None, 64)), builder.constant("w", w)))
+    integer = qjax.lower(qjax.quantize(model, qjax.Recipe(weights="mxfp4", activations=None)))
+    qjax.save(integer, file)
+    assert 8 * integer.nbytes == 8 * payload_size(file) == 4.25 * w.size
+    scales = safetensors.numpy.load_file(file)["scales/w"].view(ml_dtypes.float8_e8m0fnu)
+    expected = 2 ** (np.floor(np.log2(np.abs(w).reshape(2, 32, 3).max(1))) - 2)
+    np.testing.assert_array_equal(scales.astype(np.float64), expected)
+    assert (header(file)["format"], header(saved)["format"]) == (2, 1)
 
 
 @pytest.mark.parametrize(("order", "step"), [("little", -1), ("mindspore", 1)])
@@ -226,15 +247,18 @@ def test_a_checkpoint_is_told_from_our_file(tmp_path):
         qjax.load(tmp_path / "model.safetensors")
 
 
-@pytest.mark.parametrize(
-    ("owner", "field", "value", "message"),
-    [(native, "FORMAT", 2, "has format 2"), (Dense, "kind", "sparse", "no op 'sparse'")],
-)
-def test_a_newer_file_asks_for_an_upgrade(owner, field, value, message, tmp_path, monkeypatch):
+def test_a_newer_format_asks_for_an_upgrade(saved):
+    newer = json.dumps(header(saved) | {"format": native.FORMAT + 1})
+    saved.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(saved), {"qjax": newer}))
+    with pytest.raises(qjax.QjaxError, match=rf"has format {native.FORMAT + 1}.*pgrade"):
+        qjax.load(saved)
+
+
+def test_a_newer_op_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(owner, field, value)
+        newer.setattr(Dense, "kind", "sparse")
         qjax.save(small_model(), tmp_path / "new.safetensors")
-    with pytest.raises(qjax.QjaxError, match=rf"{message}.*pgrade"):
+    with pytest.raises(qjax.QjaxError, match=r"no op 'sparse'.*pgrade"):
         qjax.load(tmp_path / "new.safetensors")
 
 
