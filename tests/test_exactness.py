@@ -16,7 +16,7 @@ from qjax.targets.target import Site
 from tests.jaxprs import float_primitives
 from tests.random_graphs import random_model
 from tests.twin import Twin, differing_nodes, functions
-from tests.twin.graphs import INTEGER_LAYERS, branching_model, random_recipe, unfused_recipe
+from tests.twin.graphs import INTEGER_LAYERS, ROUNDINGS, branching_model, random_recipe, unfused_recipe
 
 # The layers are shuffled and dealt to this many graphs, again and again.
 HANDS = 4
@@ -74,6 +74,9 @@ def test_every_integer_form_has_a_twin_and_a_graph_that_reaches_it():
     plans = [prepare(*dealt(index)[:2]).plan for index in range(HANDS)]
     reached = {node.op.kind for plan in plans for node in plan.graph.nodes if node.name in plan.integer_nodes}
     assert reached == with_form, "Add a layer to tests/twin/graphs.py."
+    schemes = [scheme for plan in plans for scheme in plan.schemes.values()]
+    assert {scheme.granularity for scheme in schemes} == {"tensor", "channel", "group"}
+    assert {scheme.rounding for scheme in schemes} == set(ROUNDINGS)
 
 
 def test_the_twin_names_just_the_ops_that_are_broken(seed, monkeypatch):
@@ -88,8 +91,9 @@ def test_the_twin_names_just_the_ops_that_are_broken(seed, monkeypatch):
     assert sorted(differing_nodes(sim, stored)) == ["prelu", "rms_norm", "sum"]
 
 
-@pytest.mark.parametrize("activations", ["uint8", "int16"])
+@pytest.mark.parametrize("activations", ["uint8/pow2", "int16"])
 def test_a_calibrated_chain_with_folding_and_fusion_also_as_a_constant(seed, activations):
+    """With scales that are powers of two, many results are ties."""
     model, inputs = random_model(seed, layers=("conv", "batch_norm", "relu", "activation", "add"), depth=5)
     narrower = {name: 0.8 * x for name, x in inputs.items()}
     sim = qjax.quantize(model, Recipe(activations=activations, ranges="minmax"), narrower)

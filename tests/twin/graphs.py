@@ -74,8 +74,10 @@ def random_recipe(seed, model, inputs):
     overrides = {name: {"activations": random_scheme(rng, bits=(5, 8, 8, 12, 16))} for name in ("a", "b")}
     for node in model.graph.live_nodes:
         if not node.op.keeps_params(node.op):
-            weights = random_scheme(rng, ("tensor", "channel", "channel", "group"))
-            overrides[node.name] = {"weights": weights, "activations": random_scheme(rng)}
+            weights = random_scheme(rng, ("tensor", "channel", "group"))
+            # Mostly wide, since a coarse result hides a small error.
+            activations = random_scheme(rng, bits=(2, 4, 8, 8, 11, 16, 16, 16, 16, 16))
+            overrides[node.name] = {"weights": weights, "activations": activations}
     return unfused_recipe(inputs, overrides=overrides)
 
 
