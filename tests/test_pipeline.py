@@ -62,8 +62,8 @@ def test_a_node_can_have_its_own_range_pass():
     assert middle == pytest.approx(15) != first
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_folding_and_fusion_keep_the_function(seed):
+@pytest.mark.parametrize("example", range(3))
+def test_folding_and_fusion_keep_the_function(seed, example):
     model, inputs = random_model(
         seed, layers=("conv", "depthwise", "batch_norm", "relu", "max_pool", "add"), depth=12
     )
