@@ -52,7 +52,8 @@ MEMBERS = {
     qjax.data.Dataset: "__len__ __iter__ __getitem__ batches take",
     qjax.ranges.Task: "model source schemes activations weights data seed simulate",
     qjax.methods.Method: "rewrite refine",
-    Verification: "runtime mismatches compared largest_difference first_difference float_nodes",
+    Verification: "runtime mismatches compared largest_difference first_difference float_nodes"
+    " rounded with_options cautions",
     Diagnosis: "tensors layers warnings examples plot_errors plot_histograms",
     RangeHistory: "frame plot",
 }
