@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from qjax.formats.codes import recoded
 from qjax.graph.batches import Arrays
 from qjax.graph.graph import Input, Node, claim_name
 from qjax.graph.integer import IntegerModel
@@ -32,6 +33,8 @@ def distances(model: IntegerModel, name: str, low: Any, high: Any, theirs: np.nd
             theirs = np.asarray(params.quantize(theirs.astype(np.float32)))
         else:
             low, high, step = params.dequantize(low), params.dequantize(high), np.asarray(params.scale)
+    elif (scheme := model.plan.scheme(name)) and theirs.itemsize == scheme.dtype.itemsize:
+        theirs = recoded(theirs, scheme.dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         narrow = theirs.dtype if theirs.dtype.kind == "f" else np.float64
         low, high, theirs = (np.asarray(x, narrow).astype(np.float64) for x in (low, high, theirs))
@@ -73,8 +76,7 @@ def _float_bounds(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _aligned(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:
     """A file may hold a tensor with its axes in another order, and signed codes in an unsigned type."""
-    shift = np.iinfo(ours.dtype).min - np.iinfo(theirs.dtype).min if ours.itemsize == theirs.itemsize else 0
-    theirs = theirs.astype(np.int32) + shift
+    theirs = (recoded(theirs, ours.dtype) if theirs.itemsize == ours.itemsize else theirs).astype(np.int32)
     orders = itertools.permutations(range(theirs.ndim))
     candidates = [theirs.transpose(order) for order in orders if theirs.transpose(order).shape == ours.shape]
     return min(candidates, key=lambda x: np.abs(x - ours).sum(), default=None)

@@ -11,6 +11,7 @@ import numpy as np
 
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
+from qjax.formats.codes import recoded
 from qjax.formats.files import load
 from qjax.formats.replay import distances, first_fault
 from qjax.graph.batches import Arrays, Batches
@@ -116,7 +117,8 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
             if dtype.kind == "f":  # the model gets what the file does, which in float16 is rounded
                 x = np.asarray(x, dtype).astype(spec.dtype)
             codes[spec.name] = np.asarray(qparams[spec.name].quantize(x) if spec.name in qparams else x)
-            fed.append(np.asarray(x if dtype.kind == "f" else codes[spec.name], dtype))
+            is_codes = spec.name in qparams and dtype.kind != "f"
+            fed.append(recoded(codes[spec.name], dtype) if is_codes else np.asarray(x, dtype))
         ours = model.run_codes(codes)
         for each in (tally, *others.values()):
             each.add(fed, codes, ours if isinstance(ours, tuple) else (ours,), batch.size)

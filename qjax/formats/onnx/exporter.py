@@ -8,8 +8,7 @@ Our ops are channels-last and ONNX's channels-first, so each tensor is held with
 its producer left them, and is transposed only for a reader that needs another.
 """
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +19,8 @@ from qjax.errors import QjaxError
 from qjax.formats.exporting import constant_specs
 from qjax.formats.onnx.emitter import Argument, Emitter, int64s
 from qjax.formats.onnx.ports import CODES_SUFFIX
-from qjax.graph.graph import Graph, Node, claim_name
+from qjax.graph.graph import Node
 from qjax.graph.integer import IntegerModel
-from qjax.graph.interface import Port
 from qjax.graph.model import Model, infer_specs
 from qjax.graph.op import Role
 from qjax.graph.size import Size
@@ -67,27 +65,11 @@ def channels_first(rank: int) -> Order:
     return (0, rank - 1, *range(1, rank - 1))
 
 
-def _ports(graph: Graph) -> list[Port]:
-    """Of the inputs and then the outputs. Two share a name only where the source lists one tensor twice."""
-    tensors, source = (*graph.input_names, *graph.outputs), graph.interface
-    ports = (*source.inputs, *source.outputs) if source else [Port(name, "") for name in tensors]
-    taken: set[str] = set()
-    named: dict[Any, Port] = {}
-    keys = [
-        (name, port.name) if source else index
-        for index, (name, port) in enumerate(zip(tensors, ports, strict=True))
-    ]
-    for key, name, port in zip(keys, tensors, ports, strict=True):
-        if key not in named:
-            named[key] = dataclasses.replace(port, name=claim_name(port.name or name, taken))
-    return [named[key] for key in keys]
-
-
 class Exporter(Emitter):
-    def __init__(self, model: IntegerModel, types: str) -> None:
-        graph, ports = model.graph.replace(model.graph.live_nodes), _ports(model.graph)
-        self.input_ports, self.output_ports = ports[: len(graph.inputs)], ports[len(graph.inputs) :]
-        self.edges = {*graph.outputs, *(port.name for port in ports)}
+    def __init__(self, model: IntegerModel, types: str, edges: Iterable[str]) -> None:
+        """`edges` are the names of the file's inputs and outputs."""
+        graph = model.graph.replace(model.graph.live_nodes)
+        self.edges = {*graph.outputs, *edges}
         super().__init__({*graph.activations, *self.edges, *(node.name for node in graph.nodes)})
         self.model, self.plan = model, model.plan
         self.native_types, self.vnni = types == "native", types == "vnni"

@@ -1,11 +1,10 @@
 """Writes an `IntegerModel` as an `.onnx` file in the QDQ form."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
-from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.errors import QjaxError, unknown
 from qjax.formats.exporting import export, file_metadata, has_float_edges
 from qjax.formats.onnx import write_edges, write_layers, write_movement, write_pointwise, write_windows
 from qjax.formats.onnx.emitter import onnx
@@ -21,7 +20,8 @@ _PROTOBUF_LIMIT = 2**31
 
 
 def write(model: Any, path: Path, *, edges: str | None = None, types: str = "8bit") -> None:
-    """`edges` says whether the file takes and returns "float" values or "integer" codes.
+    """`edges` says whether the file takes and returns "float" values or "integer" codes. By default
+    it has codes where the model's source had them.
 
     With `types="native"`, schemes of up to 4 bits and of more than 8 get ONNX's 4- and 16-bit types, which
     ONNX Runtime computes in float. With `types="vnni"`, 8-bit weights are int8 and not uint8. On x86 that
@@ -30,18 +30,18 @@ def write(model: Any, path: Path, *, edges: str | None = None, types: str = "8bi
     float_edges = has_float_edges(model, path, edges)
     if types not in _TYPES:
         raise unknown("types", types, _TYPES)
-    export(model, path, ONNXRUNTIME, "ONNX Runtime", lambda: _content(model, float_edges, types))
+    export(
+        model, path, ONNXRUNTIME, "ONNX Runtime", lambda: _content(model, float_edges, edges is None, types)
+    )
 
 
-def _content(model: IntegerModel, float_edges: bool, types: str) -> bytes:
+def _content(model: IntegerModel, float_edges: bool, as_source: bool, types: str) -> bytes:
     if sum(weight.nbytes for weight in model.weights.values()) >= _PROTOBUF_LIMIT:
         raise QjaxError("an ONNX file holds at most 2 GiB. Save the model as .safetensors.")
-    file = Exporter(model, types)
-    coded = {name for name in (*model.inputs, *model.outputs) if name in file.qparams and not float_edges}
-    inputs, outputs = (
-        [(name, port, name in coded) for name, port in zip(names, ports, strict=True)]
-        for names, ports in ((model.inputs, file.input_ports), (model.outputs, file.output_ports))
-    )
+    edges = write_edges.named_edges(model.graph)
+    file = Exporter(model, types, (port.name for _, port in edges))
+    edges = write_edges.typed_edges(file, edges, float_edges, as_source)
+    inputs, outputs = edges[: len(model.inputs)], edges[len(model.inputs) :]
     for edge in inputs:
         write_edges.write_input(file, *edge)
     for node in model.graph.live_nodes:
@@ -53,20 +53,12 @@ def _content(model: IntegerModel, float_edges: bool, types: str) -> bytes:
         file.scope = node.name
         WRITERS[node.op.kind](file, node, node.op)
     for edge in outputs:
-        write_edges.write_output(file, *edge)
-    for name in (name for name, port, _ in outputs if port in file.input_ports):
-        if float_edges and name in file.qparams:
-            warnings.warn(
-                f"The input {name!r} is also an output. The file returns it as it came, like the source, "
-                "while the integer model returns it rounded.",
-                QjaxWarning,
-                stacklevel=6,
-            )
+        write_edges.write_output(file, *edge, inputs)
     graph = onnx.helper.make_graph(
         file.nodes.values(),
         "qjax",
-        [write_edges.describe(file, *edge) for edge in inputs],
-        [write_edges.describe(file, *edge) for edge in outputs],
+        [write_edges.describe(file, *edge, inputs) for edge in inputs],
+        [write_edges.describe(file, *edge, inputs) for edge in outputs],
         file.initializers,
     )
     opsets = [onnx.helper.make_opsetid("", 21 if file.needs_opset_21 else 19)]
@@ -76,6 +68,8 @@ def _content(model: IntegerModel, float_edges: bool, types: str) -> bytes:
         ir_version=onnx.helper.find_min_ir_version_for(opsets),
         producer_name="qjax",
     )
-    grids = {port.name: write_edges.grid(file, name) for name, port, _ in inputs + outputs if name in coded}
+    grids = {
+        edge[1].name: write_edges.grid(file, *edge) for edge in edges if write_edges.has_codes(file, *edge)
+    }
     set_metadata(proto, [(EDGES_KEY, json.dumps(grids))] * bool(grids) + file_metadata(model.graph, "onnx"))
     return proto.SerializeToString()

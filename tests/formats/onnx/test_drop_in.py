@@ -1,5 +1,7 @@
 """An export takes the feed of its source, and describes itself as that did."""
 
+import json
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -101,3 +103,21 @@ def test_a_source_of_another_format_gives_its_names_and_types_but_not_its_metada
     (result,) = onnxruntime.InferenceSession(path).run(["rows"], {"ids:0": FEED["ids"]})
     np.testing.assert_array_equal(result, np.asarray(integer(FEED["ids"]), np.float16), strict=True)
     assert not onnx.load(path).metadata_props
+
+
+def test_an_edge_of_codes_keeps_its_type_beside_a_float_one(tmp_path):
+    text = """g (int8[n, 2] x) => (float[n, 2] y)
+        <float s = {0.1}, int8 z = {3}, float[2, 2] w = {1, 2, -1, 3}>
+        { real = DequantizeLinear (x, s, z) y = MatMul (real, w) }"""
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> {text}'), tmp_path / "a.onnx")
+    x = rng.normal(size=(8, 2)).astype(np.float32)
+    qjax.save(
+        integer := lowered(qjax.load(tmp_path / "a.onnx", as_float=True), x), path := tmp_path / "b.onnx"
+    )
+    grid = json.loads(onnx.load(path).metadata_props[0].value)["x"]
+    codes = np.clip(np.rint(x / np.float32(grid["scale"])) + grid["zero_point"], *grid["range"]).astype(
+        np.int8
+    )
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": codes})
+    np.testing.assert_array_equal(y, integer(x), strict=True)
+    assert qjax.verify(path, x, integer).mismatches == 0
