@@ -12,7 +12,6 @@ from ai_edge_litert import schema_py_generated as fb
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import qjax
-from qjax.graph.interface import Interface, Port
 from tests.formats.tflite.files import File, assert_all_equal, constant, litert, tensor
 
 rng = np.random.default_rng(0)
@@ -87,7 +86,7 @@ def test_names_signature_metadata_and_attached_files_survive(tmp_path):
 
 
 def test_an_onnx_source_s_names_and_types_survive(tmp_path):
-    text = """<ir_version: 9, opset_import: ["": 17]>
+    text = """<ir_version: 9, opset_import: ["": 17], metadata_props: ["author": "me"]>
         g (int64[n] ids, float16[n, 4] x, bool[n, 4] keep, uint8[n] flag)
         => (float16[n, 4] y, int64[n] best, uint8[n] flag)
         <float16[3, 4] table = {0, 15360, 16384, 48128, 15360, 0, 0, 16384, 48128, 48128, 15360, 0}>
@@ -95,11 +94,7 @@ def test_an_onnx_source_s_names_and_types_survive(tmp_path):
     onnx.save(onnx.parser.parse_model(text), tmp_path / "source.onnx")
     feed = {"ids": rng.integers(0, 3, 8), "x": np.float16(X), "keep": X > 0, "flag": np.ones(8, np.uint8)}
     outputs = [("y", "float16"), ("best", "int64"), ("flag", "uint8")]
-    model, ports = qjax.load(tmp_path / "source.onnx"), [Port(name, x.dtype.name) for name, x in feed.items()]
-    interface = Interface(
-        "onnx", tuple(ports), tuple(Port(*pair) for pair in outputs), None, (("author", "me"),)
-    )
-    integer = lowered(qjax.Model(model.graph.replace(interface=interface), model.params), feed)
+    integer = lowered(qjax.load(tmp_path / "source.onnx"), feed)
     qjax.save(integer, path := tmp_path / "new.tflite")
     assert stored(path).metadata is None
     assert edges(path) == [[(name, x.dtype.name) for name, x in feed.items()], outputs]
