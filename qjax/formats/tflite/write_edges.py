@@ -10,7 +10,7 @@ from qjax.formats.tflite.exporter import Exporter
 from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, INT32, Tensor
 from qjax.graph.interface import Port
 
-_CODE_BITS = {"int8": 8, "uint8": 8, "int16": 16}
+_CODE_BYTES = {"int8": 1, "uint8": 1, "int16": 2}
 
 
 def ports(file: Exporter, side: str, float_edges: bool, as_source: bool) -> tuple[Port, ...]:
@@ -35,11 +35,11 @@ def _type(file: Exporter, name: str, source: Port, float_edges: bool, as_source:
         return scheme.dtype.name
     if "int" not in source.dtype:
         return source.dtype
-    if as_source and scheme is not None and scheme.bits <= _CODE_BITS.get(source.dtype, 0):
+    if as_source and scheme is not None and scheme.dtype.itemsize == _CODE_BYTES.get(source.dtype):
         return source.dtype
     if as_source:
         warnings.warn(
-            f"The source's {source.name!r} is {source.dtype}, which cannot hold this model's "
+            f"The source's {source.name!r} is {source.dtype}, which does not fit this model's "
             f"{scheme.name if scheme else 'float'} values, so the new file has float32 there. Quantize that "
             "tensor to the source's width, or save with edges='float' or edges='integer'.",
             QjaxWarning,
@@ -49,7 +49,7 @@ def _type(file: Exporter, name: str, source: Port, float_edges: bool, as_source:
 
 
 def _is_codes(file: Exporter, name: str, port: Port) -> bool:
-    return file.plan.scheme(name) is not None and port.dtype in _CODE_BITS
+    return file.plan.scheme(name) is not None and port.dtype in _CODE_BYTES
 
 
 def write_input(file: Exporter, name: str, port: Port, on_grid: bool) -> Tensor:

@@ -119,9 +119,10 @@ def test_codes_at_the_source_s_edges_stay_codes_of_that_type(tmp_path):
             return (np.float32(codes) - edge["quantization"][1]) * np.float32(edge["quantization"][0])
 
         np.testing.assert_array_equal(real(litert(path, codes)[0], result), integer(real(codes, given)))
+        assert qjax.verify(path, X, integer).mismatches == 0
     qjax.save(integer, path, edges="float")
     assert {dtype for side in edges(path) for _, dtype in side} == {"float32"}
-    with pytest.warns(qjax.QjaxWarning, match="is uint8, which cannot hold.*int16"):
+    with pytest.warns(qjax.QjaxWarning, match="is uint8, which does not fit.*int16"):
         qjax.save(lowered(model, activations="int16"), path)
 
 
