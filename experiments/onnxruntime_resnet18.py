@@ -3,7 +3,6 @@
 python experiments/onnxruntime_resnet18.py CALIBRATION_IMAGES --check EVALUATION_IMAGES --time
 """
 
-import argparse
 import tempfile
 
 from contests import exports, peers
@@ -13,24 +12,15 @@ import qjax
 from qjax.formats.hub import preprocessing
 from qjax.graph.batches import Batches
 
-CALIBRATION_IMAGES = 256
-
 
 def images(folder: str, **options: int | None) -> qjax.data.Dataset:
     return qjax.data.load(folder, preprocess=preprocessing(RESNET18) | {"crop_pct": None}, **options)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calibration", help=f"a folder of images, of which {CALIBRATION_IMAGES} are used")
-    parser.add_argument("--check", metavar="FOLDER", help="count mismatches on these images")
-    parser.add_argument("--limit", type=int, help="use at most this many images of each folder")
-    parser.add_argument("--time", action="store_true", help="time the files beside that of quantize_static")
-    parser.add_argument("--rounds", type=int, default=40, help="how often to time each file")
-    arguments = parser.parse_args()
-
+    arguments = exports.parse_arguments(__doc__, "a folder of images")
     model = qjax.load(RESNET18)
-    calibration = images(arguments.calibration, limit=min(arguments.limit or 2**31, CALIBRATION_IMAGES))
+    calibration = images(arguments.calibration, limit=arguments.calibration_limit)
     sim = qjax.quantize(model, qjax.Recipe(target="onnxruntime"), calibration)
     integer = qjax.lower(sim)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """Our ONNX files in default sessions of ONNX Runtime: their results, and their time beside a peer's file."""
 
+import argparse
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,20 @@ import qjax
 from contests import peers
 from qjax.formats.onnx.runtime import saturates
 from qjax.graph.batches import Batches
+
+CALIBRATION_EXAMPLES = 256
+
+
+def parse_arguments(description: str | None, examples: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("calibration", help=f"{examples}, of which {CALIBRATION_EXAMPLES} are used")
+    parser.add_argument("--check", metavar="PATH", help=f"{examples} on which to compare the results")
+    parser.add_argument("--limit", type=int, help="use at most this many examples of each")
+    parser.add_argument("--time", action="store_true", help="time the files beside the runtime's own")
+    parser.add_argument("--rounds", type=int, default=25, help="how often to time each file")
+    arguments = parser.parse_args()
+    arguments.calibration_limit = min(arguments.limit or CALIBRATION_EXAMPLES, CALIBRATION_EXAMPLES)
+    return arguments
 
 
 def save_both(integer: qjax.IntegerModel, folder: str) -> dict[str, Path]:

@@ -61,7 +61,7 @@ def first_fault(
         elif name in unrounded or low.dtype.kind == "f":
             low, high = _float_bounds(replayed.get(unrounded.get(name, name), low))
             if model.plan.scheme(name):
-                low, high = map(model.qparams[name].quantize, (low, high))
+                low, high = (np.asarray(model.qparams[name].quantize(x)) for x in (low, high))
         if distances(model, name, low, high, values).any():
             return name
     return None

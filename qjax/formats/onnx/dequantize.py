@@ -31,7 +31,7 @@ def _drop_dynamic_scales(graph: onnx.GraphProto) -> None:
         elif node.op_type == "DequantizeLinear" and node.input[0] in dynamic:
             node = make_node("Identity", node.input[:1], node.output)
         elif node.op_type in _PRODUCTS and node.input[0] in dynamic:
-            x, w, _, zero, *_ = *node.input, "", ""
+            x, w, _, zero = [*node.input, "", ""][:4]
             if w not in dynamic:
                 refuse_if({w, zero} - {*stored, ""}, f"computing the weights of {node.name!r} at run time")
                 codes, centre = to_array(stored[w]), to_array(stored[zero]) if zero else np.zeros((), int)
@@ -50,7 +50,7 @@ def _unpack_weights(graph: onnx.GraphProto) -> None:
     stored = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "MatMulNBits":
-            x, w, scale, zero, order, bias, *_ = *node.input, "", "", ""
+            x, w, scale, zero, order, bias = [*node.input, "", "", ""][:6]
             refuse_if(order or {w, scale, zero} - {*stored, ""}, f"the form of the weights of {node.name!r}")
             given, y = attributes_of(node), node.output[0]
             bits, columns = given.get("bits", 4), given["N"]

@@ -166,7 +166,7 @@ def _saturating_nodes(graph: Any) -> list[str]:
     }
     found = []
     for node in (node for node in graph.node if node.op_type in _PRODUCTS):
-        names = dict(enumerate(node.input))
+        names: dict[int | None, str] = dict(enumerate(node.input))
         first_zero, second, second_zero = (names.get(place) for place in _PRODUCTS[node.op_type])
         if second in signed:
             large = (
