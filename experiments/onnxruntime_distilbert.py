@@ -13,10 +13,13 @@ import qjax
 
 
 def main() -> None:
-    arguments = exports.parse_arguments(__doc__, "a table of sentences")
+    parser = exports.argument_parser(__doc__, "a table of sentences")
+    parser.add_argument("--check", metavar="TABLE", help="score the files on these sentences")
+    parser.add_argument("--time", action="store_true", help="time the files beside that of quantize_dynamic")
+    arguments = parser.parse_args()
     model = qjax.load(DISTILBERT)
     table = partial(qjax.data.load, inputs=model, tokenizer=DISTILBERT)
-    calibration = table(arguments.calibration, limit=arguments.calibration_limit)
+    calibration = table(arguments.calibration, limit=exports.calibration_count(arguments.limit))
     recipe = qjax.Recipe.preset("transformer-w8a8", target="onnxruntime")
     integer = qjax.lower(qjax.quantize(model, recipe, calibration))
     with tempfile.TemporaryDirectory() as folder:

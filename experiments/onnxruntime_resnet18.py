@@ -18,9 +18,12 @@ def images(folder: str, **options: int | None) -> qjax.data.Dataset:
 
 
 def main() -> None:
-    arguments = exports.parse_arguments(__doc__, "a folder of images")
+    parser = exports.argument_parser(__doc__, "a folder of images")
+    parser.add_argument("--check", metavar="FOLDER", help="count mismatches on these images")
+    parser.add_argument("--time", action="store_true", help="time the files beside that of quantize_static")
+    arguments = parser.parse_args()
     model = qjax.load(RESNET18)
-    calibration = images(arguments.calibration, limit=arguments.calibration_limit)
+    calibration = images(arguments.calibration, limit=exports.calibration_count(arguments.limit))
     sim = qjax.quantize(model, qjax.Recipe(target="onnxruntime"), calibration)
     integer = qjax.lower(sim)
     with tempfile.TemporaryDirectory() as folder:

@@ -18,16 +18,16 @@ from qjax.graph.batches import Batches
 CALIBRATION_EXAMPLES = 256
 
 
-def parse_arguments(description: str | None, examples: str) -> argparse.Namespace:
+def argument_parser(description: str | None, examples: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("calibration", help=f"{examples}, of which {CALIBRATION_EXAMPLES} are used")
-    parser.add_argument("--check", metavar="PATH", help=f"{examples} on which to compare the results")
-    parser.add_argument("--limit", type=int, help="use at most this many examples of each")
-    parser.add_argument("--time", action="store_true", help="time the files beside the runtime's own")
+    parser.add_argument("--limit", type=int, help="use at most this many examples of each data set")
     parser.add_argument("--rounds", type=int, default=25, help="how often to time each file")
-    arguments = parser.parse_args()
-    arguments.calibration_limit = min(arguments.limit or CALIBRATION_EXAMPLES, CALIBRATION_EXAMPLES)
-    return arguments
+    return parser
+
+
+def calibration_count(limit: int | None) -> int:
+    return min(limit or CALIBRATION_EXAMPLES, CALIBRATION_EXAMPLES)
 
 
 def save_both(integer: qjax.IntegerModel, folder: str) -> dict[str, Path]:
