@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import partial
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -72,7 +73,9 @@ def _layer(target: str, activations: str, shape: tuple[int, ...], rescale: Resca
     zero_point, rng = 0 if scheme.symmetric else scheme.qmin + 101, np.random.default_rng(shape)
     sx, sw = np.float32(0.0371), rng.uniform(0.5, 1, shape[-1]).astype(np.float32)
     sy = np.float32(sx * 80 * np.sqrt(w.size / shape[-1]))
-    sw[:4] = sy / sx / np.float32([64, 128, 256, 512])  # sums fall on ties, or within a last bit of them
+    sw[:4] = (
+        sy / sx / np.array([64, 128, 256, 512], np.float32)
+    )  # sums fall on ties, or within a last bit of them
     bias = rng.integers(-(2**14), 2**14, shape[-1])
     qparams = {
         "x": host_params(scheme, sx, zero_point),
@@ -124,9 +127,7 @@ def _functions() -> Iterator[Probe]:
     real = (known_steps(given, x).astype(np.float32) * np.asarray(given.scale)).astype(np.float64)
     centred, gamma = real - real.mean(-1, keepdims=True), np.linspace(0.5, 1, 8, dtype=np.float32)
 
-    def probe(
-        name: str, op: Op, y: np.ndarray, output: QuantParams, tolerance: int, **floats: Array
-    ) -> Probe:
+    def probe(name: str, op: Op, y: np.ndarray, output: QuantParams, tolerance: int, **floats: Any) -> Probe:
         qparams = {"x": given, "y": output}
         answer = known_codes(output, np.rint(y.astype(np.float32) / np.asarray(output.scale)))
         return Probe(name, _runner("generic", op, qparams, floats), (qparams, floats, x), answer, tolerance)
