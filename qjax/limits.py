@@ -12,11 +12,10 @@ MAX_NODES = 200_000
 MAX_TENSOR_VALUES = 2**32
 MAX_PAD_COPIES = 100  # JAX traces a step for each copy
 
-# These four hold with aliases expanded too.
+# These three hold with aliases expanded too.
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 32
 MAX_CONFIG_VALUES = 10_000
-MAX_CONFIG_VARIABLES = 256  # each `${`, which OmegaConf parses slowly
 
 MAX_ROWS = 1000
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -11,18 +12,24 @@ from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.batches import Batches
 from qjax.graph.model import Model
+from qjax.graph.reading import Reading
 from qjax.graph.simulated import SimulatedModel
+from qjax.health import examine
 from qjax.lowering import check_finite
 from qjax.methods.budget import Budgeted
 from qjax.passes.cautions import cautions
+from qjax.passes.fills import tame_fills
 from qjax.passes.fold import fold_batch_norm
 from qjax.passes.fuse import fuse_activations
 from qjax.passes.legalize import legalize
 from qjax.passes.place import place
-from qjax.passes.tidy import embed_indices, prune
+from qjax.passes.stacked_products import stacked_products_to_convolutions
+from qjax.passes.tidy import embed_indices
+from qjax.ranges.known import pinned_ranges
 from qjax.ranges.task import Ranges, Task
 from qjax.recipe import Recipe
 from qjax.recipe.biases import check_biases
+from qjax.recipe.leftovers import leftover_weights
 from qjax.recipe.resolve import accumulator_limits, matching, resolve, settled_schemes
 from qjax.targets import get_target
 from qjax.training.losses import objective
@@ -68,7 +75,19 @@ def quantize(
         sim = method.refine(sim, task)
     if recipe.train is not None and training is not None:
         sim = run_training(sim, task.model, training, recipe.train, seed)
-    return _finish(sim, task.model, seed)
+    sim = _finish(sim, task.model, seed)
+    found = [leftover_weights(recipe, task.model, task.plan), *cautions(sim, sim.params["ranges"])]
+    for message in filter(None, (*found, data and ruin(sim, model, recipe, data))):
+        warnings.warn(message, QjaxWarning, stacklevel=2)
+    return sim
+
+
+def ruin(sim: SimulatedModel, model: Model, recipe: Recipe, data: Batches, seen: bool = True) -> str | None:
+    """A warning, if `sim` no longer does on this data what `model` does."""
+    trainers = (recipe.train, *recipe.methods)
+    if any(getattr(trainer, "loss", "distill") != "distill" for trainer in trainers):
+        sim = SimulatedModel(sim.plan, sim.params)  # it has learned a task of its own, with its own weights
+    return examine(sim, recipe, partial(prepare, model), data, seen)
 
 
 def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 0) -> Recipe:
@@ -90,16 +109,18 @@ def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 
 def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     """Folds, fuses and places quantizers. It needs no data, and raises what can be known without any."""
     if not isinstance(model, Model):
+        again = " To quantize a file again, load it with as_float=True." * isinstance(model, Reading)
         raise QjaxError(
-            f"quantize takes a float Model from qjax.trace or qjax.load, not {type(model).__name__}."
+            f"quantize takes a float Model from qjax.trace or qjax.load, not {type(model).__name__}.{again}"
         )
     if not isinstance(recipe, Recipe):
         raise QjaxError(f"quantize takes a qjax.Recipe as its second argument, not {type(recipe).__name__}.")
     if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise QjaxError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
     check_devices(model)
-    check_finite(model.params, "Weight")
-    target, prepared = get_target(recipe.target), prune(model)
+    target, prepared = get_target(recipe.target), tame_fills(model.declare(recipe.output_kinds))
+    check_finite(prepared.params, "Weight")
+    prepared = stacked_products_to_convolutions(prepared) if recipe.weights else prepared
     prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared
     prepared = fuse_activations(prepared) if recipe.fuse_activations else prepared
     prepared = embed_indices(legalize(prepared, target))
@@ -107,10 +128,14 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     for method in recipe.methods if target.unrestricted else ():
         prepared = method.extend(prepared, resolve(recipe, prepared)[0])
     prepared, plan = place(prepared, *resolve(recipe, prepared), target)
-    exact, pinned = recipe.simulation == "exact", frozenset(recipe.input_ranges)
-    plan = plan.replace(exact=exact, pinned=pinned, preserve_type=recipe.preserve_type)
+    quantized = {name: bounds for name, bounds in recipe.input_ranges.items() if name in plan.schemes}
+    if twice := quantized.keys() & recipe.tensor_ranges.keys():
+        raise QjaxError(f"{sorted(twice)} has a range in both input_ranges and tensor_ranges. Keep one.")
+    pins = recipe.input_ranges | pinned_ranges(plan, quantized | recipe.tensor_ranges)
+    exact = recipe.simulation == "exact"
+    plan = plan.replace(exact=exact, pinned=frozenset(pins), preserve_type=recipe.preserve_type)
     plan = plan.replace(accumulator_limits=accumulator_limits(recipe, prepared, plan))
-    return Task(prepared, plan, model, seed=seed, input_ranges=recipe.input_ranges)
+    return Task(prepared, plan, model, seed=seed, pins=pins)
 
 
 def _rewritten(task: Task, recipe: Recipe) -> Task:
@@ -147,10 +172,8 @@ def _choose_ranges(recipe: Recipe, task: Task) -> Ranges:
 
 
 def _finish(sim: SimulatedModel, original: Model, seed: int) -> SimulatedModel:
-    """Stores the ranges that are in force, draws stochastic weights once, and warns of what looks lost."""
+    """Stores the ranges that are in force, and draws stochastic weights once."""
     qparams, weights = sim.qparams, dict(sim.params["weights"])
-    for message in cautions(sim, qparams):
-        warnings.warn(message, QjaxWarning, stacklevel=3)
     for index, (name, weight) in enumerate(sorted(weights.items())):
         if name in qparams and qparams[name].scheme.rounding == "stochastic":
             weights[name] = qparams[name].fake_quantize(

@@ -19,6 +19,10 @@ settings.register_profile(
 )
 settings.load_profile("qjax")
 
+# Integer code must say what it widens and what it broadcasts, and users may have these on.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
 
 # What these check could be broken by the compiler's optimizations, such as fusing a multiply with an add.
 OPTIMIZED = (

@@ -130,11 +130,7 @@ def test_hazard_06_a_mask_s_sentinel_sets_no_range(target, deploy, sentinel):
     passed = qjax.trace(lambda _, x, mask: jax.nn.softmax(x + mask), None, mask, mask)
     for scores, shares in [(f32([[1, 2, 3]]), [0.27, 0.73]), (f32([[0, 0, 20]]), [0.5, 0.5])]:
         rows, data = list(deploy(constant, scores)(scores)), {"x": scores, "mask": mask}
-        if target == "litert":
-            with pytest.raises(QjaxError, match=r"\(unmask\) does not fit LiteRT"):
-                deploy(passed, data)
-        else:
-            rows.extend(deploy(passed, data)(scores, mask))
+        rows.extend(deploy(passed, data)(scores, mask))
         for *kept, masked in rows:
             assert kept == pytest.approx(shares, abs=0.01) and masked == 0
 

@@ -39,12 +39,12 @@ from qjax.zoo.training import ZooTraining
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 ROOT = SNAPSHOT.parents[1]
 
-READING = "__call__ capture inputs outputs nodes"
+READING = "__call__ capture declare inputs outputs nodes"
 MEMBERS = {
     qjax.Model: f"{READING} params apply replace",
     qjax.SimulatedModel: f"{READING} params qparams apply replace",
     qjax.IntegerModel: f"{READING} weights qparams run_codes capture_codes float_ops float_reasons "
-    "accumulator_bits nbytes",
+    "float_weights accumulator_bits nbytes",
     qjax.Scheme: "__init__ parse params replace name dtype qmin qmax",
     qjax.QuantParams: "__init__ scheme scale zero_point range quantize dequantize fake_quantize",
     qjax.Recipe: "preset replace to_config",

@@ -7,19 +7,20 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from qjax.cli.shared import start_jax, stdout
+from qjax.cli.shared import Signature, start_jax, stdout
 
 _COLUMNS = ("node", "op", "scheme", "range", "scale", "zero point", "shape", "bytes", "in float because")
 
 
 def inspect(
     file: Annotated[str, typer.Argument(help="A float, simulated or integer model that qjax can load.")],
+    signature: Signature = None,
 ) -> None:
     """Print each node's scheme, range, scale, zero point and size, with its weights below it."""
     start_jax()
     import qjax
 
-    model = qjax.load(file)
+    model = qjax.load(file, signature=signature)
     rows = [[_printable(cell) for cell in row] for row in _rows(model)]
     shown = len(_COLUMNS) - (not any(row[-1] for row in rows))
     table = Table(*_COLUMNS[:shown], box=None, pad_edge=False)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from qjax.cli.shared import Device, start_jax, stdout
+from qjax.cli.shared import Device, Signature, start_jax, stdout
 from qjax.errors import QjaxError, unknown
 
 
@@ -33,6 +33,18 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="[NAME=]LO,HI", help="An input's range. Repeat it for several inputs."),
     ] = None,
+    tensor_range: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=LO,HI", help="Pins the range of any tensor or node.")
+    ] = None,
+    output_kind: Annotated[
+        list[str] | None, typer.Option(metavar="[NAME=]KIND", help="logits, probabilities or indices.")
+    ] = None,
+    fields: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any other field of the recipe, in YAML."),
+    ] = None,
+    as_float: Annotated[bool, typer.Option("--as-float", help="Dequantize the model first.")] = False,
+    signature: Signature = None,
     preserve_type: Annotated[bool, typer.Option(help="Floats in and out, or codes.")] = True,
     target: Annotated[str | None, typer.Option(help="By default the runtime of the output's format.")] = None,
     bit_order: Annotated[str | None, typer.Option(help="Of packed codes: little or mindspore.")] = None,
@@ -42,10 +54,13 @@ def quantize(
     """Quantize one model and save its integer form."""
     out = out.expanduser()
     _check_output(out, force)
-    bounds = [_parse_range(text) for text in input_range or ()]
+    bounds = [_parse_range("--input-range", text) for text in input_range or ()]
+    pins = [_parse_range("--tensor-range", text) for text in tensor_range or ()]
+    kinds = [(name.strip(), kind) for name, _, kind in (text.rpartition("=") for text in output_kind or ())]
     start_jax(device)
     import qjax
     from qjax.formats.files import EXPORT_TARGETS
+    from qjax.lab.config_file import parse_override, set_key
 
     options = _save_options(out, bit_order)
     flags = {"weights": weights, "activations": activations, "ranges": ranges}
@@ -58,12 +73,18 @@ def quantize(
         "preserve_type": preserve_type,
         "target": target or EXPORT_TARGETS.get(out.suffix.lower()[1:], "generic"),
     }
+    for text in fields or ():
+        set_key(changes, *parse_override(text))
     recipe = _recipe(preset, changes, calibrated=calibration is not None)
 
-    source = qjax.load(model)
+    source = qjax.load(model, as_float=as_float, signature=signature)
     if not isinstance(source, qjax.Model):
-        raise QjaxError(f"{model} is quantized already. Name the float model that it was made from.")
-    recipe = recipe.replace(input_ranges=_by_input(bounds, source.inputs))
+        raise QjaxError(f"{model} is quantized already. Name its float model, or pass --as-float.")
+    source = source.declare(_by_name("--output-kind", "outputs", kinds, source.outputs))
+    recipe = recipe.replace(
+        input_ranges=recipe.input_ranges | _by_name("--input-range", "inputs", bounds, source.inputs),
+        tensor_ranges=recipe.tensor_ranges | _by_name("--tensor-range", "nodes", pins, source.nodes),
+    )
     data = (
         None if calibration is None else _open_data(calibration, tokenizer, model, source.graph.input_shapes)
     )
@@ -74,6 +95,9 @@ def quantize(
     if integer.float_ops:
         count = f"{len(integer.float_ops)} of {len(integer.graph.live_nodes)}"
         stdout.print(f"{count} nodes compute in float. `qjax inspect` says why.", soft_wrap=True)
+    if left := integer.float_weights:
+        size = sum(map(integer.weight_bytes, left))
+        stdout.print(f"{len(left)} weights of {size:,} bytes stay in float.", soft_wrap=True)
 
 
 def _open_data(path: str, tokenizer: str | None, model: str, shapes: dict[str, Any]) -> Any:
@@ -133,25 +157,24 @@ def _recipe(preset: str | None, changes: dict[str, Any], calibrated: bool) -> An
     return recipe
 
 
-def _parse_range(text: str) -> tuple[str, tuple[float, float]]:
+def _parse_range(flag: str, text: str) -> tuple[str, tuple[float, float]]:
     name, _, numbers = text.rpartition("=")
     try:
         lo, hi = map(float, numbers.split(","))
     except ValueError:
-        raise QjaxError(f"--input-range takes LO,HI or NAME=LO,HI, such as 0,255, not {text!r}.") from None
+        raise QjaxError(f"{flag} takes LO,HI or NAME=LO,HI, such as 0,255, not {text!r}.") from None
     if not -float("inf") < lo <= hi < float("inf"):
-        raise QjaxError(f"--input-range must be finite, with its minimum first, but got {text!r}.")
+        raise QjaxError(f"{flag} must be finite, with its minimum first, but got {text!r}.")
     return name.strip(), (lo, hi)
 
 
-def _by_input(
-    bounds: list[tuple[str, tuple[float, float]]], inputs: tuple[str, ...]
-) -> dict[str, tuple[float, float]]:
-    ranges = {}
-    for name, pair in bounds:
-        if not name and len(inputs) > 1:
-            raise QjaxError(f"The model has the inputs {list(inputs)}. Say which: --input-range NAME=LO,HI.")
-        if (name := name or inputs[0]) in ranges:
-            raise QjaxError(f"--input-range is given twice for {name!r}.")
-        ranges[name] = pair
-    return ranges
+def _by_name(flag: str, what: str, given: list[tuple[str, Any]], names: tuple[str, ...]) -> dict[str, Any]:
+    """A value without a name is for the only one of `names`."""
+    values = {}
+    for name, value in given:
+        if not name and len(names) > 1:
+            raise QjaxError(f"The model has the {what} {list(names)!r:.300}. Say which: {flag} NAME=...")
+        if (name := name or names[0]) in values:
+            raise QjaxError(f"{flag} is given twice for {name!r}.")
+        values[name] = value
+    return values

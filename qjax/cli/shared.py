@@ -14,6 +14,7 @@ from rich.text import Text
 from qjax.errors import QjaxError
 
 Device = Annotated[str | None, typer.Option(help="cpu or gpu. By default JAX chooses.")]
+Signature = Annotated[str | None, typer.Option(help="Which one to read of a .tflite file that has several.")]
 
 # Markup is off so that users' names, such as "[bold]", stay text.
 stdout = Console(markup=False, highlight=False, emoji=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph
-from qjax.graph.reading import check_shape, check_whole
+from qjax.graph.reading import check_shape, check_whole, real_array
 
 LABEL = "label"
 
@@ -39,17 +39,13 @@ def named_arrays(graph: Graph, batch: Any, what: str, where: str) -> Arrays:
         batch = {names[0]: batch}
     aliases = {"x": names[0]} if len(names) == 1 and names[0] not in batch else {}
     aliases |= {} if "y" in names else {"y": LABEL}
-    try:
-        arrays = {aliases.get(key, key): np.asarray(value) for key, value in batch.items()}
-    except ValueError as error:
-        raise QjaxError(f"The {what}{where} must hold arrays with rows of one shape: {error}") from None
-    for key, array in arrays.items():
-        if key not in names and key != LABEL:
+    arrays = {}
+    for given, value in batch.items():
+        if (key := aliases.get(given, given)) not in (*names, LABEL):
             raise unknown(f"input in the {what}:", key, (*names, LABEL))
-        if array.ndim == 0 or array.dtype.kind in "OSUc":
-            raise QjaxError(
-                f"{key!r} in the {what}{where} must be an array of real numbers, one row an example."
-            )
+        arrays[key] = real_array(value, f"{key!r} in the {what}{where}")
+        if arrays[key].ndim == 0:
+            raise QjaxError(f"{key!r} in the {what}{where} must be an array with one row an example.")
     for spec in graph.inputs:
         if spec.name not in arrays:
             raise QjaxError(

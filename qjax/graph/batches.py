@@ -38,7 +38,7 @@ class Batches:
         self._stream: Any = None
         self._consumed = False
         if is_one_batch(graph, source, what):
-            self._rows = _InMemory(self._arrays(source, ""))
+            self._rows = _InMemory(named_arrays(graph, source, what, ""))
         elif hasattr(source, "take") and hasattr(source, "__len__"):
             self._rows = source
         elif hasattr(source, "__iter__") and not isinstance(source, str | bytes):
@@ -160,7 +160,9 @@ class Batches:
                 )
 
     def _arrays(self, batch: Any, where: str) -> Arrays:
-        return named_arrays(self.graph, batch, self.what, where)
+        arrays = named_arrays(self.graph, batch, self.what, where)
+        # A loader may refill its buffers, while a batch is held or JAX has yet to read it.
+        return arrays if isinstance(self._rows, _InMemory) else {name: x.copy() for name, x in arrays.items()}
 
     def _default_batch_size(self) -> int:
         """About a thousand tokens, each of which may become 50,000 logits; else 2^18 input values."""

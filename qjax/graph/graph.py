@@ -9,7 +9,8 @@ from typing import Any
 
 from jax import Array
 
-from qjax.graph.interface import Interface
+from qjax.errors import QjaxError, unknown
+from qjax.graph.interface import OUTPUT_KINDS, Interface
 from qjax.graph.op import Op, clip_values
 from qjax.graph.size import map_sizes, measured_tensors
 
@@ -135,6 +136,23 @@ class Graph:
             if any(name in names for name in node.reads):
                 names[node.output] = None
         return names
+
+    def kind_of(self, output: str) -> str | None:
+        """What the user declared an output to be."""
+        return dict(zip(self.outputs, self.output_kinds, strict=False)).get(output)
+
+    def declare(self, kinds: Mapping[str, str] | str) -> "Graph":
+        """The graph with the kinds of some outputs stated. A lone kind is that of the only output."""
+        if not isinstance(kinds, Mapping) and len(self.outputs) > 1:
+            raise QjaxError(f"The model has the outputs {list(self.outputs)}. Say which one holds {kinds}.")
+        kinds = kinds if isinstance(kinds, Mapping) else {self.outputs[0]: kinds}
+        for name, kind in kinds.items():
+            if name not in self.outputs:
+                raise unknown("output", name, self.outputs)
+            if kind not in OUTPUT_KINDS:
+                raise unknown("kind of output", kind, OUTPUT_KINDS)
+        stated = tuple(kinds.get(name, self.kind_of(name)) for name in self.outputs)
+        return self.replace(output_kinds=stated) if kinds else self
 
     def is_constant(self, tensor: str) -> bool:
         return tensor not in self.activations

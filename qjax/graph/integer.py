@@ -15,6 +15,7 @@ from qjax.graph import derive
 from qjax.graph.derive import Ranges
 from qjax.graph.dynamic import execute_dynamic
 from qjax.graph.execute import execute_float, execute_integer
+from qjax.graph.float_weights import float_weights
 from qjax.graph.graph import Graph, Node
 from qjax.graph.model import is_float
 from qjax.graph.op import WeightedOp
@@ -66,6 +67,11 @@ class IntegerModel(Reading):
     def float_reasons(self) -> dict[str, str]:
         """Why each of `float_ops` has no integer form."""
         return dict(self.plan.float_ops)
+
+    @property
+    def float_weights(self) -> tuple[str, ...]:
+        """The names of the matrices, kernels and tables that are stored in float."""
+        return tuple(float_weights(self.plan, self.weights))
 
     @property
     def accumulator_bits(self) -> dict[str, int]:

@@ -27,7 +27,7 @@ class Interface:
     """Ports are in the order of the graph's inputs and outputs, so a pass may rename tensors.
 
     Attributes:
-        format: "onnx" or "tflite". Only a writer of the same format knows what the metadata means.
+        format: "onnx", "tflite" or "hub". Only code for that format knows what the metadata means.
         signature: the name of the TFLite signature that was read.
         metadata: the file's own entries by name, in their order.
     """

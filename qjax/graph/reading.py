@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,13 @@ class Reading:
         names = tuple(self.graph.activations)
         return dict(zip(names, compute(self, bind(self.graph, args, kwargs), names), strict=True))
 
+    def declare(self, output_kinds: Mapping[str, str] | str) -> Self:
+        """The same model, with outputs stated to hold "logits", "probabilities" or "indices"."""
+        children, static = self.tree_flatten()  # type: ignore[attr-defined]
+        graph = self.graph.declare(output_kinds)
+        static = graph if static is self.graph else static.replace(graph=graph)
+        return self.tree_unflatten(static, children)  # type: ignore[attr-defined]
+
     def _repr_html_(self) -> str:
         return summary_html(self)
 
@@ -77,6 +84,21 @@ def over_batch(
         tensors = forward(inputs)
         return tuple(tensors[name] for name in names)
 
+    try:
+        return _mapped(graph, select, inputs)
+    except (TypeError, ValueError) as error:
+        usual = all(inputs[spec.name].shape == spec.example for spec in graph.inputs)
+        if usual or isinstance(error, QjaxError):
+            raise
+        shapes = ", ".join(f"{name} {inputs[name].shape}" for name in graph.input_names)
+        raise QjaxError(
+            f"The sizes of the inputs do not fit the model or each other: {shapes}. {error}"
+        ) from error
+
+
+def _mapped(
+    graph: Graph, select: Callable[[Tensors], tuple[Array, ...]], inputs: Tensors
+) -> tuple[Array, ...]:
     fixed = [
         spec for spec in graph.inputs if spec.shape and spec.shape[0] not in (None, len(inputs[spec.name]))
     ]
@@ -107,20 +129,44 @@ def bind(
             f"The model takes the inputs {list(names)}, each once, but got {len(args) + len(kwargs)}."
         )
     for spec in graph.inputs:
-        check_shape(spec, np.shape(given[spec.name]))
-        check_whole(spec, given[spec.name])
+        value = given[spec.name]
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        if not isinstance(value, Array):
+            given[spec.name] = value = (
+                jnp.asarray(value) if traced else real_array(value, f"Input {spec.name!r}")
+            )
+        check_shape(spec, value.shape)
+        if not traced:
+            check_whole(spec, value)
     return {
         spec.name: jnp.asarray(given[spec.name], (dtypes or {}).get(spec.name, spec.dtype))
         for spec in graph.inputs
     }
 
 
-def check_whole(spec: Input, value: Any) -> None:
-    """Raises if the cast to an integer input would cut fractions off."""
-    if np.dtype(spec.dtype).kind in "iu" and not isinstance(value, jax.core.Tracer):
+def real_array(value: Any, what: str) -> np.ndarray:
+    """Whatever NumPy reads as one array of real numbers. `what` leads the error."""
+    try:
         array = np.asarray(value)
-        if array.dtype.kind == "f" and (array != np.rint(array)).any():
-            raise QjaxError(f"Input {spec.name!r} takes whole numbers ({spec.dtype}), but got fractions.")
+    except ValueError as error:
+        raise QjaxError(f"{what} must be an array with rows of one shape: {error}") from None
+    if array.dtype.kind in "OSUcmM":
+        raise QjaxError(f"{what} must be an array of real numbers, not {value!r:.60}.")
+    return array
+
+
+def check_whole(spec: Input, value: Any) -> None:
+    """Raises if the cast to an integer input would cut fractions off, or wrap around."""
+    if np.dtype(spec.dtype).kind not in "iu":
+        return
+    array, limits = np.asarray(value), np.iinfo(spec.dtype)
+    if array.dtype.kind == "f" and (array != np.rint(array)).any():
+        raise QjaxError(f"Input {spec.name!r} takes whole numbers ({spec.dtype}), but got fractions.")
+    if array.size and not limits.min <= array.min().item() <= array.max().item() <= limits.max:
+        raise QjaxError(
+            f"Input {spec.name!r} takes {spec.dtype}, from {limits.min} to {limits.max}, but got "
+            f"{array.min()} to {array.max()}."
+        )
 
 
 def check_shape(spec: Input, shape: tuple[int, ...], where: str = "", any_batch: bool = False) -> None:

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 
 import jax
 
+from qjax.data.dataset import labelled_for
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.batches import Batches
+from qjax.graph.graph import Graph
 from qjax.graph.integer import IntegerModel
 from qjax.graph.model import Model
 from qjax.graph.simulated import SimulatedModel
+from qjax.health import is_ruin
 from qjax.lab.cost import bit_operations
 from qjax.lab.evaluation import Evaluation
 from qjax.lab.metrics import Metric, metric_name, tally
 from qjax.lab.report import Report, Row
 from qjax.lowering import lower
-from qjax.pipeline import prepare, quantize
+from qjax.pipeline import prepare, quantize, ruin
 from qjax.progress import track
 from qjax.ranges.calibrated import Clipping, MinMax
 from qjax.ranges.learned import Learned
@@ -61,6 +64,10 @@ def compare(
         or not all(isinstance(s, Integral) and 0 <= int(s) < 2**32 for s in seeds)
     ):
         raise QjaxError("seeds must be a list of distinct whole numbers from 0, such as [0, 1, 2].")
+    if isinstance(model, Model):
+        splits = calibration, evaluation, train
+        evaluation = labelled_for(evaluation, model, *splits, needed=metric not in ("agreement", "sqnr"))
+        calibration, train = (labelled_for(data, model, *splits, needed=False) for data in splits[::2])
     comparison = Comparison(model, calibration, evaluation, train, metric)
     named = {}
     for name, recipe in recipes.items():
@@ -113,6 +120,7 @@ class Comparison:
                 wrapped[id(data)] = Batches.of(model.graph, data, f"{what} data")
         self.calibration, self.train = wrapped[id(calibration)], wrapped[id(train)]
         self._evaluated = Batches.of(model.graph, wrapped[id(evaluation)], "evaluation data")
+        self._kinds: dict[str, str] = {}
         self._used: dict[Batches, None] = {}
 
     @property
@@ -123,6 +131,7 @@ class Comparison:
     def check(self, recipe: Recipe) -> None:
         """Raises what can be known of a recipe without running it."""
         task = prepare(self.model, recipe)
+        self._declare(task.model.graph)
         calibration, training = self.calibration or self.train, self.train or self.calibration
         if calibration is None or training is None:
             if recipe.train or isinstance(recipe.ranges, MinMax | Clipping | Learned):
@@ -135,6 +144,13 @@ class Comparison:
             objective(task.model, training, recipe.train)
             self._used[training] = None
 
+    def _declare(self, graph: Graph) -> None:
+        """All rows are scored alike, so what one recipe says of an output holds for all."""
+        kinds = {name: kind for name in graph.outputs if (kind := graph.kind_of(name))}
+        for name, kind in kinds.items():
+            if self._kinds.setdefault(name, kind) != kind:
+                raise QjaxError(f"It declares {name!r} as {kind}, and another recipe as {self._kinds[name]}.")
+
     def start(self) -> None:
         """Checks the data, and makes the float pass."""
         for data in self._used:
@@ -142,7 +158,7 @@ class Comparison:
             count = data.count and min(data.count, _CHECKED_BATCHES)
             for _ in track(itertools.islice(data, _CHECKED_BATCHES), f"Checking the {data.what}", count):
                 pass
-        self._evaluation = Evaluation(self.model, self._evaluated, self.metric)
+        self._evaluation = Evaluation(self.model.declare(self._kinds), self._evaluated, self.metric)
         self._float = self._evaluation.float_score()
 
     def run(self, name: str, recipe: Recipe, seed: int) -> Result:
@@ -168,6 +184,11 @@ class Comparison:
                 result = Result(row, sim, integer)
             except Exception as error:  # whatever stops one recipe must not lose the others
                 row["error"], result = describe(error), Result(row, error=error)
+        # A model that is ruined on its calibration data has been reported by now.
+        if result.simulated and not any(map(is_ruin, row["warnings"])):
+            row["warnings"] += filter(
+                None, [ruin(result.simulated, self.model, recipe, self._evaluated, False)]
+            )
         row["seconds"] = round(time.perf_counter() - started, 2)
         return result
 

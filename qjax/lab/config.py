@@ -22,6 +22,7 @@ from qjax.lab.user_code import Python
 from qjax.limits import MAX_ROWS
 from qjax.options import Options
 from qjax.recipe import Recipe
+from qjax.recipe.recipe import OutputKinds
 from qjax.zoo import inputs as zoo_inputs
 from qjax.zoo.training import ZooTraining
 
@@ -83,6 +84,9 @@ class Config(Options):
     """`environment` is what a run adds to its resolved config. It is ignored, so that the file runs again."""
 
     model: Annotated[str | Zoo | Python, PlainValidator(_model)]
+    as_float: bool = False
+    signature: str | None = None
+    output_kinds: OutputKinds = {}  # noqa: RUF012
     data: Data
     metric: Annotated[str | Python | None, PlainValidator(_metric)] = None
     seeds: Annotated[tuple[Seed, ...], BeforeValidator(_seeds), Field(min_length=1)] = (0,)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qjax.data.dataset import labelled_for
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import sharding
@@ -40,6 +41,7 @@ def evaluate(
     for given in (model, model if reference is None else reference):
         if not isinstance(given, Reading):
             raise QjaxError(f"evaluate takes a qjax model, not {type(given).__name__}. See qjax.trace.")
+    data = labelled_for(data, model, needed=metric not in ("agreement", "sqnr"))
     scores, batches = tally(metric, model.graph), Batches.of(model.graph, data, "evaluation data")
     if metric in _NEED_LABELS and not batches.labelled:
         raise QjaxError(
@@ -49,10 +51,16 @@ def evaluate(
     relative = metric in ("agreement", "sqnr") or (metric in ("mse", "mae") and not batches.labelled)
     if relative and reference is None:
         raise QjaxError(f"The metric {metric!r} compares with the float model here. Pass it as reference=.")
+    if reference and relative and reference.inputs != model.inputs:
+        raise QjaxError(f"The model takes {list(model.inputs)}, and the reference {list(reference.inputs)}.")
     model, reference = _runnable(model), _runnable(reference) if reference and relative else None
     for batch in track(batches, "Evaluating", batches.count):
         floats = None if reference is None else _outputs(reference, batch)
-        scores.add(_outputs(model, batch), floats, *_context(batch))
+        outputs = _outputs(model, batch)
+        shapes = [[output.shape[1:] for output in side] for side in (outputs, floats or outputs)]
+        if shapes[0] != shapes[1]:
+            raise QjaxError(f"The model's outputs have the shapes {shapes[0]}, the reference's {shapes[1]}.")
+        scores.add(outputs, floats, *_context(batch))
     return scores.score().value
 
 
@@ -65,7 +73,9 @@ class Evaluation:
         self._kept_bytes = 0
         data.keep()
         first = next(iter(data))
-        self._classifies = looks_like_classes(self._floats(first)[0])
+        self._classifies = looks_like_classes(self._floats(first)[0]) or bool(
+            model.graph.kind_of(model.outputs[0])
+        )
         self.metric = self._choose(metric, first.labels)
 
     def float_score(self) -> float:

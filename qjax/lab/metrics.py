@@ -11,9 +11,8 @@ from scipy import special
 
 from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.graph.graph import Graph
-from qjax.graph.op import ForwardingOp
 from qjax.lab.tokens import Tokens, is_by_token, surprisals
-from qjax.ops.elementwise import Elementwise
+from qjax.passes.output_kinds import kind_of
 
 # Each output has one row for each example.
 Outputs = tuple[np.ndarray, ...]
@@ -61,6 +60,29 @@ class Tally:
 
     def _count(self, values: np.ndarray, counted: np.ndarray) -> None:
         self.values.append(np.stack([values.sum(1, np.float64, where=counted), counted.sum(1)]))
+
+
+class _Accuracy(Tally):
+    """A lone score turns to class 1 at 0 if it is a logit, and at 0.5 if it is a probability."""
+
+    def __init__(self, k: int, output: str, kind: str | None) -> None:
+        super().__init__(partial(_top, k, kind))
+        self.output, self.ambiguous = output, kind is None
+
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        super().add(outputs, floats, labels, tokens)
+        scores = outputs[0] if floats is None else floats[0]
+        lone = scores.dtype.kind == "f" and _is_lone(scores, labels)
+        self.ambiguous &= lone and scores.min() >= 0 and scores.max() <= 1
+
+    def score(self) -> Score:
+        if self.ambiguous:
+            raise QjaxError(
+                f"Every value of the output {self.output!r} lies between 0 and 1: is it a probability or a "
+                "logit? Say which with model.declare('probabilities'), or with output_kinds in a recipe or "
+                "a config."
+            )
+        return super().score()
 
 
 class _Perplexity(Tally):
@@ -168,9 +190,10 @@ def tally(metric: Metric, graph: Graph) -> Tally:
         return _Perplexity()
     if metric in ("mse", "mae"):
         return Tally(partial(_error, np.square if metric == "mse" else np.abs))
+    kind = kind_of(graph, graph.outputs[0])
     if metric == "agreement":
-        return Tally(partial(_agreement, _threshold(graph)))
-    return Tally(partial(_top, 1 if metric == "accuracy" else 5, _threshold(graph)))
+        return Tally(partial(_agreement, kind))
+    return _Accuracy(1 if metric == "accuracy" else 5, graph.outputs[0], kind)
 
 
 def metric_name(metric: Metric) -> str:
@@ -200,15 +223,6 @@ def paired_interval(ours: Score, theirs: Score) -> tuple[float | None, float | N
     return float(centre - margin), float(centre + margin)
 
 
-def _threshold(graph: Graph) -> float:
-    """Where a lone score turns from class 0 to class 1: it is a probability after a sigmoid, else a logit."""
-    node = graph.producers.get(graph.outputs[0])
-    while node and (isinstance(node.op, ForwardingOp) or node.op.kind == "requantize"):
-        node = graph.producers.get(node.inputs[0])
-    squashes = node and isinstance(node.op, Elementwise) and node.op.static_range((-1, 1)) == (0, 1)
-    return 0.5 if squashes else 0.0
-
-
 def _squeezed(x: np.ndarray) -> np.ndarray:
     return x.reshape(len(x), *(size for size in x.shape[1:] if size != 1))
 
@@ -217,20 +231,26 @@ def _row_means(x: np.ndarray) -> np.ndarray:
     return x.reshape(len(x), -1).mean(axis=1, dtype=np.float64)
 
 
-def _class_scores(output: np.ndarray, labels: np.ndarray | None, threshold: float) -> np.ndarray:
+def _is_lone(output: np.ndarray, labels: np.ndarray | None) -> bool:
+    """Whether each decision has one score, and not one for each class."""
+    scores, wanted = _squeezed(output), None if labels is None else _squeezed(labels).shape
+    return scores.ndim == 1 or (output.shape[-1] == 1 and scores.shape == wanted)
+
+
+def _class_scores(output: np.ndarray, labels: np.ndarray | None, kind: str | None) -> np.ndarray:
     """The output with the classes on its last axis. The labels' shape tells a channels-first one."""
     scores, wanted = _squeezed(output), None if labels is None else _squeezed(labels).shape
-    if scores.ndim == 1 or (output.shape[-1] == 1 and scores.shape == wanted):
-        return np.stack([np.full_like(scores, threshold), scores], axis=-1)
+    if _is_lone(output, labels):
+        return np.stack([np.full_like(scores, 0.5 if kind == "probabilities" else 0), scores], axis=-1)
     moved = np.moveaxis(scores, 1, -1)
     return moved if scores.shape[:-1] != wanted and moved.shape[:-1] == wanted else scores
 
 
-def _top(k: int, threshold: float, outputs: Outputs, _: Any, labels: np.ndarray) -> np.ndarray:
+def _top(k: int, kind: str | None, outputs: Outputs, _: Any, labels: np.ndarray) -> np.ndarray:
     """Whether the label is among the k best scores. Of equal scores the first wins, as in argmax."""
     output, classes = outputs[0], _squeezed(labels)
-    decided = output.dtype.kind != "f"
-    scores = _squeezed(output)[..., None] if decided else _class_scores(output, labels, threshold)
+    decided = output.dtype.kind != "f" or kind == "indices"
+    scores = _squeezed(output)[..., None] if decided else _class_scores(output, labels, kind)
     if classes.shape != scores.shape[:-1] or (classes.dtype.kind == "f" and (classes % 1).any()):
         raise QjaxError(
             f"Accuracy needs a class index for each prediction, but the labels are {labels.dtype} of shape "
@@ -251,9 +271,9 @@ def _top(k: int, threshold: float, outputs: Outputs, _: Any, labels: np.ndarray)
     return (ahead.sum(axis=-1) < k) & ~np.isnan(own[..., 0])
 
 
-def _agreement(threshold: float, outputs: Outputs, floats: Outputs, labels: np.ndarray | None) -> np.ndarray:
+def _agreement(kind: str | None, outputs: Outputs, floats: Outputs, labels: np.ndarray | None) -> np.ndarray:
     ours, theirs = (
-        _class_scores(x, labels, threshold).argmax(axis=-1) if x.dtype.kind == "f" else x
+        _class_scores(x, labels, kind).argmax(axis=-1) if x.dtype.kind == "f" and kind != "indices" else x
         for x in (outputs[0], floats[0])
     )
     return ours == theirs

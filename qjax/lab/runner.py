@@ -73,6 +73,7 @@ class _Run:
             fingerprint.of_code(),
             config.model if isinstance(config.model, Zoo) else fingerprint.of_model(subject.model),
             self.data_hashes,
+            model.graph.output_kinds,
             getattr(config.metric, "python", config.metric),
             [fingerprint.of_files(code.files()) for code in config.user_code],
         )

@@ -37,12 +37,16 @@ def open_subject(config: Config) -> Subject:
         if config.data.train is None:
             raise QjaxError(f"The zoo model {choice.zoo!r} is trained on the spot. Give data.train.")
         model = zoo.outline(choice.zoo)
+    elif isinstance(choice, Python):
+        model = choice.function()()
     else:
-        model = choice.function()() if isinstance(choice, Python) else load(choice)
+        model = load(choice, as_float=config.as_float, signature=config.signature)
+    if not isinstance(choice, str) and (config.as_float or config.signature):
+        raise QjaxError("as_float and signature say how to read a model's file, and this model has none.")
     if not isinstance(model, Model):
-        raise QjaxError(
-            f"The config's model must be a float Model, as from qjax.trace, but is {type(model).__name__}."
-        )
+        again = " To quantize the file again, add as_float: true." * isinstance(choice, str)
+        raise QjaxError(f"The config's model must be a float Model, but is {type(model).__name__}.{again}")
+    model = model.declare(config.output_kinds)
     data = _open_data(config, model)
     metric = config.metric.function() if isinstance(config.metric, Python) else config.metric
     return Subject(model, data, metric)

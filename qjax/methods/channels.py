@@ -28,14 +28,17 @@ class Link:
     closed: bool = True  # nothing else makes or reads these tensors
 
 
-def find_links(model: Model) -> list[Link]:
-    """Every link that can be rescaled, from a pair of layers to a whole residual stream."""
+def find_links(model: Model, pinned: frozenset[str] = frozenset()) -> list[Link]:
+    """Every link that can be rescaled, from a pair of layers to a whole residual stream.
+
+    A tensor whose range is `pinned` has to keep its scale.
+    """
     graph, specs = model.graph, infer_specs(model)
     links: dict[str, Link] = {}
     for node in graph.live_nodes:
         read = [links[name] for name in node.inputs if name in links]
         own_weights = all(name in model.params and graph.uses(name) == 1 for name in node.inputs[1:])
-        if is_layer(graph, node) and own_weights:
+        if is_layer(graph, node) and own_weights and pinned.isdisjoint(node.inputs[1:]):
             for link in read:
                 link.consumers.append(node)
             link = Link(specs[node.output].shape[-1], producers=[node])
@@ -53,7 +56,7 @@ def find_links(model: Model) -> list[Link]:
                 link.closed = False
             continue
         link.tensors.append(node.output)
-        link.closed &= node.output not in graph.outputs and _is_scale_free(node.clip)
+        link.closed &= node.output not in (*graph.outputs, *pinned) and _is_scale_free(node.clip)
         links[node.output] = link
     return list({id(link): link for link in links.values() if link.closed and link.consumers}.values())
 

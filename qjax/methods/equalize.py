@@ -58,7 +58,7 @@ class Equalize(Method):
     samples: PositiveInt = 256
 
     def rewrite(self, task: Task) -> Model:
-        model, links = task.model, find_links(task.model)
+        model, links = task.model, find_links(task.model, task.plan.pinned)
         seen = {} if task.calibration is None else _observe(task, links, self.samples)
         offsets = [(link, _offset(model, link, seen)) for link in links if self.absorb and seen]
         for link, offset in offsets:
@@ -66,7 +66,7 @@ class Equalize(Method):
                 model = _absorbed(model, link, offset)
                 for name in link.tensors:
                     seen[name] = seen[name]._replace(reach=seen[name].reach - offset)
-        links = find_links(model)
+        links = find_links(model, task.plan.pinned)
         params = {name: np.asarray(value) for name, value in model.params.items()}
         for link, scale in zip(links, _balance(task, params, links, seen), strict=True):
             _rescale(params, link, scale)

@@ -85,7 +85,8 @@ class GPTQ(Method):
         if self.refit:
             for weight, lower, cross in zip(weights, factor, sort(seen.cross), strict=True):
                 weight += scipy.linalg.cho_solve((lower, True), cross, check_finite=False)
-        if self.search_scales and layer.name not in walk.plan.accumulator_limits:
+        fixed = layer.name in walk.plan.accumulator_limits or name in walk.plan.pinned
+        if self.search_scales and not fixed:
             cost = np.broadcast_to(np.diagonal(factor, axis1=1, axis2=2)[..., None] ** 2, weights.shape)
             params = _best_scales(params, unsort(weights), unsort(cost))
         scale, zero_point = (

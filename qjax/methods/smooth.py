@@ -73,6 +73,8 @@ class Smooth(Method):
             node: layers
             for node, layers in found.items()
             if any(task.plan.scheme(layer.inputs[0]) or layer.name in task.plan.dynamic for layer in layers)
+            if task.plan.pinned.isdisjoint(name for layer in layers for name in layer.inputs[:2])
+            if node.output not in task.plan.pinned
         }
         seen = channel_extremes(task, tuple(node.output for node in found))
         params = {name: np.asarray(value) for name, value in model.params.items()}

@@ -9,6 +9,7 @@ from jax import Array
 
 from qjax.graph.op import AccumulatingOp, FloatOp, Op, Range
 from qjax.kernels import fixed_point
+from qjax.ops.elementwise import quotient
 from qjax.ops.requantize import Merging, rescale_one
 from qjax.ops.weighted import code_span
 from qjax.schemes import QuantParams
@@ -131,7 +132,7 @@ class Divide(Op):
     pointwise = True
 
     def apply(self, a: Array, b: Array) -> Array:
-        return a / b
+        return quotient(a, b)
 
     def surrogate(self, *inputs: Array) -> Array:
         """A divisor that the model keeps above zero by an epsilon can still round to zero."""
@@ -150,8 +151,8 @@ class Divide(Op):
         a, b = (codes.steps.astype(jnp.int64) for codes in inputs)
         # The extra bit lets the remainder break a tie at the smallest shift too.
         scaled = jnp.where(b < 0, -a, a) * constants["multiplier"] * 2
-        quotient = fixed_point.round_to_odd(*jnp.divmod(scaled, jnp.maximum(jnp.abs(b), 1)))
-        steps = fixed_point.shift_right(quotient, constants["shift"] + 1, site.rounding)
+        ratio = fixed_point.round_to_odd(*jnp.divmod(scaled, jnp.maximum(jnp.abs(b), 1)))
+        steps = fixed_point.shift_right(ratio, constants["shift"] + 1, site.rounding)
         return jnp.where(b == 0, jnp.sign(a) << 30, steps) + constants["zero_point"]
 
 

@@ -13,11 +13,27 @@ from jax import Array, lax
 
 from qjax.graph.op import Op, Range, clip_range, clip_values
 from qjax.schemes import QuantParams
+from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import decode, encode
+from qjax.schemes.rounding import divide, divide_wide
 from qjax.targets.target import Codes, Constants, Operand, Site
 
 # A function's name, then its operands: "x" is the input, "t3" the result of step 3, a float a constant.
 Step = tuple[Any, ...]
+
+
+def quotient(a: Any, b: Any) -> Array:
+    """`a / b`, correctly rounded. XLA alone would multiply by `1 / b`, and `floor(41 / 41)` would be 0."""
+    if any(getattr(x, "dtype", None) == jnp.float64 for x in (a, b) if isinstance(x, Array)):
+        return divide_wide(jnp.asarray(a), jnp.asarray(b))
+    return _quotient(a, b)
+
+
+@jax.jit
+def _quotient(a: Array, b: Array) -> Array:
+    rank = max(a.ndim, b.ndim)
+    a, b = (lax.broadcast_to_rank(x.astype(jnp.float32), rank) for x in (a, b))
+    return straight_through(divide(a, b), a / b)
 
 
 def _hard_sigmoid(x: Array, slope: float = 1 / 6, offset: float = 0.5) -> Array:
@@ -50,7 +66,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": jnp.add,
     "sub": jnp.subtract,
     "mul": jnp.multiply,
-    "div": jnp.divide,
+    "div": quotient,
     "pow": lambda x, y: x ** (int(y) if isinstance(y, float) and y.is_integer() else y),
     "max": jnp.maximum,
     "min": jnp.minimum,

@@ -14,6 +14,7 @@ from qjax.graph.op import AccumulatingOp, ForwardingOp, Range
 from qjax.kernels import fixed_point
 from qjax.kernels.windows import pad_codes, pad_spatial, window_slices
 from qjax.limits import check_tensor
+from qjax.ops.elementwise import quotient
 from qjax.ops.weighted import code_span
 from qjax.ops.window import Padding, Pads, explicit_padding, spans
 from qjax.targets.target import Codes, Constants, Operand, Site
@@ -87,7 +88,7 @@ class Averaging(AccumulatingOp):
         raise NotImplementedError
 
     def apply(self, x: Array) -> Array:
-        return self.total(x) / self.count(x.shape).astype(np.float32)
+        return quotient(self.total(x), self.count(x.shape).astype(np.float32))
 
     def static_range(self, *inputs: Range) -> Range:
         return inputs[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from qjax.errors import QjaxError
-from qjax.graph.model import Model, infer_specs
+from qjax.graph.model import Model, infer_specs, is_float
 
 # By how much to stretch the free axis at each position. Unlike factors tell axes apart, but not every
 # graph takes them.
@@ -66,3 +66,21 @@ def reshape_groups(before: Sequence[Extent], after: Sequence[Extent]) -> list[tu
         groups[-1][side].append(axis)
         totals[side] = totals[side].times(shapes[side][axis])
     return groups if all(all(group) for group in groups) else []
+
+
+def batch_axes(model: Model) -> dict[str, set[int]]:
+    """The axes of each float tensor that grow with the batch. Empty unless the batch is free."""
+    graph, specs = model.graph, infer_specs(model)
+    inputs = tuple(
+        replace(spec, example=(3 * spec.example[0], *spec.example[1:])) if spec.shape[:1] == (None,) else spec
+        for spec in graph.inputs
+    )
+    try:
+        larger = infer_specs(Model(graph.replace(inputs=inputs), model.params))
+    except QjaxError:
+        return {}
+    return {
+        name: {axis for axis, size in enumerate(spec.shape) if size != larger[name].shape[axis]}
+        for name, spec in specs.items()
+        if is_float(spec)
+    }

@@ -119,8 +119,8 @@ def _noise(task: Task, default: Range) -> Tensors:
     inputs = {}
     for spec in graph.inputs:
         shape = (count, *shapes[spec.name])
-        if jnp.issubdtype(spec.dtype, jnp.floating) or spec.name in task.input_ranges:
-            lo, hi = task.input_ranges.get(spec.name, default)
+        if jnp.issubdtype(spec.dtype, jnp.floating) or spec.name in task.pins:
+            lo, hi = task.pins.get(spec.name, default)
             x = np.clip((lo + hi) / 2 + (hi - lo) / 4 * _unit_noise(random, shape), lo, hi)
         else:  # any row of the table that it indexes; or a mask that hides nothing
             rows = _table_rows(graph, spec.name, sizes)

@@ -51,10 +51,11 @@ def follow_rule(task: Task, rule: Callable[[Node, list[Range]], Range | None], d
     graph = task.model.graph
     constants = {name: np.asarray(value) for name, value in constant_values(task.model).items()}
     ranges = {name: (float(x.min()), float(x.max())) for name, x in constants.items() if x.size}
-    guessed = [name for name in graph.input_names if name not in task.input_ranges]
-    ranges |= {name: task.input_ranges.get(name, default) for name in graph.input_names}
+    guessed = [name for name in graph.input_names if name not in task.pins]
+    ranges |= {name: task.pins.get(name, default) for name in graph.input_names}
     for node in graph.live_nodes:
         found = rule(node, [ranges.get(name, (0.0, 0.0)) for name in node.inputs])
+        found = task.pins.get(node.output, found)
         ranges[node.output] = default if found is None else found
         # A float tensor's guess first matters where it is passed on to a quantizer.
         passed_on = isinstance(node.op, ForwardingOp | Requantize) and not task.plan.scheme(node.inputs[0])

@@ -118,6 +118,8 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
             totals = {name: total + np.asarray(state.counts[name]) for name, total in totals.items()}
             state, pending = state._replace(counts=start.counts), 0
     lo, hi, counts = jax.device_get(state)
+    # A tensor that was empty in every batch has kept its infinite start.
+    lo, hi = ({name: np.where(np.isinf(x), 0, x) for name, x in side.items()} for side in (lo, hi))
     totals = {name: np.maximum(total + counts[name], 0) for name, total in totals.items()}
     return {name: Statistics(lo[name], hi[name], totals.get(name)) for name, _ in observed}
 
@@ -152,12 +154,11 @@ def _update(
     for (name, per_channel), (x, real) in zip(observed, tensors, strict=True):
         x = jnp.where(real, x, 0)  # which every range holds
         axes = tuple(range(x.ndim - per_channel))
-        new.lo[name] = jnp.minimum(state.lo[name], x.min(axes))
-        new.hi[name] = jnp.maximum(state.hi[name], x.max(axes))
+        new.lo[name] = jnp.minimum(state.lo[name], x.min(axes, initial=np.inf))
+        new.hi[name] = jnp.maximum(state.hi[name], x.max(axes, initial=-np.inf))
         # XLA's vectorized minimum may drop a NaN; a sum never does.
-        finite.append(
-            jnp.isfinite(new.lo[name]).all() & jnp.isfinite(new.hi[name]).all() & ~jnp.isnan(jnp.abs(x).sum())
-        )
+        bounded = (new.lo[name] > -np.inf).all() & (new.hi[name] < np.inf).all()
+        finite.append(bounded & ~jnp.isnan(jnp.abs(x).sum()))
         if name in state.counts:
             new.counts[name] = add_to_histogram(state.counts[name], x, real.astype(jnp.int32))
     return sharding.keep_replicated((new, jnp.stack(finite)))

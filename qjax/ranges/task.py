@@ -16,6 +16,7 @@ from qjax.graph.model import Model, constant_values
 from qjax.graph.plan import Plan
 from qjax.graph.simulated import SimulatedModel
 from qjax.options import Options, choose
+from qjax.ranges.known import with_what_is_known
 from qjax.schemes import QuantParams, Scheme
 
 # By tensor: bounds (scalars, or arrays at the scheme's granularity), or finished parameters.
@@ -30,7 +31,7 @@ class Task:
         model: the float model after folding, whose tensors are the ones to quantize.
         source: the model as the user gave it, batch norms included.
         calibration: the calibration data, or None.
-        input_ranges: what the user fixed. These replace whatever a pass returns for those inputs.
+        pins: the ranges that the user fixed, by tensor. They replace whatever a pass returns for those.
     """
 
     model: Model
@@ -38,7 +39,7 @@ class Task:
     source: Model
     calibration: Batches | None = None
     seed: int = 0
-    input_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    pins: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def schemes(self) -> Mapping[str, Scheme]:
@@ -70,14 +71,16 @@ class Task:
         for name in ranges:
             if name not in self.model.graph.tensors:
                 raise unknown("tensor in a range pass's result:", name, self.schemes)
-        ranges = {**ranges, **self.input_ranges}
+        ranges = {**ranges, **self.pins}
         if missing := [name for name in self.activations if name not in ranges]:
             raise QjaxError(f"The range pass gave no range for {missing}. It must cover task.activations.")
         params = {
             name: self._params(name, ranges[name] if name in ranges else self.extremes(name))
             for name in self.schemes
         }
-        return SimulatedModel(self.plan, {"weights": self.model.params, "ranges": params})
+        params, fills = with_what_is_known(self.model, self.plan, params, ranges)
+        weights = self.model.params | jax.device_put(fills)
+        return SimulatedModel(self.plan, {"weights": weights, "ranges": params})
 
     def extremes(self, weight: str) -> tuple[np.ndarray, np.ndarray]:
         """A weight's minimum and maximum at its scheme's granularity."""

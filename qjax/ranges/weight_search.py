@@ -48,6 +48,7 @@ def search_weight_ranges(task: Task) -> Ranges:
     return {
         layer.inputs[1]: _search(task, layer, without_padding(layer, np.asarray(x), padding))
         for layer, x in pairs
+        if x.size
     }
 
 

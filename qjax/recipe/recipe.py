@@ -9,6 +9,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from qjax.errors import QjaxError, unknown
+from qjax.graph.interface import OUTPUT_KINDS
 from qjax.methods.method import AnyMethod, Method
 from qjax.options import Options
 from qjax.ranges import MSE
@@ -24,7 +25,7 @@ from qjax.training.settings import Train
 def _scheme(choice: Any) -> Any:
     if choice is None or choice == "auto":
         return choice
-    if choice in ("float", "float32", "none"):
+    if choice in ("float", "float32", "none", "None"):
         raise QjaxError(f"{choice!r} is not a scheme. To stay in float, give None, or null in a config.")
     if isinstance(choice, Mapping):
         fields = [field.name for field in dataclasses.fields(Scheme)]
@@ -41,6 +42,15 @@ def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
+def _output_kinds(kinds: Any) -> Any:
+    for kind in kinds.values() if isinstance(kinds, Mapping) else [kinds]:
+        if kind not in OUTPUT_KINDS:
+            raise unknown("kind of output", kind, OUTPUT_KINDS)
+    return kinds
+
+
+Bounds = Annotated[tuple[float, float], AfterValidator(_ascending)]
+OutputKinds = Annotated[dict[str, str] | str, BeforeValidator(_output_kinds)]
 SchemeChoice = Annotated[Scheme | Literal["auto"] | None, PlainValidator(_scheme)]
 ConstantsChoice = Annotated[
     Scheme | Literal["auto", "weights"] | None,
@@ -72,6 +82,8 @@ class Recipe(Options):
             "weights" is the weights' scheme, per tensor.
         ranges: a range pass, its name, or `{name: options}`.
         input_ranges: `{input: (lo, hi)}`. These win over any pass.
+        tensor_ranges: the same for any tensor, which goes by its own name or by that of its node.
+        output_kinds: `{output: "logits", "probabilities" or "indices"}`, or the kind of the only output.
         overrides: `{glob on node or input names: {field: value}}`. Later ones win.
         select: which nodes are quantized: a `Select` or its fields. An override that gives a scheme wins.
         keep_input_range: op kinds whose output takes its input's scale and zero point, not its own.
@@ -90,7 +102,9 @@ class Recipe(Options):
     product_inputs: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
     ranges: AnyRangePass = MSE(weights=True)
-    input_ranges: dict[str, Annotated[tuple[float, float], AfterValidator(_ascending)]] = {}  # noqa: RUF012
+    input_ranges: dict[str, Bounds] = {}  # noqa: RUF012
+    tensor_ranges: dict[str, Bounds] = {}  # noqa: RUF012
+    output_kinds: OutputKinds = {}  # noqa: RUF012
     overrides: dict[str, Override] = {}  # noqa: RUF012
     select: Select = Select()
     keep_input_range: Kinds = ()

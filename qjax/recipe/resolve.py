@@ -12,6 +12,7 @@ from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.graph.plan import Plan
 from qjax.passes.edges import edge_nodes
 from qjax.passes.place import Settings
+from qjax.passes.whole_numbers import kept_exact
 from qjax.recipe.recipe import Recipe
 from qjax.recipe.select import kinds_of
 from qjax.schemes import Scheme
@@ -77,6 +78,7 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
         )
 
     specs, logic = infer_specs(model), mask_logic(graph)
+    whole = kept_exact(model, specs)
     nodes: dict[str, Settings] = {}
     # Backwards, because a skipped node's output is quantized only if something wants it so.
     for node in reversed(graph.live_nodes):
@@ -85,6 +87,8 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
         asked_for = any(overridden.get(node.name, {}).get(field) for field in ("weights", "activations"))
         if node.output in logic:
             own = Settings(weights=None, activations=None, constants=None, skipped="it computes a mask")
+        elif node.output in whole and not asked_for:
+            own = _whole_numbers(node, own)
         elif not asked_for and (reason := recipe.select.objection(node, graph, specs)):
             activations = own.activations if _wanted_as_codes(node, graph, nodes, recipe) else None
             own = Settings(weights=None, activations=activations, constants=None, skipped=reason)
@@ -92,7 +96,15 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
     inputs = {name: settings(name, True) for name in graph.input_names}
     if not recipe.preserve_type:
         inputs = {name: dataclasses.replace(own, requantize=True) for name, own in inputs.items()}
-    return nodes, inputs | {name: Settings(None, None, None) for name in inputs if name in logic}
+    exact = (name for name in inputs if name in logic or (name in whole and name not in overridden))
+    return nodes, inputs | dict.fromkeys(exact, Settings(None, None, None))
+
+
+def _whole_numbers(node: Node, own: Settings) -> Settings:
+    """A layer keeps its weights' scheme, and only its result is not rounded."""
+    if isinstance(node.op, WeightedOp):
+        return dataclasses.replace(own, activations=None)
+    return Settings(weights=None, activations=None, constants=None, skipped="it computes whole numbers")
 
 
 def _takes(scheme: Scheme | None, node: Node, graph: Graph) -> bool:

@@ -90,3 +90,13 @@ def test_inspect_takes_every_reading(command):
         if reading != "float":
             assert x == "x input uint8/tensor/half_away [0, 255] 1 0 2"
             assert softmax.endswith("skipped: softmax is in select.skip")
+
+
+def test_ranges_kinds_and_any_other_field_can_be_given(command):
+    flags = "--calibration list.csv --tensor-range x=-4,4 --output-kind probabilities"
+    assert command(f"{QUANTIZE} {flags} --set overrides.*.weights=int4")[0] == 0
+    integer = qjax.load("out.safetensors")
+    assert integer.qparams["x"].scale == np.float32(8 / 255) and integer.qparams["w"].scheme.bits == 4
+    assert integer.graph.output_kinds == ("probabilities",)
+    again = "quantize out.safetensors -o again.safetensors --calibration list.csv"
+    assert "--as-float" in command(again)[1] and command(f"{again} --as-float")[0] == 0

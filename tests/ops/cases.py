@@ -8,6 +8,7 @@ from qjax.ops import (
     conv,
     dense,
     discrete,
+    division,
     layer_norm,
     movement,
     normalize,
@@ -82,4 +83,7 @@ CASES = [
     (GatherElements(3), IMAGE, rng.integers(0, 4, (1, 5, 6, 2), np.int32)),
     (CumulativeSum(1), IMAGE),
     (discrete.Cast("int32"), IMAGE),
+    (division.Quotient(), IMAGE, np.float32([0.3, -0.7, 1.1, 2])),
+    (division.Remainder(), IMAGE, np.float32([0.3, -0.7, 1.1, 2])),
+    (division.WholeMean((1,)), IMAGE),
 ]

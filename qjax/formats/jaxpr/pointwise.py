@@ -38,6 +38,10 @@ _HINTS = ("copy", "device_put", "name", "optimization_barrier", "reshard", "shar
 
 @rule(*_BINARY, broadcasting=True)
 def _binary(w: Writer, equation: Any, a: str, b: str) -> str:
+    # `jnp.var` divides by a count less zero, which has to stay recognisable as that count.
+    of_count = equation.primitive.name == "sub" and a in w.dimension_values
+    if of_count and w.is_constant(b) and not w.value(b).any():
+        return a
     return w.add_broadcasting(_BINARY[equation.primitive.name], a, b)
 
 

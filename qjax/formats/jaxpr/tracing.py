@@ -20,6 +20,7 @@ from qjax.formats.jaxpr.inputs import (
     with_free_batch,
 )
 from qjax.formats.jaxpr.names import name_nodes
+from qjax.formats.jaxpr.training_mode import warn_of_training_mode
 from qjax.formats.jaxpr.walk import Walker
 from qjax.formats.jaxpr.weights import split_stacked_weights, weight_positions
 from qjax.formats.jaxpr.writer import Writer
@@ -62,9 +63,12 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
 
     try:
         specs = with_free_batch(fixed)
-        model = _convert(weights, specs, *_make_jaxpr(flat, weights, specs))
+        jaxpr, result = _make_jaxpr(flat, weights, specs)
+        model = _convert(weights, specs, jaxpr, result)
     except Exception:  # the function needs to know its batch size, or fails on the examples anyway
-        model = _convert(weights, *_with_fixed_batch(flat, weights, fixed))
+        specs, jaxpr, result = _with_fixed_batch(flat, weights, fixed)
+        model = _convert(weights, specs, jaxpr, result)
+    warn_of_training_mode(jaxpr, model)
     for rewrite in _PASSES:
         model = rewrite(model)
     return name_nodes(model)

@@ -1,6 +1,5 @@
 """Converters for arithmetic on several tensors, comparisons and casts."""
 
-import math
 from functools import reduce
 
 import numpy as np
@@ -42,9 +41,6 @@ def mean(g: Context, *inputs: Value) -> Value:
 
 @converts("Div")
 def divide(g: Context, a: Value, b: Value) -> Value:
-    if a.real and b.constant and a.data is None and math.prod(b.shape) > 1:
-        # A product has an integer form, and a quotient of two tensors has none.
-        return g.add(Multiply(), a, g.add(Divide(), Value.known(np.float32(1)), b))
     quotient = g.add(Divide(), a if a.data is not None and b.data is not None else floats(a), b)
     return quotient if a.real or quotient.symbolic else g.add(Cast(a.dtype.name), quotient)
 

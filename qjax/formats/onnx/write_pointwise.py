@@ -123,6 +123,27 @@ def _arithmetic(file: Exporter, node: Node, op: Any) -> None:
     _finish(file, node, _call(file, _FUNCTION_OF.get(op.kind) or op.function, *operands), order)
 
 
+def _whole_division(file: Exporter, node: Node, op: Any) -> None:
+    """In float64, as our own ops compute."""
+    order = _common_order(file, node)
+    a, b = (file.cast(file.real(name, order), np.float64) for name in node.inputs)
+    if op.kind == "remainder":  # fmod has the sign of a
+        rest, zero = file.op("Mod", a, b, fmod=1), np.float64(0)
+        result = file.op(
+            "Where", file.op("Less", file.op("Mul", rest, b), zero), file.op("Add", rest, b), rest
+        )
+    else:
+        result = file.op("Div", a, b)
+        result = file.op("Floor", result) if op.floored else file.cast(result, np.int64)
+    file.finish(node, file.cast(result, file.specs[node.output].dtype), order)
+
+
+def _whole_mean(file: Exporter, node: Node, op: Any) -> None:
+    x = file.cast(file.real(node.inputs[0]), np.float64)
+    mean = file.cast(file.op("ReduceMean", x, int64s(op.axes), keepdims=int(op.keepdims)), np.int64)
+    file.finish(node, file.cast(mean, file.specs[node.output].dtype), tuple(range(file.rank(node.output))))
+
+
 def _first_needs_expanding(file: Exporter, node: Node) -> bool:
     """QLinearAdd may swap its operands if the first is broadcast, and PRelu broadcasts its second alone."""
     sensitive = node.op.kind == "prelu" or (node.op.kind == "add" and file.is_integer(node))
@@ -198,5 +219,7 @@ WRITERS: dict[str, Writer] = {
     "concat": _concat,
     **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),
     **dict.fromkeys(("log_softmax", "softmax"), _softmax),
+    **dict.fromkeys(("quotient", "remainder"), _whole_division),
     "unmask": _unmask,
+    "whole_mean": _whole_mean,
 }

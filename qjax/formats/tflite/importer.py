@@ -24,6 +24,8 @@ _ON_SIZES: dict[str, Any] = {
     "maximum": lambda op, a, b: np.frompyfunc(partial(_extreme, max), 2, 1)(a, b),
     "minimum": lambda op, a, b: np.frompyfunc(partial(_extreme, min), 2, 1)(a, b),
     "cast": lambda op, x: x if x.dtype == object or op.dtype == "int32" else x.astype(op.dtype),
+    "quotient": lambda op, a, b: a // b if op.floored else np.frompyfunc(_towards_zero, 2, 1)(a, b),
+    "remainder": lambda op, a, b: a % b,
     **dict.fromkeys(("reshape", "slice", "add", "subtract", "multiply"), lambda op, *xs: op.apply(*xs)),
 }
 
@@ -128,6 +130,12 @@ Converter = Callable[[Importer, Operator], Any]
 
 def _extreme(function: Callable[[int, int], int], a: Any, b: Any) -> Any:
     return Size(function.__name__, (a, b)) if isinstance(a, Size) or isinstance(b, Size) else function(a, b)
+
+
+def _towards_zero(a: Any, b: Any) -> Any:
+    """`a / b` as C rounds it, in the arithmetic that sizes have."""
+    a_sign, b_sign = (_extreme(max, _extreme(min, x, 1), -1) for x in (a, b))
+    return a * a_sign // (b * b_sign) * a_sign * b_sign
 
 
 def _check_int32(constant: Tensor) -> None:

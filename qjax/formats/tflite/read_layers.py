@@ -9,12 +9,13 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.formats.tflite.flatbuffer import PADDINGS, Operator, Tensor
-from qjax.formats.tflite.importer import Converter, Importer, fused_clip, known, working_dtype
+from qjax.formats.tflite.importer import Converter, Importer, fused_clip, is_whole, known, working_dtype
 from qjax.graph.op import Op
 from qjax.ops import arithmetic, pooling
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul
 from qjax.ops.discrete import ArgMax, Cast, Compare
+from qjax.ops.division import Quotient, Remainder, WholeMean
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.indexing import CumulativeSum
 from qjax.ops.movement import Reshape, Transpose
@@ -194,7 +195,7 @@ def _lookup(graph: Importer, operator: Operator) -> None:
 def _reduce(kind: type, graph: Importer, operator: Operator) -> None:
     x, axes = operator.inputs
     rank = len(graph.shape(x))
-    op = kind(
+    op = (WholeMean if operator.code == "MEAN" and is_whole(x) else kind)(
         tuple(sorted({int(axis) % rank for axis in np.ravel(known(axes))})),
         bool(operator.options.get("keepDims")),
     )
@@ -249,17 +250,14 @@ def _select(graph: Importer, operator: Operator) -> None:
     graph.emit(Where(), condition, a, b, output=operator.outputs[0])
 
 
-def _floored(graph: Importer, operator: Operator) -> None:
-    (a, b), output, divides = operator.inputs, operator.outputs[0], operator.code == "FLOOR_DIV"
-    if a.data is not None and b.data is not None:
-        graph.define(output, a.data // b.data if divides else a.data % b.data)
-        return
-    if output.dtype != "float32":
-        raise QjaxError("qjax divides integers only where they are sizes or constants.")
-    quotient = graph.emit(arithmetic.Divide(), a, b)
-    whole = graph.emit(Elementwise.of("floor"), quotient, output=output if divides else None, name="floor")
-    if not divides:
-        graph.emit(arithmetic.Subtract(), a, graph.emit(arithmetic.Multiply(), whole, b), output=output)
+def _divide(graph: Importer, operator: Operator) -> None:
+    _plain(Quotient(floored=False) if is_whole(operator.outputs[0]) else PLAIN["DIV"], graph, operator)
+
+
+def _floored(op: Op, graph: Importer, operator: Operator) -> None:
+    if operator.outputs[0].scale is not None:
+        raise QjaxError("it divides raw codes, whatever their scales. Convert the model with it in float.")
+    _plain(op, graph, operator)
 
 
 def _requantize(graph: Importer, operator: Operator) -> None:
@@ -310,8 +308,9 @@ CONVERTERS: dict[str, Converter] = {
     "L2_NORMALIZATION": _l2_normalization,
     "ADD_N": _add_n,
     "SELECT": _select,
-    "FLOOR_DIV": _floored,
-    "FLOOR_MOD": _floored,
+    "DIV": _divide,
+    "FLOOR_DIV": partial(_floored, Quotient()),
+    "FLOOR_MOD": partial(_floored, Remainder()),
     "QUANTIZE": _requantize,
     "DEQUANTIZE": _requantize,
     "CAST": _cast,

@@ -13,11 +13,13 @@ from qjax.formats.tflite.guards import widened
 from qjax.formats.tflite.read_layers import PLAIN, REDUCTIONS
 from qjax.formats.tflite.write_movement import transpose
 from qjax.graph.size import Size
+from qjax.ops.division import Remainder
+from qjax.ops.softmax import SENTINEL
 from qjax.ops.weighted import code_span
 from qjax.targets.litert.limits import SOFTMAX_SUM_LIMIT, check_add, check_softmax
 from qjax.targets.litert.softmax import kernel_grid
 
-OPERATOR_OF = {op: code for code, op in PLAIN.items()}
+OPERATOR_OF = {op: code for code, op in PLAIN.items()} | {Remainder(): "FLOOR_MOD"}
 
 
 def _limit_terms(call: Call, axis: int, largest: int, activations: str | None) -> None:
@@ -173,15 +175,26 @@ def _local_response_norm(call: Call) -> Tensor:
     return file.add("MUL", [x, file.add("POW", [energy, file.constant(-op.beta, "float32")], x)], x)
 
 
+def _unmask(call: Call) -> Tensor:
+    file, x = call.file, call.input()
+    kept = file.add("GREATER", [x, file.constant(SENTINEL, "float32")], x.replace(dtype="bool"))
+    return file.add("SELECT_V2", [kept, x, file.constant(0, "float32")], call.output)
+
+
 WRITERS: dict[str, Writer] = {
     **dict.fromkeys(("add", "subtract"), _add),
     **dict.fromkeys(("maximum", "minimum"), _extreme),
-    **dict.fromkeys(("divide", "power", "compare"), _plain),
+    **dict.fromkeys(("divide", "power", "compare", "remainder"), _plain),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     **dict.fromkeys(("batch_norm", "instance_norm"), _normalize),
     **{op.kind: partial(_reduce, code) for code, op in REDUCTIONS.items()},
+    "whole_mean": partial(_reduce, "MEAN"),
+    "quotient": lambda call: call.file.add(
+        "FLOOR_DIV" if call.op.floored else "DIV", call.inputs(), call.output
+    ),
     "multiply": _multiply,
     "prelu": _prelu,
+    "unmask": _unmask,
     "matmul": _matmul,
     "cumulative_sum": lambda call: call.file.add(
         "CUMSUM", [call.input(), call.file.constant(call.op.axis)], call.output

@@ -12,6 +12,7 @@ from qjax.ops.dense import Dense
 from qjax.ops.movement import Embedding, Gather, Pad, Reshape
 from qjax.ops.pooling import MaxPool
 from qjax.passes.recognise.matching import Matcher
+from qjax.passes.whole_numbers import decides_whole_numbers
 
 
 def needless_reshape(m: Matcher, node: Node) -> str | None:
@@ -77,6 +78,6 @@ def division_by_constant(m: Matcher, node: Node) -> str | None:
     if not isinstance(node.op, Divide) or m.with_constant(node) != node.inputs:
         return None
     x, divisor = node.inputs
-    if m.specs[divisor].size == 1 or not is_float(m.specs[x]):
+    if m.specs[divisor].size == 1 or not is_float(m.specs[x]) or decides_whole_numbers(m.graph, node.output):
         return None
     return m.add(Multiply(), x, m.add(Divide(), m.constant(1.0), divisor))

@@ -1,5 +1,7 @@
 """Models written with Flax Linen, Flax NNX and Equinox."""
 
+import warnings
+
 import equinox as eqx
 import flax.linen as linen
 import jax
@@ -225,3 +227,14 @@ def test_nnx_state_and_embedding():
     model = qjax.trace(fn, state, ids[:1])
     assert (kinds(model), list(model.params)) == (["embedding"], ["layers/0/embedding"])
     assert_same(model, fn, state, ids)
+
+
+@pytest.mark.parametrize("message", ["sums over its examples", "draws random numbers"])
+def test_a_module_in_training_mode_is_noticed(message):
+    rngs, x = nnx.Rngs(0), np.ones((4, 3), np.float32)
+    module = nnx.BatchNorm(3, rngs=rngs) if "sums" in message else nnx.Dropout(0.5, rngs=rngs)
+    with pytest.warns(qjax.QjaxWarning, match=f"{message}.*module.eval"):
+        qjax.trace(lambda module, x: module(x), module, x)
+    module.eval()
+    with warnings.catch_warnings(action="error", category=qjax.QjaxWarning):
+        qjax.trace(lambda module, x: module(x), module, x)

@@ -17,6 +17,7 @@ from qjax.graph.size import Size
 from qjax.ops.arithmetic import Add
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
+from qjax.ops.division import Quotient, Remainder, WholeMean
 from qjax.ops.elementwise import FUNCTIONS, Elementwise
 from qjax.ops.indexing import Arange, GatherElements, TopIndices
 from qjax.ops.movement import Pad, Transpose
@@ -278,3 +279,16 @@ def test_a_third_party_model_equals_the_runtime(shared_data, tmp_path):
     integer = lowered(model, x)
     report = qjax.verify(saved(integer, tmp_path), model=integer)
     assert (report.mismatches, report.float_nodes) == (0, ())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_whole_divisions_are_written_exactly(dtype, tmp_path):
+    graph, x = Builder(), np.array([[41, -41, 7, -7, 82, 0]], dtype)
+    source, divisor = graph.input("x", (None, 6), dtype), graph.constant("d", np.array(-41, dtype))
+    results = [graph.add(op, source, divisor) for op in (Quotient(), Quotient(floored=False), Remainder())]
+    results += [graph.add(WholeMean((1,)), source)] * (dtype == "int32")
+    recipe = qjax.Recipe(target="onnxruntime", activations=None)
+    qjax.save(qjax.lower(qjax.quantize(graph.build(*results), recipe)), tmp_path / "m.onnx")
+    found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": x})
+    for ours, expected in zip(found, [x // -41, np.trunc(x / -41), x % -41, [13]], strict=False):
+        np.testing.assert_array_equal(ours, expected)

@@ -51,3 +51,28 @@ def test_a_constant_beyond_32_bits_is_refused(tmp_path):
     whole(f, "ADD", x, constant(2**40, "int64"), dtype="int64")
     with pytest.raises(qjax.QjaxError, match="does not fit the 32 bits"):
         qjax.load(f.save(tmp_path / "m.tflite"))
+
+
+def test_integers_are_divided_exactly(tmp_path):
+    f = File(a := tensor(A.shape, "int32"), b := tensor(B.shape, "int32"))
+    for code in ("DIV", "FLOOR_DIV", "FLOOR_MOD"):
+        whole(f, code, a, b), whole(f, code, a, -41)
+        whole(f, "ADD", b, whole(f, code, [[-7], [9]], [[2], [-4]]))
+    whole(f, "DIV", a, b, fusedActivationFunction=3), whole(f, "MEAN", a, [1])
+    assert_exact(f, tmp_path, A, B)
+
+
+def test_a_free_size_is_divided_towards_zero(tmp_path):
+    f = File(x := tensor((1, 1), free=(1,)))
+    length = whole(f, "GATHER", whole(f, "SHAPE", x, outType=2), 1)
+    f("CAST", whole(f, "RANGE", whole(f, "DIV", whole(f, "SUB", 2, length), 2), 1, 1))
+    path, given = f.save(tmp_path / "m.tflite"), np.ones((1, 7), np.float32)
+    assert_all_equal(["range"], qjax.load(path)(given), litert(path, given))
+
+
+def test_floats_are_floored_exactly(tmp_path):
+    given = np.float32([[*range(-1700, 1700), 1e9, -3e12, 0.3, -1e-9]])
+    f = File(x := tensor(given.shape))
+    for divisor in (41, -41, 0.1):
+        f("FLOOR_DIV", x, constant(divisor, "float32")), f("FLOOR_MOD", x, constant(divisor, "float32"))
+    assert_exact(f, tmp_path, given)

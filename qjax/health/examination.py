@@ -1,0 +1,200 @@
+"""Compares a quantized model with float on a sample and, if it is ruined, searches for the cause."""
+
+import bisect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from qjax.errors import QjaxError
+from qjax.graph.batch_forms import Arrays
+from qjax.graph.batches import Batches
+from qjax.graph.op import Range
+from qjax.graph.padding import find_padding
+from qjax.graph.plan import Plan
+from qjax.graph.simulated import SimulatedModel
+from qjax.health.checks import checks, watched_tensors
+from qjax.health.probe import Choice, Probe
+from qjax.health.remedies import Changes, changed, remedies, spelled
+from qjax.passes.cautions import bounds
+from qjax.ranges import Propagate, Static
+from qjax.ranges.task import Task
+from qjax.recipe import Recipe
+
+_EXAMPLES = 32
+_ON_A_SAMPLE = ", on a sample of the "
+# Harm that is spread over more layers than this calls for a change to all of them.
+_FEW_LAYERS = 4
+# Where no change reaches the mark, a cheaper one is preferred if it comes within this many dB of the best.
+_AS_GOOD = 2.0
+
+
+def examine(
+    sim: SimulatedModel, recipe: Recipe, prepare: Callable[[Recipe], Task], data: Batches, seen: bool = True
+) -> str | None:
+    """What is wrong with a model on this data, which layer does it and what helps; or None.
+
+    `prepare` places the quantizers of another recipe. `seen` is whether the model was calibrated on the data.
+    """
+    if not (sim.plan.schemes or sim.plan.dynamic):
+        return None
+    with np.errstate(all="ignore"):
+        examination = _Examination(sim, data)
+        if not examination.failed:
+            return None
+        examination.leave_out_padding()
+        return examination.report(recipe, prepare, seen) if examination.failed else None
+
+
+def is_ruin(warning: str) -> bool:
+    """Whether `examine` gave this message."""
+    return _ON_A_SAMPLE in warning
+
+
+class _Examination:
+    def __init__(self, sim: SimulatedModel, data: Batches) -> None:
+        self.sim, self.what, self.layers = sim, data.what, _layers(sim.plan)
+        self.probe = Probe(sim, data.sample(min(data.batch_size, _EXAMPLES)).inputs, watched_tensors(sim))
+        self.padding: np.ndarray | None = None
+        self._judge()
+
+    def leave_out_padding(self) -> None:
+        """Ranges ignore padded tokens, so those may be anything. Finding them costs a compilation."""
+        self.padding = find_padding(self.probe.reference, self.probe.inputs)
+        if self.padding is not None:
+            self._judge()
+
+    def report(self, recipe: Recipe, prepare: Callable[[Recipe], Task], seen: bool) -> str:
+        check, score = self.failed[0]
+        culprit = self._first_to_fail(set(), lambda found: check.score(found) < check.least)
+        kind = "input" if culprit in self.sim.inputs else "layer"
+        cause = f"It goes wrong at the {kind} {culprit!r}{self._misfit(culprit)}."
+        advice = self._advice(recipe, prepare, culprit, seen)
+        problem = check.problem.replace("{score}", f"{score:.1f}")
+        return f"{problem}{_ON_A_SAMPLE}{self.what}. {cause} {advice}"
+
+    def _judge(self) -> None:
+        self.checks = list(checks(self.sim, self._run(Choice({}))))
+        found = self._run(self.probe.whole)
+        self.failed = [(check, score) for check in self.checks if (score := check.score(found)) < check.least]
+
+    def _run(self, choice: Choice) -> Arrays:
+        found, padding = self.probe.run(choice), self.padding
+        if padding is None or padding.all():
+            return found
+        return {name: x[~padding] if x.shape[:2] == padding.shape else x for name, x in found.items()}
+
+    def _margin(self, found: Arrays) -> float:
+        """By how many dB the failed checks are repaired. Minus infinity if any check fails."""
+        if any(check.score(found) < check.least for check in self.checks):
+            return -np.inf
+        aims = {*(check for check, _ in self.failed), *(check for check in self.checks if check.logits)}
+        return min(check.score(found) - check.good for check in aims)
+
+    def _only(self, layers: list[str]) -> Choice:
+        whole, tensors = self.probe.whole, {name for layer in layers for name in self.layers[layer]}
+        return Choice(
+            {n: p for n, p in whole.params.items() if n in tensors}, whole.dynamic.intersection(layers)
+        )
+
+    def _first_to_fail(self, spared: set[str], fails: Callable[[Arrays], bool]) -> str:
+        """The layer at which the model fails, when layers are quantized one by one from the inputs on."""
+        layers = [layer for layer in self.layers if layer not in spared]
+        places = range(len(layers) - 1)
+        return layers[
+            bisect.bisect(places, False, key=lambda i: fails(self._run(self._only(layers[: i + 1]))))
+        ]
+
+    def _few_to_blame(self, culprit: str) -> list[str]:
+        """The layers without whose rounding the model is repaired, if they are few."""
+        spared = {culprit}
+        while self._margin(self._run(self._only([name for name in self.layers if name not in spared]))) < 0:
+            if len(spared) >= min(_FEW_LAYERS, len(self.layers)):
+                return []
+            spared.add(self._first_to_fail(spared, lambda found: self._margin(found) < 0))
+        return [layer for layer in self.layers if layer in spared]
+
+    def _misfit(self, layer: str) -> str:
+        for name in self.layers[layer]:
+            if name in self.probe.extremes:
+                (lo, hi), (least, most) = bounds(self.probe.whole.params[name]), self.probe.extremes[name]
+                if not 1 / 4 < (most - least) / (hi - lo) < 2:
+                    spans = f"{least:.3g} to {most:.3g}"
+                    return f", whose range is {lo:.3g} to {hi:.3g} where the data spans {spans}"
+        return ""
+
+    def _advice(self, recipe: Recipe, prepare: Callable[[Recipe], Task], culprit: str, seen: bool) -> str:
+        guessed = isinstance(recipe.ranges, Static | Propagate)
+        if not (seen or guessed) and self._trial(prepare(recipe), recalibrate=True) > -np.inf:
+            return (
+                f"The {self.what} is unlike the calibration data. Calibrating on data like it repairs this: "
+                "check that both are preprocessed alike."
+            )
+        tried: list[tuple[Changes, float]] = []
+        for changes in self._changes(recipe, culprit, guessed):
+            with suppress(QjaxError):  # the target cannot run it
+                task = prepare(changed(recipe, changes))
+                tried.append((changes, self._trial(task, recalibrate=guessed and "ranges" in changes)))
+                if tried[-1][1] >= 0:
+                    break
+        best = min(max((margin for _, margin in tried), default=-np.inf), _AS_GOOD)
+        if best == -np.inf:
+            return "No wider scheme repairs it. qjax.diagnose shows the error at each layer."
+        changes = tried[-1][0] if tried[-1][1] >= 0 else next(c for c, m in tried if m >= best - _AS_GOOD)
+        if best < 0 and not recipe.methods and recipe.weights:  # what is left is the weights' error
+            changes = changes | {"methods": ["gptq"]}
+        proviso = " if that output holds logits" * ("output_kinds" in changes)
+        return f"This change to the recipe repairs it there{proviso}: {spelled(changes)}"
+
+    def _changes(self, recipe: Recipe, culprit: str, guessed: bool) -> Iterator[Changes]:
+        for name in self.sim.plan.pinned.intersection(self.layers[culprit], self.probe.extremes):
+            field = "input_ranges" if name in recipe.input_ranges else "tensor_ranges"
+            given = culprit if culprit in recipe.tensor_ranges else name
+            yield {field: {given: [float(f"{bound:.3g}") for bound in self.probe.extremes[name]]}}
+        start: Changes = {"ranges": "minmax"} if guessed else {}
+        if recipe.ranges != changed(recipe, {"ranges": "minmax"}).ranges:
+            yield {"ranges": "minmax"}
+        if logits := {check.logits: "logits" for check in self.checks if check.logits}:
+            start["output_kinds"] = logits
+            yield start
+        yield from (start | rest for rest in remedies(recipe, self.sim.plan, self._few_to_blame(culprit)))
+
+    def _trial(self, task: Task, recalibrate: bool) -> float:
+        """The margin with the quantizers of another plan, each at its place in this one."""
+        graph, own = task.model.graph, self.probe.whole.params
+
+        def place(name: str) -> str:
+            while name not in self.sim.graph.tensors and name in graph.producers:
+                name = graph.producers[name].inputs[0]
+            return self.sim.plan.owner(name)
+
+        def span(name: str) -> Range:
+            least, most = self.probe.extremes.get(name, (0.0, 0.0))
+            lo, hi = (least, most) if recalibrate or name not in own else bounds(own[name])
+            hi = most if name in own and own[name].scheme.symmetric and most < -least else hi
+            return min(lo, least), max(hi, most)
+
+        weights = self.probe.reference.params
+        task = task.replace(model=task.model.replace(params={**task.model.params, **weights}))
+        chosen = task.simulate({name: span(place(name)) for name in task.activations}).params["ranges"]
+        params = {}
+        for name, found in sorted(chosen.items(), key=lambda item: -item[1].scheme.bits):
+            at = place(name)
+            same = at in own and own[at].scheme == found.scheme and graph.is_constant(name)
+            params[at] = own[at] if same else found
+        dynamic = (
+            name for name, scheme in task.plan.dynamic.items() if self.sim.plan.dynamic.get(name) == scheme
+        )
+        return self._margin(self._run(Choice(params, frozenset(dynamic))))
+
+
+def _layers(plan: Plan) -> dict[str, list[str]]:
+    """By the name that an override would use, the tensors that each input and node has rounded."""
+    graph = plan.graph
+    layers = {name: [name] for name in graph.input_names}
+    for node in graph.live_nodes:
+        readers = graph.consumers(node.output)
+        layer = readers[0].name if node.name.endswith(":quantize") and readers else node.name
+        layers.setdefault(layer, []).extend([*filter(graph.is_constant, node.inputs), node.output])
+    rounded = {layer: [name for name in names if name in plan.schemes] for layer, names in layers.items()}
+    return {layer: names for layer, names in rounded.items() if names or layer in plan.dynamic}

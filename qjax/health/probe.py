@@ -1,0 +1,159 @@
+"""Runs a sample through a model with any choice of its tensors rounded.
+
+Each choice is data, so the float model, the quantized one and every trial share one small program. It is
+textbook fake quantization, which is near enough to tell a ruined model and compiles far sooner than the
+exact simulation.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from qjax.graph import sharding
+from qjax.graph.batch_forms import Arrays
+from qjax.graph.dynamic import round_tokens
+from qjax.graph.graph import Graph
+from qjax.graph.model import Model, constant_values
+from qjax.graph.op import ForwardingOp, Range
+from qjax.graph.reading import Tensors, compute, over_batch
+from qjax.graph.simulated import SimulatedModel
+from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes.params import decode, encode
+
+# The program runs on a few examples, so compiling it would otherwise be most of its cost.
+_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+
+class Choice(NamedTuple):
+    """What is rounded: tensors by their parameters, and the inputs of these layers by token."""
+
+    params: Mapping[str, QuantParams]
+    dynamic: frozenset[str] = frozenset()
+
+
+class _Program(NamedTuple):
+    graph: Graph
+    owners: tuple[tuple[str, str], ...]  # each activation that may be rounded, and whose grid it takes
+    dynamic: tuple[tuple[str, Scheme], ...]
+    watched: tuple[str, ...]
+
+
+class Probe:
+    """`whole` is the choice that the simulation makes, and `reference` the float model that it stands for."""
+
+    def __init__(self, sim: SimulatedModel, inputs: Arrays, watched: tuple[str, ...]) -> None:
+        plan, graph = sim.plan, sim.graph
+        weights, original, ranges = sharding.gather(
+            (sim.params["weights"], sim.original_weights or {}, sim.params["ranges"])
+        )
+        self.plan, self.inputs, self.whole = plan, inputs, Choice(ranges, frozenset(plan.dynamic))
+        self.reference = Model(graph, weights | original)
+        self._float, self._changed = (constant_values(Model(graph, w)) for w in (weights | original, weights))
+        computed = [node.output for node in graph.live_nodes if not isinstance(node.op, ForwardingOp)]
+        rounded = (name for name in graph.activations if name in plan.schemes or name in computed)
+        owners = tuple((name, plan.owner(name)) for name in rounded if plan.scheme(name))
+        self._program = _Program(graph, owners, tuple(plan.dynamic.items()), watched)
+        self._constants: dict[str, tuple[QuantParams, np.ndarray]] = {}
+
+    def run(self, choice: Choice) -> Arrays:
+        """The watched tensors."""
+        graph, own = self.plan.graph, self.whole.params
+        read = {name for node in graph.live_nodes for name in node.reads if graph.is_constant(name)}
+        # Methods move a layer's bias along with its weights, so the two go together.
+        moved = {
+            name
+            for node in graph.live_nodes
+            if any(
+                name in own and name in read and choice.params.get(name) is own[name] for name in node.inputs
+            )
+            for name in node.inputs
+        }
+        constants = {name: self._constant(name, choice.params.get(name), name in moved) for name in read}
+        live = {owner: own[owner] for _, owner in self._program.owners}
+        grids = {name: _grid(choice.params.get(name), np.shape(p.scale)) for name, p in live.items()}
+        codebooks = {
+            name: (choice.params.get(name) is params, params)
+            for name, params in live.items()
+            if not params.scheme.uniform
+        }
+        by_token = {name: name in choice.dynamic for name in self.plan.dynamic}
+        found = _run(self._program, constants, grids, codebooks, by_token, self.inputs)
+        return dict(zip(self._program.watched, map(np.asarray, found), strict=True))
+
+    @cached_property
+    def extremes(self) -> dict[str, Range]:
+        """Of every activation in the float model."""
+        names = tuple(self.plan.graph.activations)
+        found = zip(names, map(np.asarray, compute(self.reference, self.inputs, names)), strict=True)
+        finite = {name: x[np.isfinite(x)] for name, x in found}
+        return {name: (float(x.min(initial=0)), float(x.max(initial=0))) for name, x in finite.items()}
+
+    def _constant(self, name: str, params: QuantParams | None, moved: bool) -> Any:
+        value = np.asarray((self._changed if moved else self._float)[name])
+        if params is None:
+            return value
+        if self._constants.get(name, (None,))[0] is not params:
+            # In NumPy where it can be, since JAX would compile a program for each shape.
+            grid = (scaling.spread(params.scheme, part, value.shape) for part in _grid(params))
+            rounded = (
+                _on_grid(np, value, *grid) if params.scheme.uniform else decode(params, encode(params, value))
+            )
+            self._constants[name] = params, np.asarray(rounded)
+        return self._constants[name][1]
+
+
+def _grid(params: QuantParams | None, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """The step, and the lowest and highest multiple of it. A step of 0 leaves values as they are."""
+    if params is None or not params.scheme.uniform:
+        return np.zeros((3, *(shape or ())), np.float32)
+    scale, zero_point = np.asarray(params.scale), np.asarray(params.zero_point)
+    parts = scale, params.scheme.qmin - zero_point, params.scheme.qmax - zero_point
+    return np.stack([np.broadcast_to(part, shape or scale.shape) for part in parts])
+
+
+def _on_grid(xp: Any, x: Any, step: Any, lowest: Any, highest: Any) -> Any:
+    with np.errstate(over="ignore"):
+        return xp.minimum(xp.maximum(xp.rint(x / step), lowest), highest) * step
+
+
+@partial(jax.jit, static_argnames="program", compiler_options=_QUICK)
+def _run(
+    program: _Program,
+    constants: Tensors,
+    grids: Tensors,
+    codebooks: dict[str, tuple[bool, QuantParams]],
+    by_token: dict[str, bool],
+    inputs: Tensors,
+) -> tuple[Array, ...]:
+    owners, dynamic = dict(program.owners), dict(program.dynamic)
+
+    def rounded(name: str, x: Array) -> Array:
+        if name not in owners:
+            return x
+        if owners[name] in codebooks:
+            chosen, params = codebooks[owners[name]]
+            x = jnp.where(chosen, decode(params, encode(params, x)), x)
+        return _round(x, grids[owners[name]])
+
+    def forward(inputs: Tensors) -> Tensors:
+        tensors = constants | {name: rounded(name, x) for name, x in inputs.items()}
+        for node in program.graph.live_nodes:
+            read = {name: tensors[name] for name in node.reads}
+            if node.name in dynamic:
+                x = read[node.inputs[0]]
+                read[node.inputs[0]] = jnp.where(by_token[node.name], round_tokens(dynamic[node.name], x), x)
+            tensors[node.output] = rounded(node.output, node.apply(read))
+        return tensors
+
+    return over_batch(program.graph, forward, inputs, program.watched)
+
+
+@jax.jit
+def _round(x: Array, grid: Array) -> Array:
+    step, lowest, highest = (lax.broadcast_to_rank(part, x.ndim) for part in grid)
+    return jnp.where(step > 0, _on_grid(jnp, jnp.where(jnp.isnan(x), 0, x), step, lowest, highest), x)

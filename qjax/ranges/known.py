@@ -1,0 +1,118 @@
+"""What is known of ranges before any pass has run. It wins over whatever a pass finds."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from qjax.errors import QjaxError, unknown
+from qjax.graph.model import Model, infer_specs
+from qjax.graph.op import ForwardingOp, Range
+from qjax.graph.plan import Plan
+from qjax.ops.elementwise import Elementwise
+from qjax.ops.requantize import Concat, Requantize
+from qjax.passes.cautions import bounds
+from qjax.passes.fills import losing_fills
+from qjax.passes.output_kinds import SATURATED, squashing
+from qjax.schemes import QuantParams
+
+
+def pinned_ranges(plan: Plan, given: Mapping[str, Range]) -> dict[str, Range]:
+    """The user's ranges by the tensors that own them. A node's name stands for its output."""
+    graph, pins = plan.graph, {}
+    outputs = {node.name: node.output for node in graph.live_nodes}
+    probabilities = {name: (0.0, 1.0) for name in graph.outputs if graph.kind_of(name) == "probabilities"}
+    for name, pair in given.items():
+        tensor = name if name in graph.tensors else outputs.get(name)
+        if tensor is None:
+            raise unknown("tensor (after folding and fusion) in tensor_ranges:", name, plan.schemes)
+        if not (owners := _owners(plan, tensor)):
+            raise QjaxError(f"tensor_ranges pins {name!r}, which this recipe does not quantize. Remove it.")
+        for owner in owners:
+            if _is_prescribed(plan, owner):
+                raise QjaxError(
+                    f"The {plan.target.name} target prescribes the range of {name!r}. "
+                    "Remove it from tensor_ranges, or use target='generic'."
+                )
+            if pins.setdefault(owner, pair) != pair:
+                raise QjaxError(
+                    f"{name!r} shares the range of {owner!r}, which is pinned to {pins[owner]} already. "
+                    "Pin one of the two."
+                )
+    owned = {name: pair for name, pair in probabilities.items() if name in plan.schemes}
+    return {name: pair for name, pair in owned.items() if not _is_prescribed(plan, name)} | pins
+
+
+def _owners(plan: Plan, tensor: str) -> list[str]:
+    """Of a tensor that is only quantized where it is read, those copies."""
+    if plan.scheme(tensor):
+        return [plan.owner(tensor)]
+    copies = (
+        node.output for node in plan.graph.consumers(tensor) if node.op.kind in ("requantize", "identity")
+    )
+    return [name for name in copies if name in plan.schemes]
+
+
+def _is_prescribed(plan: Plan, tensor: str) -> bool:
+    node = plan.graph.producers.get(tensor)
+    return bool(node and plan.target.form(node.op).fixed_output(node.op, plan.schemes[tensor]))
+
+
+def with_what_is_known(
+    model: Model, plan: Plan, found: Mapping[str, QuantParams], given: Mapping[str, Any]
+) -> tuple[dict[str, QuantParams], dict[str, np.ndarray]]:
+    """The parameters without the parts of ranges that cannot matter, and the fills as they then are.
+
+    `given` has the ranges that the parameters came from. A symmetric grid no longer shows both ends.
+    """
+    params, weights = dict(found), {}
+
+    def narrow(tensor: str, lo: float, hi: float) -> None:
+        if tensor not in plan.pinned:
+            params[tensor] = plan.schemes[tensor].params(lo, hi)
+
+    for tensor, limits in _limits(model, plan, found):
+        for name in _made_for(plan, tensor):
+            span = bounds(found[name]) if isinstance(given[name], QuantParams) else given[name]
+            if (np.clip(span, *limits) != span).any():
+                narrow(name, *np.clip(span, *limits))
+    for fill in losing_fills(model):
+        if not all(_has_one_range(plan, name) for name in (plan.owner(fill.source), fill.tensor)):
+            continue
+        lo, hi = bounds(params[plan.owner(fill.source)])
+        margin = (hi - lo) / 16 * fill.ranked
+        lo, hi = (max(lo - margin, min(fill.value, lo)), hi) if fill.value < 0 else (lo, hi + margin)
+        narrow(fill.tensor, lo, hi)
+        if fill.constant in params:
+            weights[fill.constant] = np.float32(lo if fill.value < 0 else hi)
+            params[fill.constant] = plan.schemes[fill.constant].params(lo, hi)
+    return params, weights
+
+
+def _limits(model: Model, plan: Plan, params: Mapping[str, QuantParams]) -> Iterator[tuple[str, Range]]:
+    """Tensors, each with bounds beyond which its values make no difference to its reader."""
+    graph = plan.graph
+    yield from ((name, bounds(params[name])) for name in sorted(plan.pinned) if name in params)
+    for output in graph.outputs:
+        last = squashing(graph, output)
+        if last and isinstance(last.op, Elementwise) and graph.uses(last.inputs[0]) == 1:
+            yield last.inputs[0], (-SATURATED, SATURATED)
+        elif graph.kind_of(output) == "logits" and graph.uses(output) == 1 and plan.scheme(output):
+            shape = infer_specs(model)[output].shape
+            # Among several classes only differences count, so no bound holds for all rows.
+            if len(shape) < 2 or shape[-1] == 1:
+                yield output, (-SATURATED, np.inf)
+
+
+def _made_for(plan: Plan, tensor: str) -> Iterator[str]:
+    """A tensor and those that are only moved or joined into it, as far as they own one range each."""
+    graph = plan.graph
+    if _has_one_range(plan, tensor) and not graph.is_constant(tensor):
+        yield tensor
+    if (node := graph.producers.get(tensor)) and isinstance(node.op, ForwardingOp | Concat | Requantize):
+        for name in node.inputs if isinstance(node.op, Concat) else node.inputs[:1]:
+            yield from _made_for(plan, name) if graph.uses(name) == 1 else ()
+
+
+def _has_one_range(plan: Plan, tensor: str) -> bool:
+    return tensor in plan.schemes and plan.schemes[tensor].granularity == "tensor"

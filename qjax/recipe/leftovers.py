@@ -1,0 +1,42 @@
+"""Reports the weights that a recipe meant to quantize and has not reached."""
+
+from qjax.graph.float_weights import float_weights
+from qjax.graph.masks import mask_logic
+from qjax.graph.model import Model, infer_specs
+from qjax.graph.op import Role
+from qjax.graph.plan import Plan
+from qjax.passes.whole_numbers import kept_exact
+from qjax.recipe.recipe import Recipe
+from qjax.recipe.resolve import matching
+
+_NAMES_SHOWN = 5
+
+
+def leftover_weights(recipe: Recipe, model: Model, plan: Plan) -> str | None:
+    """A warning, unless every weight in float is so at the user's word."""
+    graph, specs = plan.graph, infer_specs(model)
+    if recipe.weights is None or recipe.constants is None or not (left := float_weights(plan, specs)):
+        return None
+    asked = {
+        name
+        for pattern, override in recipe.overrides.items()
+        if None in override.changed_fields().values()
+        for name in matching(pattern, graph)
+    }
+    exact = mask_logic(graph) | kept_exact(model, specs)
+    left = {
+        name: node
+        for name, node in left.items()
+        if node.name not in asked and node.output not in exact and Role.MASK not in node.op.roles
+        if not recipe.select.objection(node, graph, specs)
+    }
+    if not left:
+        return None
+    largest = sorted(left, key=lambda name: -specs[name].size)
+    named = ", ".join(f"{name!r} (read by {left[name].name!r})" for name in largest[:_NAMES_SHOWN])
+    more = f" and {len(left) - _NAMES_SHOWN} more" if largest[_NAMES_SHOWN:] else ""
+    size = sum(specs[name].size * specs[name].dtype.itemsize for name in left)
+    return (
+        f"{size:,} bytes of weights stay in float, since no dense layer or convolution reads them: "
+        f"{named}{more}. Quantize them with constants='int8', or keep them with constants=None."
+    )
