@@ -77,7 +77,7 @@ def quantize(
         sim = run_training(sim, task.model, training, recipe.train, seed)
     sim = _finish(sim, task.model, seed)
     found = [leftover_weights(recipe, task.model, task.plan), *cautions(sim, sim.params["ranges"])]
-    for message in filter(None, (*found, data and ruin(sim, model, recipe, data))):
+    for message in filter(None, (*found, ruin(sim, model, recipe, data) if data else None)):
         warnings.warn(message, QjaxWarning, stacklevel=2)
     return sim
 
@@ -87,7 +87,10 @@ def ruin(sim: SimulatedModel, model: Model, recipe: Recipe, data: Batches, seen:
     trainers = (recipe.train, *recipe.methods)
     if any(getattr(trainer, "loss", "distill") != "distill" for trainer in trainers):
         sim = SimulatedModel(sim.plan, sim.params)  # it has learned a task of its own, with its own weights
-    return examine(sim, recipe, partial(prepare, model), data, seen)
+    try:
+        return examine(sim, recipe, partial(prepare, model), data, seen)
+    except Exception as error:  # such as too little memory, which must not cost the user a finished model
+        return f"The model could not be checked against float. {type(error).__name__}: {error}"
 
 
 def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 0) -> Recipe:

@@ -15,6 +15,7 @@ from qjax.ops.marked import apply_marked
 from qjax.pipeline import prepare
 from qjax.targets import get_target
 from qjax.targets.generic import FixedPoint
+from tests.loose import loose
 from tests.small_models import perceptron, squared_error
 
 
@@ -45,7 +46,9 @@ class Negate(AccumulatingOp):
 
 class Truncating(FixedPoint):
     def apply(self, accumulator, constants, rounding):
-        return (accumulator.astype("int64") * constants["multiplier"]) >> constants["shift"]
+        return loose(lambda a, m, n: (a * m) >> n)(
+            accumulator.astype("int64"), constants["multiplier"], constants["shift"]
+        )
 
 
 def through_a_file(sim, folder):
@@ -133,7 +136,7 @@ def test_an_optax_loop(tmp_path):
         gradients = jax.grad(lambda params: jnp.square(start.apply(params, data["x"]) - wanted).mean())(
             params
         )
-        updates, state = optimizer.update(gradients, state)
+        updates, state = loose(optimizer.update)(gradients, state)
         return optax.apply_updates(params, updates), state
 
     params, state = start.params, optimizer.init(start.params)

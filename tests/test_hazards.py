@@ -21,6 +21,7 @@ from qjax.kernels.conv import conv_int8
 from qjax.ranges import statistics
 from tests.deployed import Deployed
 from tests.jaxprs import float_primitives
+from tests.loose import loose
 
 
 def f32(values):
@@ -28,7 +29,7 @@ def f32(values):
 
 
 def affine(params, x):
-    return x @ params["w"] + params["b"] if "b" in params else x @ params["w"]
+    return x @ params["w"] + params["b"][None] if "b" in params else x @ params["w"]
 
 
 @pytest.fixture(
@@ -181,7 +182,7 @@ def test_hazard_09_a_concat_that_flattens_an_input_is_named(deploy):
 def test_hazard_10_a_tied_weight_is_one_parameter_with_a_bias_scale_per_use(target, deploy):
     rng = np.random.default_rng(0)
     x, params = f32(rng.normal(size=(16, 3))), {"w": f32(rng.normal(size=(3, 3))), "b": f32([1, -2, 3])}
-    model = qjax.trace(lambda p, x: (x @ p["w"] + p["b"], (100 * x) @ p["w"].T + p["b"]), params, x)
+    model = qjax.trace(loose(lambda p, x: (x @ p["w"] + p["b"], (100 * x) @ p["w"].T + p["b"])), params, x)
     deployed = deploy(model, x)
     sim, integer = deployed.sim, deployed.integer
     assert sorted(sim.params["weights"]) == ["b", "w"]

@@ -86,6 +86,33 @@ def test_background_logits_that_leave_the_detections_a_few_codes():
     assert (before[detects] > 0).mean() < 0.6 and (after[detects] > 0).mean() > 0.95
 
 
+def test_the_same_before_a_final_sigmoid():
+    x = np.where(random.random((16, 200, 1)) < 0.05, normal(16, 200, 1), -np.abs(normal(16, 200, 1)) * 150)
+    model = qjax.trace(lambda w, x: jax.nn.sigmoid(x @ w), np.float32([[1.5]]), x := x.astype(np.float32))
+    before, after = repaired(model, x, "The logits that decide")
+    assert (before[x > 0] > 0.5).mean() < 0.6 and (after[x > 0] > 0.5).mean() > 0.95
+
+
+def test_a_negative_regression_is_no_detector():
+    x = normal(32, 8)
+    quietly(qjax.trace(lambda w, x: x @ w - 35, normal(8, 4) * 3, x), Recipe(ranges="minmax"), x)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tensor_ranges": {"output": (0, 0.01)}},
+        {"output_kinds": "probabilities"},
+        {"weights": "int4", "input_ranges": {"x": (-0.6, 0.6)}},
+    ],
+    ids=str,
+)
+def test_neither_a_pin_nor_few_bits_hide_a_ruin_in_a_stream_of_single_rows(fields):
+    model, data = perceptron()
+    with pytest.warns(QjaxWarning, match="has lost its signal"):
+        qjax.quantize(model, Recipe(ranges="minmax", **fields), (row[None] for row in data["x"][:40]))
+
+
 @pytest.mark.parametrize("joined", [True, False])
 def test_scores_beside_boxes(joined):
     def head(w, x):

@@ -7,6 +7,7 @@ from jax import lax
 import qjax
 from qjax import nn
 from tests.formats.jaxpr.checks import assert_same, kinds, normal, traced
+from tests.loose import loose
 
 IMAGE, SIGNAL = normal(3, 7, 6, 4), normal(3, 7, 4)
 NORM = {name: normal(4, seed=i) ** 2 + 0.1 for i, name in enumerate(nn.init_batch_norm(4))}
@@ -16,6 +17,7 @@ def product(*shape):
     return {"weight": normal(*shape), "bias": normal(shape[-1])}
 
 
+@loose
 def xla_conv(p, x, strides, padding, dilation=None, groups=1):
     layout = ("NHWC", "HWIO", "NHWC") if x.ndim == 4 else ("NWC", "WIO", "NWC")
     return (
@@ -29,7 +31,7 @@ def window_sums(x):
 
 # The layer, the same in JAX's own functions, the parameters and the input.
 LAYERS = {
-    "dense": (nn.dense, lambda p, x: x @ p["weight"] + p["bias"], product(4, 5), SIGNAL),
+    "dense": (nn.dense, loose(lambda p, x: x @ p["weight"] + p["bias"]), product(4, 5), SIGNAL),
     "conv": (
         lambda p, x: nn.conv(p, x, stride=(2, 1), dilation=(1, 2), groups=2),
         lambda p, x: xla_conv(p, x, (2, 1), "SAME", (1, 2), 2),
@@ -51,7 +53,7 @@ LAYERS = {
     **{
         f"conv transposed {padding}": (
             lambda p, x, padding=padding: nn.conv_transpose(p, x, stride=(2, 3), padding=padding),
-            lambda p, x, padding=padding: lax.conv_transpose(x, p["weight"], (2, 3), padding) + p["bias"],
+            loose(lambda p, x, pad=padding: lax.conv_transpose(x, p["weight"], (2, 3), pad) + p["bias"]),
             product(3, 2, 4, 5),
             IMAGE,
         )
@@ -59,7 +61,7 @@ LAYERS = {
     },
     "batch_norm": (
         nn.batch_norm,
-        lambda p, x: (x - p["mean"]) / jnp.sqrt(p["variance"] + 1e-5) * p["gamma"] + p["beta"],
+        loose(lambda p, x: (x - p["mean"]) / jnp.sqrt(p["variance"] + 1e-5) * p["gamma"] + p["beta"]),
         NORM,
         IMAGE,
     ),

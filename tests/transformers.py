@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import qjax
+from tests.loose import loose
 
 WIDTH, HEADS, VOCABULARY = 16, 2, 20
 PAD = 0
 
 
+@loose
 def norm(p, x):
     centred = x - x.mean(-1, keepdims=True)
     return centred / jnp.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * p["gamma"] + p["beta"]

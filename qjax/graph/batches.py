@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from qjax.graph import sharding
 from qjax.graph.batch_forms import LABEL, Arrays, is_one_batch, named_arrays
 from qjax.graph.graph import Graph
 from qjax.graph.masks import mask_logic
+
+# Of a stream, so many rows are read ahead for the passes that look at a sample.
+_HEAD_ROWS = 32
 
 
 class Batch(NamedTuple):
@@ -50,7 +54,8 @@ class Batches:
             raise QjaxError(
                 f"The {what} must be an array, a dict of arrays or batches, not {source!r:.60}.{hint}"
             )
-        self._first = self._peek()
+        self._head = self._peek()
+        self._first = self._head[0]
         self.batch_size = batch_size or self._default_batch_size()
         if isinstance(self._rows, _InMemory):
             self._check_finite(self._rows.arrays, None)
@@ -81,9 +86,13 @@ class Batches:
             yield self._padded(arrays, sizes[shapes])
 
     def sample(self, count: int) -> Batch:
-        """Up to `count` rows, spread over a data set; of a stream, which is not read again, the first."""
+        """Up to `count` rows, spread over a data set. Of a stream, the first in its fullest shape."""
         if self._rows is None:
-            arrays = {name: array[:count] for name, array in self._first.items()}
+            by_shape = defaultdict(list)
+            for arrays in self._head:
+                by_shape[tuple(array.shape[1:] for array in arrays.values())].append(arrays)
+            held = max(by_shape.values(), key=lambda group: sum(x.size for a in group for x in a.values()))
+            arrays = {name: np.concatenate([a[name] for a in held])[:count] for name in held[0]}
         else:
             indices = np.linspace(0, len(self._rows) - 1, min(count, len(self._rows))).astype(int)
             arrays = self._checked(self._rows.take(indices), 0)
@@ -131,17 +140,22 @@ class Batches:
         checked = (self._checked(batch, index) for index, batch in enumerate(raw))
         return (arrays for arrays in checked if _length(arrays))
 
-    def _peek(self) -> Arrays:
+    def _peek(self) -> list[Arrays]:
+        """The first row of a data set, or the first few batches of a stream, which are put back."""
+        head = []
         if self._rows is not None:
-            first = self._rows.take(np.arange(1)) if len(self._rows) else None
+            head = [self._arrays(self._rows.take(np.arange(1)), "")] if len(self._rows) else []
         else:
             batches = iter(self._stream)
-            first = next((batch for batch in batches if _length(self._arrays(batch, " in batch 0"))), None)
+            for index, batch in enumerate(batches):
+                head.append(self._arrays(batch, f" in batch {index}"))
+                if sum(map(_length, head)) >= _HEAD_ROWS:
+                    break
             if batches is self._stream:
-                self._stream = itertools.chain([first], batches)
-        if first is None:
+                self._stream = itertools.chain(head, batches)
+        if not (filled := list(filter(_length, head))):
             raise QjaxError(f"The {self.what} is empty.")
-        return self._arrays(first, "")
+        return filled
 
     def _checked(self, batch: Any, index: int) -> Arrays:
         arrays = self._arrays(batch, f" in batch {index}")

@@ -10,6 +10,7 @@ from jax import Array, lax
 from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
 from qjax.graph.plan import Plan, multiplies_codes
+from qjax.promotion import lifted
 from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import decode, encode
@@ -39,8 +40,8 @@ def execute_dynamic(
     )
     with jax.enable_x64(True), jax.named_scope(node.name):
         total = op.accumulate_per_token(site, *operands).astype(jnp.float32)
-    y = total * (tokens.scale * weight.scale)
-    return lax.optimization_barrier(node.clipped(y + bias[0] if bias else y))
+    y = total * (tokens.scale * lifted(weight.scale, total.ndim))
+    return lax.optimization_barrier(node.clipped(y + lifted(bias[0], y.ndim) if bias else y))
 
 
 def round_tokens(scheme: Scheme, x: Array) -> Array:

@@ -1,9 +1,11 @@
 """Runs one node of a plan. The simulation and the integer model both get their values from here."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from qjax.graph.derive import zero_point
@@ -33,8 +35,11 @@ def execute_integer(
         if site.output is None:
             return (node.clipped(result) if is_float(result) else result), accumulator
         if result.dtype != site.output.dtype or "limits" in constants:
-            lowest, highest = constants.get("limits", (site.output.qmin, site.output.qmax))
-            result = jnp.clip(result, lowest, highest).astype(site.output.dtype)
+            limits: Any = site.output.qmin, site.output.qmax
+            if "limits" in constants:
+                common = np.promote_types(result.dtype, site.output.dtype)
+                result, limits = result.astype(common), constants["limits"].astype(common)
+            result = jnp.clip(result, *limits).astype(site.output.dtype)
     # XLA would compute a residual sum, and all the sums before it, anew for each of its readers.
     return (lax.optimization_barrier(result) if plan.graph.uses(node.output) > 1 else result), accumulator
 

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from qjax.promotion import lifted
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
+from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 
 Range = tuple[float, float]
 
@@ -126,8 +127,8 @@ class AccumulatingOp(Op):
 
     def finish(self, site: Site, constants: Constants, accumulator: Array) -> Array:
         if site.output is None:
-            return accumulator.astype(jnp.float32) * constants["unit"]
-        return site.rescaler.apply(accumulator, constants, site.rounding) + constants["zero_point"]
+            return accumulator.astype(jnp.float32) * lifted(constants["unit"], accumulator.ndim)
+        return with_zero_point(site.rescaler.apply(accumulator, constants, site.rounding), constants)
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         return self.finish(site, constants, self.accumulate(site, constants, *inputs))

@@ -20,6 +20,7 @@ from qjax.graph.masks import mask_logic
 from qjax.graph.model import Model, is_float
 from qjax.graph.op import Role
 from qjax.graph.reading import Tensors, compute, over_batch
+from qjax.promotion import lifted
 
 # Booleans `[batch, length]` for each sequence, by the tensors in which its vectors enter the model.
 Paddings = dict[tuple[str, ...], Any]
@@ -66,7 +67,7 @@ def with_real_places(
                     return x
                 # It varies by channel, since a norm would take a constant out again.
                 noise = np.random.default_rng(0).normal(size=x.shape[-1]).astype(np.float32)
-                return jnp.where(part[key][..., None], x + disturbance * noise, x)
+                return jnp.where(part[key][..., None], x + disturbance * lifted(noise, x.ndim), x)
 
             masks = model.forward(part)  # XLA runs only what the masks need of this
             tensors = model.params | {name: disturbed(name, part[name]) for name in graph.input_names}

@@ -19,6 +19,7 @@ from qjax.graph.model import is_float, run_float
 from qjax.graph.op import AccumulatingOp, ForwardingOp
 from qjax.graph.plan import Plan
 from qjax.graph.reading import Reading, Tensors, bind, over_batch, unwrap
+from qjax.promotion import lifted
 from qjax.schemes.estimators import Estimator, lsq, straight_through
 from qjax.schemes.params import decode, decode_with_gradients, encode
 
@@ -167,7 +168,8 @@ class _Simulation:
         if accumulator is not None and isinstance(op, AccumulatingOp):
             # The clip mask and the scale's gradient come from here, so the float product is never run.
             known = lax.stop_gradient(derive.operands(node, self.qparams, self.stored))
-            real = straight_through(accumulator * op.unit(self.plan.site(node), known), real)
+            unit = lifted(op.unit(self.plan.site(node), known), accumulator.ndim)
+            real = straight_through(accumulator * unit, real)
         real = node.clipped(real)
         if node.output not in self.qparams:
             self.emit(node.output, straight_through(result, real) if is_float(result) else result)

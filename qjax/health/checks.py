@@ -1,17 +1,16 @@
 """What counts as ruined. docs/recipes.md gives these thresholds in words."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qjax.graph.batch_forms import Arrays
 from qjax.graph.graph import Graph, Node
 from qjax.graph.model import Model, infer_specs, is_float
-from qjax.graph.plan import Plan
 from qjax.graph.simulated import SimulatedModel
 from qjax.ops.requantize import Concat
-from qjax.ops.softmax import LogSoftmax
 from qjax.passes.cautions import bounds
 from qjax.passes.fills import losing_fills
 from qjax.passes.output_kinds import SATURATED, kind_of, squashing
@@ -21,8 +20,8 @@ from qjax.passes.whole_numbers import kept_exact
 # around 10 dB, where an 8-bit one has gone wrong.
 _LOST_BELOW = {8: 12.0, 7: 10.0, 6: 7.0, 5: 4.0, 4: 2.0}
 _FEW_CODES = 16
-# An output with more channels is an embedding, of which some are always quiet.
-_MAX_COLUMNS = 128
+_MAX_COLUMNS = 1024
+_GAP = 4
 # Logits above this are the ones that a threshold can turn on.
 _DECIDING = -2.0
 
@@ -34,27 +33,24 @@ class Check(NamedTuple):
     score: Callable[[Arrays], float]
     least: float
     good: float
-    logits: str | None = None  # an output that behaves as if it held logits
 
 
 def watched_tensors(sim: SimulatedModel) -> tuple[str, ...]:
     """All that `checks` reads."""
     names = [name for _, *tensors in _answers(sim) for name in tensors]
-    joins = filter(None, (_concat(sim.plan, name) for name in names))
+    joins = filter(None, (_concat(sim.graph, name) for name in names))
     return tuple(dict.fromkeys([*names, *(name for node in joins for name in (*node.inputs, node.output))]))
 
 
-def checks(sim: SimulatedModel, floats: Arrays) -> Iterator[Check]:
-    """The checks that apply to a model whose watched tensors have these values in float."""
-    plan = sim.plan
+def checks(sim: SimulatedModel, floats: Arrays, bits: int) -> Iterator[Check]:
+    """The checks for a model whose watched tensors have these values in float, by its narrowest width."""
     for output, answer, signal in _answers(sim):
         if not np.isfinite(floats[signal]).any():
             continue
-        scheme = plan.scheme(answer)
-        fine = scheme and scheme.uniform and scheme.bits >= 8 and scheme.granularity == "tensor"
-        collapses = list(_collapses(sim, output, answer, floats)) if fine else []
-        yield from collapses
-        yield _signal(sim, output, answer, signal, floats[signal], any(check.logits for check in collapses))
+        if np.isfinite(floats[signal]).all():
+            yield from _highest_values(sim, output, answer, signal, floats[signal], bits)
+            yield from _collapses(sim, output, answer, floats)
+        yield _signal(sim, output, answer, signal, floats[signal], bits)
 
 
 def _answers(sim: SimulatedModel) -> Iterator[tuple[str, str, str]]:
@@ -79,20 +75,27 @@ def _answers(sim: SimulatedModel) -> Iterator[tuple[str, str, str]]:
                 seen.update(node.inputs)
 
 
+def _is_thresholded(graph: Graph, answer: str, tensor: str, exact: np.ndarray) -> bool:
+    """Whether each value is known to be a logit on its own, as those before a sigmoid are."""
+    last = squashing(graph, answer)
+    return bool(last and last.op.pointwise) or (graph.kind_of(answer) == "logits" and _is_lone(exact))
+
+
 def _signal(
-    sim: SimulatedModel, output: str, answer: str, tensor: str, exact: np.ndarray, like_logits: bool
+    sim: SimulatedModel, output: str, answer: str, tensor: str, exact: np.ndarray, bits: int
 ) -> Check:
     plan, last = sim.plan, squashing(sim.graph, answer)
     axis = getattr(last.op, "axis", None) if last and tensor != answer else None
-    is_logit = like_logits or tensor != answer or sim.graph.kind_of(answer) == "logits"
-    limits = (-np.inf, np.inf)
+    is_logit = tensor != answer or sim.graph.kind_of(answer) == "logits"
+    limits = (
+        (-SATURATED, SATURATED) if _is_thresholded(sim.graph, answer, tensor, exact) else (-np.inf, np.inf)
+    )
     fills = {fill.tensor for fill in losing_fills(Model(sim.graph, sim.original_weights or {}))}
-    # What was cut off on purpose is not missed, unless it is everything.
-    if plan.scheme(tensor) and plan.owner(tensor) in plan.pinned | fills:
-        limits = bounds(sim.params["ranges"][plan.owner(tensor)])
-        limits = limits if np.ptp(np.clip(exact, *limits)) else (-np.inf, np.inf)
-    elif is_logit and axis is None and (tensor != answer or _is_lone(exact)):
-        limits = (-SATURATED, SATURATED)
+    if plan.scheme(tensor) and plan.owner(tensor) in plan.pinned | fills and not sim.graph.kind_of(tensor):
+        # What was cut off on purpose is not missed, unless it is everything or many of the highest values.
+        lo, hi = bounds(sim.params["ranges"][plan.owner(tensor)])
+        cut = lo, hi if plan.owner(tensor) in fills or (exact > hi).mean() < 0.25 else np.inf
+        limits = cut if np.ptp(np.clip(exact, *cut)) else limits
 
     def seen(x: np.ndarray) -> np.ndarray:
         x = np.where(np.isfinite(exact), np.clip(x, *limits), 0)
@@ -101,8 +104,6 @@ def _signal(
     wanted = seen(exact)
     power = _power(wanted - wanted.mean() * (wanted.size >= 8))
     power = max(power, 1.0) if is_logit else power  # a small error in a small logit changes little
-    schemes = (*plan.schemes.values(), *plan.dynamic.values())
-    bits = min(scheme.bits if scheme.uniform else 4 for scheme in schemes)
     least = _LOST_BELOW[int(np.clip(bits, 4, 8))]
     return Check(
         f"The output {output!r} has lost its signal: its SQNR against the float model is {{score}} dB",
@@ -112,37 +113,57 @@ def _signal(
     )
 
 
+def _highest_values(
+    sim: SimulatedModel, output: str, answer: str, tensor: str, exact: np.ndarray, bits: int
+) -> Iterator[Check]:
+    """A detector's few logits near zero are its answer, and weigh nothing beside those of the background."""
+    step, where = _step(sim, tensor), exact >= min(_DECIDING, np.quantile(exact, 0.999))
+    known, least = _is_thresholded(sim.graph, answer, tensor, exact) and bits >= 8, 8
+    problem = f"The logits that decide the output {output!r} are off by more than 0.4"
+    if step and step >= 0.5 and tensor == answer:
+        params = sim.params["ranges"][sim.plan.owner(tensor)]
+        top = max(exact.max(), 0 if params.scheme.symmetric else bounds(params)[1]) or exact.max()
+        if -step < top < _FEW_CODES * step and bounds(params)[0] < -2 * SATURATED:
+            problem = f"The highest values of the output {output!r} fall on a few codes, {_since(step)}"
+            known, least = True, 12
+
+    def error(found: Arrays) -> np.ndarray:
+        ours, theirs = (np.clip(x[where], -SATURATED / 2, SATURATED / 2) for x in (found[tensor], exact))
+        return ours - theirs
+
+    if known:
+        yield Check(problem, lambda found: _decibels(1, _power(error(found))), least, good=23)
+
+
+def _step(sim: SimulatedModel, tensor: str) -> float | None:
+    """That of a tensor on one even grid of 8 bits or more. A narrower one has few codes by design."""
+    scheme = sim.plan.scheme(tensor)
+    fine = scheme and scheme.uniform and scheme.bits >= 8 and scheme.granularity == "tensor"
+    return float(sim.params["ranges"][sim.plan.owner(tensor)].scale) if fine else None
+
+
+def _since(step: float) -> str:
+    return f"since one step is {step:.3g}"
+
+
 def _collapses(sim: SimulatedModel, output: str, answer: str, floats: Arrays) -> Iterator[Check]:
     """Ways for the values that matter to share a few codes, though the output as a whole looks right."""
-    graph, params = sim.graph, sim.params["ranges"][sim.plan.owner(answer)]
-    step, exact, kind = float(params.scale), floats[answer], kind_of(sim.graph, answer)
-    if not np.isfinite(exact).all():
+    if (step := _step(sim, answer)) is None or not np.isfinite(exact := floats[answer]).all():
         return
-    last, steps = squashing(graph, answer), f"since one step is {step:.3g}"
-    lowest, highest = bounds(params)
-    top = max(float(exact.max()), -np.inf if params.scheme.symmetric else highest)
-    if kind != "probabilities" and not (last and isinstance(last.op, LogSoftmax)):
-        if -SATURATED < top < _FEW_CODES * step and lowest < -2 * SATURATED:
-            where = exact >= min(_DECIDING, np.quantile(exact, 0.999))
-            yield Check(
-                f"The highest values of the output {output!r} fall on a few codes, {steps}",
-                lambda found: _decibels(1, _power((found[answer] - exact)[where])),
-                least=12,
-                good=23,
-                logits=output if answer == output and _is_lone(exact) else None,
-            )
-        if exact.ndim and len(exact) >= 4 and 0 < _power(exact - exact.mean(0)) < (step / 2) ** 2:
-            yield _spread(f"The output {output!r} hardly varies any more, {steps}", answer, exact, 0)
+    kind, last, since = kind_of(sim.graph, answer), squashing(sim.graph, answer), _since(step)
     if kind and not _is_lone(exact):
         axis = getattr(last.op, "axis", -1) if last and last.output == answer else -1
-        if np.median(np.ptp(exact, axis)) < 3 * step < 3 * np.ptp(exact) + 1 and np.ptp(exact, axis).any():
+        if 0 < np.median(np.ptp(exact, axis)) < 3 * step:
             yield _spread(
-                f"The classes of the output {output!r} share a few codes, {steps}", answer, exact, axis
+                f"The classes of the output {output!r} share a few codes, {since}", answer, exact, axis
             )
-    elif kind == "probabilities" and np.ptp(exact) > 0 and exact.max() < 3 * step:
-        yield _spread(f"The output {output!r} falls on a few codes, {steps}", answer, exact, None)
-    if kind is None and not last:
-        yield from _narrow_parts(sim.plan, output, answer, floats, step)
+    elif kind == "probabilities":
+        if np.ptp(exact) and exact.max() < 3 * step:
+            yield _spread(f"The output {output!r} falls on a few codes, {since}", answer, exact, None)
+    elif not last:
+        if exact.ndim and len(exact) >= 4 and 0 < _power(exact - exact.mean(0)) < (step / 2) ** 2:
+            yield _spread(f"The output {output!r} hardly varies any more, {since}", answer, exact, 0)
+        yield from _narrow_part(sim, output, answer, floats)
 
 
 def _spread(problem: str, tensor: str, exact: np.ndarray, axis: int | None) -> Check:
@@ -155,47 +176,64 @@ def _spread(problem: str, tensor: str, exact: np.ndarray, axis: int | None) -> C
     return Check(problem, lambda found: _decibels(power, _power(centred(found[tensor] - exact))), 6, 18)
 
 
-def _narrow_parts(plan: Plan, output: str, answer: str, floats: Arrays, step: float) -> Iterator[Check]:
-    """Parts of an output in a much smaller unit than the rest, such as scores beside coordinates."""
-    tensor, groups = answer, []
-    if join := _concat(plan, answer):
-        tensor, axis = join.output, join.op.axis % floats[join.output].ndim  # type: ignore[attr-defined]
-        ends = np.cumsum([floats[name].shape[axis] for name in join.inputs])
-        groups.append(
-            {
-                repr(name): (*(slice(None),) * axis, slice(end - floats[name].shape[axis], end))
-                for name, end in zip(join.inputs, ends, strict=True)
-                if not plan.graph.is_constant(name)
-            }
-        )
-    exact = floats[tensor]
-    for axis in {1, exact.ndim - 1} if exact.ndim > 1 else ():
-        columns = range(exact.shape[axis]) if exact.shape[axis] <= _MAX_COLUMNS else ()
-        groups.append({f"entry {i} of axis {axis}": (*(slice(None),) * axis, i) for i in columns})
+def _narrow_part(sim: SimulatedModel, output: str, answer: str, floats: Arrays) -> Iterator[Check]:
+    """A part of an output in a much smaller unit than the rest, such as scores beside coordinates."""
+    join = _concat(sim.graph, answer)
+    tensor = join.output if join else answer
+    exact, step = floats[tensor], _step(sim, tensor) or 0
+    groups = [_operands(sim.graph, join, floats)] if join else _columns(exact)
     for parts in groups:
-        spans = {name: float(np.ptp(exact[part])) for name, part in parts.items() if exact[part].size >= 16}
+        spans = {name: float(np.ptp(exact[part])) for name, part in parts.items() if exact[part].size >= 8}
         limit = min(_FEW_CODES * step, max(spans.values(), default=0) / _FEW_CODES)
-        # A channel behind a ReLU that rarely fires is narrow too, but holds little to lose.
-        narrow = [n for n, span in spans.items() if 0 < span < limit and (exact[parts[n]] != 0).mean() > 0.9]
-        if narrow:
-            name = max(narrow, key=spans.__getitem__)
-            part, span = parts[name], spans[name]
+        if not (narrow := [name for name, span in spans.items() if 0 < span < limit]):
+            continue
+        name = max(narrow, key=spans.__getitem__)
+        part, span = parts[name], spans[name]
+        # Columns in one unit vary in their spans too, but with no gap among them.
+        if join or min(other for other in spans.values() if other >= limit) > _GAP * span:
             yield Check(
                 f"In the output {output!r}, {name} keeps {int(span / step) + 1} codes: it spans {span:.3g}, "
                 f"and one step is {step:.3g}",
-                lambda found, part=part, span=span: _decibels(  # type: ignore[misc]
-                    span**2 / 12, _power(found[tensor][part] - exact[part])
-                ),
+                partial(_levels, tensor, part, exact[part]),
                 least=20 * np.log10(_FEW_CODES),
                 good=32,
             )
             return
 
 
-def _concat(plan: Plan, tensor: str) -> Node | None:
-    graph: Graph = plan.graph
-    node = graph.producers.get(plan.owner(tensor))
-    return node if node and isinstance(node.op, Concat) else None
+def _levels(tensor: str, part: Any, exact: np.ndarray, found: Arrays) -> float:
+    """How many levels of a part can be told apart, in dB."""
+    return _decibels(np.ptp(exact) ** 2 / 12, _power(found[tensor][part] - exact))
+
+
+def _operands(graph: Graph, join: Node, floats: Arrays) -> dict[str, Any]:
+    axis = join.op.axis % floats[join.output].ndim  # type: ignore[attr-defined]
+    ends = np.cumsum([floats[name].shape[axis] for name in join.inputs])
+    return {
+        repr(name): (*(slice(None),) * axis, slice(end - floats[name].shape[axis], end))
+        for name, end in zip(join.inputs, ends, strict=True)
+        if not graph.is_constant(name)
+    }
+
+
+def _columns(exact: np.ndarray) -> Iterator[dict[str, Any]]:
+    """Along each axis that may hold channels. One behind a ReLU that rarely fires has little to lose."""
+    for axis in sorted({1, exact.ndim - 1}) if exact.ndim > 1 else ():
+        if exact.shape[axis] <= _MAX_COLUMNS:
+            parts: dict[str, Any] = {
+                f"entry {i} of axis {axis}": (*(slice(None),) * axis, i) for i in range(exact.shape[axis])
+            }
+            yield {name: part for name, part in parts.items() if (exact[part] != 0).mean() > 0.9}
+
+
+def _concat(graph: Graph, tensor: str) -> Node | None:
+    """The join that a tensor comes from, through views and functions of it alone."""
+    node = graph.producers.get(tensor)
+    while node and not isinstance(node.op, Concat):
+        live = [name for name in node.inputs if not graph.is_constant(name)]
+        passes_on = len(live) == 1 and (node.op.pointwise or node.op.kind in ("reshape", "transpose"))
+        node = graph.producers.get(live[0]) if passes_on else None
+    return node
 
 
 def _is_lone(scores: np.ndarray) -> bool:

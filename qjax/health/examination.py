@@ -38,12 +38,40 @@ def examine(
     """
     if not (sim.plan.schemes or sim.plan.dynamic):
         return None
+    probe = Probe(sim, data.sample(min(data.batch_size, _EXAMPLES)).inputs, watched_tensors(sim))
+    schemes = {**sim.plan.schemes, **sim.plan.dynamic}
+    widths = {name: scheme.bits if scheme.uniform else 4 for name, scheme in schemes.items()}
+    bits, narrow = min(widths.values()), {name for name, width in widths.items() if width < 8}
+    # Few bits are expected to cost signal, and must not hide what the wide tensors or unfit data cost.
+    rounds: list[tuple[set[str], int]] = [
+        (set(), max(bits, 7) if not seen and _has_unfit_input(probe) else bits)
+    ]
+    learns = any(hasattr(part, "scale_rate") for part in (recipe.train, recipe.ranges, *recipe.methods))
+    if narrow and len(narrow) < len(widths) and not learns:
+        rounds.append((narrow, 8))
     with np.errstate(all="ignore"):
-        examination = _Examination(sim, data)
-        if not examination.failed:
-            return None
-        examination.leave_out_padding()
-        return examination.report(recipe, prepare, seen) if examination.failed else None
+        floats = probe.run(Choice({}))
+        for left_out, width in rounds:
+            examination = _Examination(sim, probe, floats, left_out, width)
+            if examination.failed:
+                examination.leave_out_padding()
+            if examination.failed:
+                return examination.report(recipe, prepare, data.what, seen)
+    return None
+
+
+def _has_unfit_input(probe: Probe) -> bool:
+    own = probe.whole.params
+    spans = (
+        (bounds(own[name]), (x.min(initial=0), x.max(initial=0)))
+        for name, x in probe.inputs.items()
+        if name in own
+    )
+    return any(_misfits(*pair) for pair in spans)
+
+
+def _misfits(grid: Range, data: Range) -> bool:
+    return not 1 / 6 < (data[1] - data[0]) / (grid[1] - grid[0]) < 3
 
 
 def is_ruin(warning: str) -> bool:
@@ -52,9 +80,13 @@ def is_ruin(warning: str) -> bool:
 
 
 class _Examination:
-    def __init__(self, sim: SimulatedModel, data: Batches) -> None:
-        self.sim, self.what, self.layers = sim, data.what, _layers(sim.plan)
-        self.probe = Probe(sim, data.sample(min(data.batch_size, _EXAMPLES)).inputs, watched_tensors(sim))
+    """Judges the model with all its quantizers but those `left_out`, as one whose narrowest has `bits`."""
+
+    def __init__(
+        self, sim: SimulatedModel, probe: Probe, floats: Arrays, left_out: set[str], bits: int
+    ) -> None:
+        self.sim, self.probe, self.floats, self.left_out, self.bits = sim, probe, floats, left_out, bits
+        self.layers = _layers(sim.plan)
         self.padding: np.ndarray | None = None
         self._judge()
 
@@ -64,22 +96,26 @@ class _Examination:
         if self.padding is not None:
             self._judge()
 
-    def report(self, recipe: Recipe, prepare: Callable[[Recipe], Task], seen: bool) -> str:
+    def report(self, recipe: Recipe, prepare: Callable[[Recipe], Task], what: str, seen: bool) -> str:
         check, score = self.failed[0]
         culprit = self._first_to_fail(set(), lambda found: check.score(found) < check.least)
         kind = "input" if culprit in self.sim.inputs else "layer"
         cause = f"It goes wrong at the {kind} {culprit!r}{self._misfit(culprit)}."
-        advice = self._advice(recipe, prepare, culprit, seen)
+        advice = self._advice(recipe, prepare, culprit, None if seen else what)
         problem = check.problem.replace("{score}", f"{score:.1f}")
-        return f"{problem}{_ON_A_SAMPLE}{self.what}. {cause} {advice}"
+        return f"{problem}{_ON_A_SAMPLE}{what}. {cause} {advice}"
 
     def _judge(self) -> None:
-        self.checks = list(checks(self.sim, self._run(Choice({}))))
+        self.checks = list(checks(self.sim, self._unpadded(self.floats), self.bits))
         found = self._run(self.probe.whole)
         self.failed = [(check, score) for check in self.checks if (score := check.score(found)) < check.least]
 
     def _run(self, choice: Choice) -> Arrays:
-        found, padding = self.probe.run(choice), self.padding
+        params = {name: own for name, own in choice.params.items() if name not in self.left_out}
+        return self._unpadded(self.probe.run(Choice(params, choice.dynamic - self.left_out)))
+
+    def _unpadded(self, found: Arrays) -> Arrays:
+        padding = self.padding
         if padding is None or padding.all():
             return found
         return {name: x[~padding] if x.shape[:2] == padding.shape else x for name, x in found.items()}
@@ -88,8 +124,7 @@ class _Examination:
         """By how many dB the failed checks are repaired. Minus infinity if any check fails."""
         if any(check.score(found) < check.least for check in self.checks):
             return -np.inf
-        aims = {*(check for check, _ in self.failed), *(check for check in self.checks if check.logits)}
-        return min(check.score(found) - check.good for check in aims)
+        return min(check.score(found) - check.good for check, _ in self.failed)
 
     def _only(self, layers: list[str]) -> Choice:
         whole, tensors = self.probe.whole, {name for layer in layers for name in self.layers[layer]}
@@ -118,16 +153,18 @@ class _Examination:
         for name in self.layers[layer]:
             if name in self.probe.extremes:
                 (lo, hi), (least, most) = bounds(self.probe.whole.params[name]), self.probe.extremes[name]
-                if not 1 / 4 < (most - least) / (hi - lo) < 2:
+                if _misfits((lo, hi), (least, most)):
                     spans = f"{least:.3g} to {most:.3g}"
                     return f", whose range is {lo:.3g} to {hi:.3g} where the data spans {spans}"
         return ""
 
-    def _advice(self, recipe: Recipe, prepare: Callable[[Recipe], Task], culprit: str, seen: bool) -> str:
+    def _advice(
+        self, recipe: Recipe, prepare: Callable[[Recipe], Task], culprit: str, unseen: str | None
+    ) -> str:
         guessed = isinstance(recipe.ranges, Static | Propagate)
-        if not (seen or guessed) and self._trial(prepare(recipe), recalibrate=True) > -np.inf:
+        if unseen and not guessed and self._trial(prepare(recipe), recalibrate=True) > -np.inf:
             return (
-                f"The {self.what} is unlike the calibration data. Calibrating on data like it repairs this: "
+                f"The {unseen} is unlike the calibration data. Calibrating on data like it repairs this: "
                 "check that both are preprocessed alike."
             )
         tried: list[tuple[Changes, float]] = []
@@ -143,8 +180,7 @@ class _Examination:
         changes = tried[-1][0] if tried[-1][1] >= 0 else next(c for c, m in tried if m >= best - _AS_GOOD)
         if best < 0 and not recipe.methods and recipe.weights:  # what is left is the weights' error
             changes = changes | {"methods": ["gptq"]}
-        proviso = " if that output holds logits" * ("output_kinds" in changes)
-        return f"This change to the recipe repairs it there{proviso}: {spelled(changes)}"
+        return f"This change to the recipe repairs it there: {spelled(changes)}"
 
     def _changes(self, recipe: Recipe, culprit: str, guessed: bool) -> Iterator[Changes]:
         for name in self.sim.plan.pinned.intersection(self.layers[culprit], self.probe.extremes):
@@ -154,9 +190,6 @@ class _Examination:
         start: Changes = {"ranges": "minmax"} if guessed else {}
         if recipe.ranges != changed(recipe, {"ranges": "minmax"}).ranges:
             yield {"ranges": "minmax"}
-        if logits := {check.logits: "logits" for check in self.checks if check.logits}:
-            start["output_kinds"] = logits
-            yield start
         yield from (start | rest for rest in remedies(recipe, self.sim.plan, self._few_to_blame(culprit)))
 
     def _trial(self, task: Task, recalibrate: bool) -> float:
@@ -171,7 +204,6 @@ class _Examination:
         def span(name: str) -> Range:
             least, most = self.probe.extremes.get(name, (0.0, 0.0))
             lo, hi = (least, most) if recalibrate or name not in own else bounds(own[name])
-            hi = most if name in own and own[name].scheme.symmetric and most < -least else hi
             return min(lo, least), max(hi, most)
 
         weights = self.probe.reference.params

@@ -77,7 +77,9 @@ class Probe:
         live = {owner: own[owner] for _, owner in self._program.owners}
         grids = {name: _grid(choice.params.get(name), np.shape(p.scale)) for name, p in live.items()}
         codebooks = {
-            name: (choice.params.get(name) is params, params)
+            name: (True, chosen)
+            if (chosen := choice.params.get(name)) and chosen.scheme == params.scheme
+            else (False, params)
             for name, params in live.items()
             if not params.scheme.uniform
         }

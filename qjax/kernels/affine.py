@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from qjax.kernels import fixed_point
+from qjax.promotion import lifted
 from qjax.schemes.rounding import Rounding, divide, round_values, to_float32
 
 
@@ -24,5 +25,9 @@ def prepare(slope: Array, offset: Array, output_scale: Array) -> dict[str, Array
 
 def apply(steps: Array, constants: dict[str, Array], rounding: Rounding) -> Array:
     """Output steps as int64, for input steps of at most 2^31."""
-    total = steps * constants["multiplier"].astype(jnp.int64) + fixed_point.join_words(constants["offset"])
+    multiplier, offset = (
+        constants["multiplier"].astype(jnp.int64),
+        fixed_point.join_words(constants["offset"]),
+    )
+    total = steps.astype(jnp.int64) * lifted(multiplier, steps.ndim) + lifted(offset, steps.ndim)
     return fixed_point.shift_right(total, constants["shift"], rounding)

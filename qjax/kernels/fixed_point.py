@@ -6,6 +6,7 @@ Everything here runs where 64-bit types are enabled.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax.promotion import same_rank
 from qjax.schemes.rounding import Rounding, deterministic, round_values
 
 MAX_SHIFT = 62
@@ -35,7 +36,7 @@ def to_fixed_point(real: Array, largest: Array | None = None) -> tuple[Array, Ar
 
 def shift_right(x: Array, shift: Array | int, rounding: Rounding) -> Array:
     """`round(x / 2^shift)` for shifts of at least 1."""
-    shift = jnp.asarray(shift).astype(x.dtype)
+    x, shift = same_rank(x, jnp.asarray(shift).astype(x.dtype))
     half = jnp.ones_like(shift) << (shift - 1)
     match deterministic(rounding):
         case "half_even":
@@ -62,7 +63,9 @@ def multiply(accumulator: Array, multiplier: Array, shift: Array, rounding: Roun
     An int64 accumulator would overflow the product, so its low bits are multiplied separately. The result
     is exact up to ±2^17 and saturates beyond.
     """
-    multiplier, shift = multiplier.astype(jnp.int64), shift.astype(jnp.int64)
+    accumulator, multiplier, shift = same_rank(
+        accumulator, multiplier.astype(jnp.int64), shift.astype(jnp.int64)
+    )
     if accumulator.dtype != jnp.int64:
         return shift_right(accumulator.astype(jnp.int64) * multiplier, shift, rounding)
     early = jnp.maximum(shift - _SATURATING_SHIFT, 0)
@@ -76,7 +79,7 @@ def multiply(accumulator: Array, multiplier: Array, shift: Array, rounding: Roun
 
 def multiply_rounding_twice(accumulator: Array, multiplier: Array, shift: Array) -> Array:
     """gemmlowp's rescale: the product's high word rounded half up, then a shift rounded half away."""
-    shift = shift.astype(jnp.int64)
+    accumulator, multiplier, shift = same_rank(accumulator, multiplier, shift.astype(jnp.int64))
     product = accumulator.astype(jnp.int64) * multiplier.astype(jnp.int64)
     high = shift_right(product, jnp.minimum(shift, 31), "half_up")
     return jnp.where(shift > 31, shift_right(high, jnp.maximum(shift - 31, 1), "half_away"), high)

@@ -62,11 +62,11 @@ class Tally:
         self.values.append(np.stack([values.sum(1, np.float64, where=counted), counted.sum(1)]))
 
 
-class _Accuracy(Tally):
+class _Decisions(Tally):
     """A lone score turns to class 1 at 0 if it is a logit, and at 0.5 if it is a probability."""
 
-    def __init__(self, k: int, output: str, kind: str | None) -> None:
-        super().__init__(partial(_top, k, kind))
+    def __init__(self, measure: Callable[..., np.ndarray], output: str, kind: str | None) -> None:
+        super().__init__(partial(measure, kind))
         self.output, self.ambiguous = output, kind is None
 
     def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
@@ -190,10 +190,8 @@ def tally(metric: Metric, graph: Graph) -> Tally:
         return _Perplexity()
     if metric in ("mse", "mae"):
         return Tally(partial(_error, np.square if metric == "mse" else np.abs))
-    kind = kind_of(graph, graph.outputs[0])
-    if metric == "agreement":
-        return Tally(partial(_agreement, kind))
-    return _Accuracy(1 if metric == "accuracy" else 5, graph.outputs[0], kind)
+    measure = _agreement if metric == "agreement" else partial(_top, 1 if metric == "accuracy" else 5)
+    return _Decisions(measure, graph.outputs[0], kind_of(graph, graph.outputs[0]))
 
 
 def metric_name(metric: Metric) -> str:

@@ -24,6 +24,7 @@ from qjax.methods.method import Method
 from qjax.methods.pieces import Cut, Piece, blocks, is_layer
 from qjax.methods.walk import Walk
 from qjax.progress import track
+from qjax.promotion import lifted, standard_promotion
 from qjax.ranges.task import Task
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode, fake_quantize, make_valid
@@ -168,7 +169,9 @@ def _start(params: QuantParams, weight: Array, original: Array) -> tuple[_Choice
     value = decode(params, nearest)
     upward = jnp.where(weight == value, original, weight) > value
     other = jnp.clip(nearest.astype(jnp.int32) + jnp.where(upward, 1, -1), scheme.qmin, scheme.qmax)
-    share = jnp.where(other == nearest, 0, (weight - value) / (decode(params, other) - value))
+    share = jnp.where(
+        other == nearest.astype(jnp.int32), 0, (weight - value) / (decode(params, other) - value)
+    )
     stretched = (jnp.clip(share, 0.01, 0.99) + _STRETCH) / (1 + 2 * _STRETCH)
     return _Choice(params, nearest, other.astype(scheme.dtype)), jax.scipy.special.logit(stretched)
 
@@ -222,7 +225,7 @@ def _step(
         for name, (params, nearest, other) in block.choices.items():
             h = jnp.clip(jax.nn.sigmoid(variables["rounding"][name]) * (1 + 2 * _STRETCH) - _STRETCH, 0, 1)
             undecided.append((1 - jnp.maximum(jnp.abs(2 * h - 1), 1e-2) ** (20 - 18 * annealed)).mean())
-            h = jnp.where(phase.hard, h > 0.5, h)
+            h = jnp.where(phase.hard, (h > 0.5).astype(h.dtype), h)
             gain = scaling.spread(
                 params.scheme, _moved(name, params, variables).scale / params.scale, h.shape
             )
@@ -235,7 +238,8 @@ def _step(
         return error / block.unit + penalty * jnp.stack(undecided).mean(), error
 
     gradients, error = jax.grad(loss, has_aux=True)(variables)
-    updates, state = _ADAM.update(gradients, state)
+    with standard_promotion():
+        updates, state = _ADAM.update(gradients, state)
     range_rate = settings.scale_rate * (1 + jnp.cos(jnp.pi * phase.progress)) / 2
     rates = {"rounding": jnp.float32(settings.rounding_rate), "scales": range_rate, "zero_points": range_rate}
     moved = {kind: optax.tree.add_scale(variables[kind], -rates[kind], updates[kind]) for kind in rates}
@@ -244,7 +248,9 @@ def _step(
 
 def _uniform(seed: Array, shape: tuple[int, ...]) -> Array:
     """Noise in [0, 1) from MurmurHash3's finalizer. JAX's generator would cost as much as the layers do."""
-    bits = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + seed * np.uint32(0x9E3779B9)
+    bits = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + lifted(seed, len(shape)) * np.uint32(
+        0x9E3779B9
+    )
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
     return (bits >> 8).astype(jnp.float32) * 2.0**-24

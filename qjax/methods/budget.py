@@ -20,6 +20,7 @@ from qjax.graph.integer import IntegerModel, assemble
 from qjax.graph.simulated import SimulatedModel, resolve
 from qjax.methods.method import Method
 from qjax.methods.pieces import layers
+from qjax.promotion import lifted
 from qjax.ranges.calibrated import MSE
 from qjax.ranges.statistics import collect
 from qjax.ranges.task import Task
@@ -40,7 +41,8 @@ class Candidate(NamedTuple):
     hi: Array
 
     def error(self, x: Array) -> Array:
-        return jnp.round(jnp.clip(x, self.lo, self.hi) / self.scale) * self.scale - x
+        scale, lo, hi = (lifted(part, x.ndim) for part in self)
+        return jnp.round(jnp.clip(x, lo, hi) / scale) * scale - x
 
 
 class Problem(NamedTuple):

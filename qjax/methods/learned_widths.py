@@ -15,6 +15,7 @@ from qjax.graph.model import Model
 from qjax.graph.reading import Tensors, compute, over_batch
 from qjax.methods.budget import Budgeted, Candidate, Problem
 from qjax.progress import track
+from qjax.promotion import standard_promotion
 from qjax.ranges.influence import run_changed
 from qjax.ranges.task import Task
 from qjax.training.losses import objective
@@ -73,7 +74,9 @@ class LearnedWidths(Budgeted):
 
         @jax.jit
         def step(bits: Array, state: Any, *arguments: Any) -> tuple[Array, Any]:
-            updates, state = optimizer.update(jax.grad(loss)(bits, *arguments), state)
+            gradients = jax.grad(loss)(bits, *arguments)
+            with standard_promotion():
+                updates, state = optimizer.update(gradients, state)
             return jnp.clip(bits + updates, widths[0], widths[-1]), state
 
         even = np.linspace(self.widths[0], self.widths[-1], 64)

@@ -161,7 +161,7 @@ def _values_of(params: QuantParams, codes: Array) -> Array:
     values = decode(params, codes)
     # A scheme that rounds down would take a product that fell just short of its code to the code below.
     short = jnp.sign(codes.astype(jnp.int32) - encode(params, values).astype(jnp.int32))
-    return values + short * jnp.abs(values) * 2.0**-20
+    return values + short.astype(values.dtype) * jnp.abs(values) * 2.0**-20
 
 
 def _read_examples(task: Task, samples: int) -> list[Examples]:

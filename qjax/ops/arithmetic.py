@@ -12,9 +12,10 @@ from qjax.kernels import fixed_point
 from qjax.ops.elementwise import quotient
 from qjax.ops.requantize import Merging, rescale_one
 from qjax.ops.weighted import code_span
+from qjax.promotion import elementwise, same_rank
 from qjax.schemes import QuantParams
 from qjax.targets.generic import scale_ratio
-from qjax.targets.target import Codes, Constants, Operand, Site
+from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Add(Op):
     sign: ClassVar[int] = 1
 
     def apply(self, a: Array, b: Array) -> Array:
-        return a + b
+        return elementwise(jnp.add, a, b)
 
     def static_range(self, *inputs: Range) -> Range | None:
         return -20.0, 20.0
@@ -39,8 +40,9 @@ class Add(Op):
         return {"multiplier": multiplier, "shift": shift}
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        a, b = (codes.steps * constants["multiplier"][i].astype(jnp.int64) for i, codes in enumerate(inputs))
-        return fixed_point.shift_right(a + b, constants["shift"], site.rounding) + constants["zero_point"]
+        multipliers = constants["multiplier"].astype(jnp.int64)
+        a, b = same_rank(*(codes.steps.astype(jnp.int64) * multipliers[i] for i, codes in enumerate(inputs)))
+        return with_zero_point(fixed_point.shift_right(a + b, constants["shift"], site.rounding), constants)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Subtract(Add):
     sign: ClassVar[int] = -1
 
     def apply(self, a: Array, b: Array) -> Array:
-        return a - b
+        return elementwise(jnp.subtract, a, b)
 
     def static_range(self, *inputs: Range) -> Range | None:
         return None
@@ -66,7 +68,7 @@ class Multiply(AccumulatingOp):
     takes_clip = True
 
     def apply(self, a: Array, b: Array) -> Array:
-        return a * b
+        return elementwise(jnp.multiply, a, b)
 
     def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         return _product(site, *inputs)
@@ -74,7 +76,9 @@ class Multiply(AccumulatingOp):
 
 def _product(site: Site, a: Codes, b: Codes) -> Array:
     fits = code_span(site.scheme(0)) * code_span(site.scheme(1)) < 2**31
-    return a.steps * b.steps.astype(jnp.int32 if fits else jnp.int64)
+    return jnp.multiply(
+        *same_rank(*(codes.steps.astype(jnp.int32 if fits else jnp.int64) for codes in (a, b)))
+    )
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Maximum(Merging):
     pointwise = True
 
     def apply(self, a: Array, b: Array) -> Array:
-        return jnp.maximum(a, b)
+        return elementwise(jnp.maximum, a, b)
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         return self.apply(*(rescale_one(site, constants, i, codes.steps) for i, codes in enumerate(inputs)))
@@ -98,7 +102,7 @@ class Minimum(Maximum):
     kind = "minimum"
 
     def apply(self, a: Array, b: Array) -> Array:
-        return jnp.minimum(a, b)
+        return elementwise(jnp.minimum, a, b)
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,7 @@ class PRelu(Op):
     pointwise = True
 
     def apply(self, x: Array, slope: Array) -> Array:
+        x, slope = same_rank(x, slope)
         return jnp.where(x >= 0, x, x * slope)
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
@@ -136,7 +141,7 @@ class Divide(Op):
 
     def surrogate(self, *inputs: Array) -> Array:
         """A divisor that the model keeps above zero by an epsilon can still round to zero."""
-        a, b = inputs
+        a, b = same_rank(*inputs)
         return jnp.where(b == 0, jnp.sign(a) * 1e20, a / jnp.where(b == 0, 1, b))
 
     def supports(self, site: Site) -> bool:
@@ -144,16 +149,17 @@ class Divide(Op):
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         a, b = (operand.params.scale for operand in operands)
-        multiplier, shift = fixed_point.to_fixed_point(scale_ratio([a], b.astype(jnp.float64) * output.scale))
+        divisor = b.astype(jnp.float64) * output.scale.astype(jnp.float64)
+        multiplier, shift = fixed_point.to_fixed_point(scale_ratio([a], divisor))
         return {"multiplier": multiplier, "shift": shift}
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        a, b = (codes.steps.astype(jnp.int64) for codes in inputs)
+        a, b = same_rank(*(codes.steps.astype(jnp.int64) for codes in inputs))
         # The extra bit lets the remainder break a tie at the smallest shift too.
-        scaled = jnp.where(b < 0, -a, a) * constants["multiplier"] * 2
+        scaled = jnp.where(b < 0, -a, a) * constants["multiplier"].astype(jnp.int64) * 2
         ratio = fixed_point.round_to_odd(*jnp.divmod(scaled, jnp.maximum(jnp.abs(b), 1)))
         steps = fixed_point.shift_right(ratio, constants["shift"] + 1, site.rounding)
-        return jnp.where(b == 0, jnp.sign(a) << 30, steps) + constants["zero_point"]
+        return with_zero_point(jnp.where(b == 0, jnp.sign(a) << 30, steps), constants)
 
 
 @dataclass(frozen=True)
@@ -164,4 +170,4 @@ class Power(FloatOp):
     pointwise = True
 
     def apply(self, a: Array, b: Array) -> Array:
-        return a**b
+        return elementwise(jnp.power, a, b)

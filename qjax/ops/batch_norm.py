@@ -9,8 +9,9 @@ from jax import Array, lax
 from qjax.graph.derive import parameter_values
 from qjax.graph.op import NormalizingOp, Role
 from qjax.kernels import affine
+from qjax.promotion import same_rank
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, Operand, Site
+from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class BatchNorm(NormalizingOp):
         return gamma * lax.rsqrt(variance + self.epsilon)
 
     def apply(self, x: Array, gamma: Array, beta: Array, mean: Array, variance: Array) -> Array:
+        x, gamma, beta, mean, variance = same_rank(x, gamma, beta, mean, variance)
         return (x - mean) * self.factor(gamma, variance) + beta
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
@@ -37,7 +39,8 @@ class BatchNorm(NormalizingOp):
             parameter_values(operand).astype(jnp.float64) for operand in operands[1:]
         )
         factor = self.factor(gamma, variance)
-        return affine.prepare(factor * operands[0].params.scale, beta - mean * factor, output.scale)
+        slope = factor * operands[0].params.scale.astype(jnp.float64)
+        return affine.prepare(slope, beta - mean * factor, output.scale)
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        return affine.apply(inputs[0].steps, constants, site.rounding) + constants["zero_point"]
+        return with_zero_point(affine.apply(inputs[0].steps, constants, site.rounding), constants)

@@ -13,6 +13,7 @@ from qjax.kernels import wide
 from qjax.kernels.conv import conv_float, conv_int8
 from qjax.ops.weighted import Product
 from qjax.ops.window import Padding, explicit_padding, spans
+from qjax.promotion import lifted
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Conv(Product):
     def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         x, geometry = self.geometry(x, w.shape[:-2], 0.0)
         y = conv_float(x, w, **geometry)
-        return y if bias is None else y + bias
+        return y if bias is None else y + lifted(bias, y.ndim)
 
     def static_range(self, *inputs: Range) -> Range | None:  # type: ignore[override]
         return None if self.transposed else DEFAULT_RANGE

@@ -12,6 +12,7 @@ from qjax.graph.op import AccumulatingOp
 from qjax.kernels import wide
 from qjax.kernels.dot import matmul
 from qjax.ops.weighted import Product, code_span
+from qjax.promotion import lifted, same_rank
 from qjax.targets.target import Codes, Constants, Site
 
 
@@ -23,7 +24,7 @@ class Dense(Product):
 
     def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         y = jnp.matmul(x, w, precision="highest")
-        return y if bias is None else y + bias
+        return y if bias is None else y + lifted(bias, y.ndim)
 
     def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
         if len(w) <= wide.MAX_TERMS:
@@ -62,4 +63,8 @@ class MatMul(AccumulatingOp):
         a_offset, b_offset = (wide.byte_offset(codes.values.dtype) for codes in inputs)
         row_sums = (a.values.astype(dtype) - a_offset).sum(axis=-1, keepdims=True, dtype=dtype)
         column_sums = b.steps.sum(axis=-2, keepdims=True, dtype=dtype)
-        return total + (b_offset - b.zero_point) * row_sums + (a_offset - a.zero_point) * column_sums
+        a_shift, b_shift = (a_offset - a.zero_point).astype(dtype), (b_offset - b.zero_point).astype(dtype)
+        total, a_shift, b_shift, row_sums, column_sums = same_rank(
+            total, a_shift, b_shift, row_sums, column_sums
+        )
+        return total + b_shift * row_sums + a_shift * column_sums

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from qjax.graph.op import FloatOp, RankingOp
 from qjax.ops.elementwise import FUNCTIONS
+from qjax.promotion import elementwise
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, Operand, Site
+from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Compare(FloatOp):
     function: str
 
     def apply(self, a: Array, b: Array) -> Array:
-        return FUNCTIONS[self.function](a, b)
+        return elementwise(FUNCTIONS[self.function], a, b)
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Cast(FloatOp):
         return site.rescaler.prepare([jnp.float32(1)], output.scale)
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        return site.rescaler.apply(inputs[0].steps, constants, site.rounding) + constants["zero_point"]
+        return with_zero_point(site.rescaler.apply(inputs[0].steps, constants, site.rounding), constants)
 
 
 @dataclass(frozen=True)

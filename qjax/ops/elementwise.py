@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.graph.op import Op, Range, clip_range, clip_values
+from qjax.promotion import elementwise, same_rank
 from qjax.schemes import QuantParams
 from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import decode, encode
@@ -31,8 +32,7 @@ def quotient(a: Any, b: Any) -> Array:
 
 @jax.jit
 def _quotient(a: Array, b: Array) -> Array:
-    rank = max(a.ndim, b.ndim)
-    a, b = (lax.broadcast_to_rank(x.astype(jnp.float32), rank) for x in (a, b))
+    a, b = same_rank(a.astype(jnp.float32), b.astype(jnp.float32))
     return straight_through(divide(a, b), a / b)
 
 
@@ -132,7 +132,7 @@ class Elementwise(Op):
     def apply(self, x: Array) -> Array:
         results = {"x": x}
         for index, (function, *operands) in enumerate(self.steps):
-            x = FUNCTIONS[function](*(results[o] if isinstance(o, str) else o for o in operands))
+            x = elementwise(FUNCTIONS[function], *(results[o] if isinstance(o, str) else o for o in operands))
             results[f"t{index}"] = x
         return x
 

@@ -11,9 +11,10 @@ from qjax.errors import QjaxError
 from qjax.graph.derive import parameter_values
 from qjax.graph.op import NormalizingOp, Role
 from qjax.kernels import affine, fixed_point
+from qjax.promotion import same_rank
 from qjax.schemes import QuantParams
 from qjax.schemes.rounding import divide_wide, round_values
-from qjax.targets.target import Codes, Constants, Operand, Site
+from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 # With 16-bit codes, width² times the variance then stays below 2^60.
 MAX_WIDTH = 2**14
@@ -38,6 +39,7 @@ class LayerNorm(NormalizingOp):
     epsilon: float = 1e-5
 
     def apply(self, x: Array, gamma: Array, beta: Array) -> Array:
+        x, gamma, beta = same_rank(x, gamma, beta)
         if self.centred:
             x = x - x.mean(-1, keepdims=True)
         return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * gamma + beta
@@ -64,7 +66,7 @@ class LayerNorm(NormalizingOp):
         normalized = fixed_point.shift_right(
             (width * steps - total) * reciprocal, shift - _FRACTION_BITS, "half_up"
         )
-        return affine.apply(normalized, constants, site.rounding) + constants["zero_point"]
+        return with_zero_point(affine.apply(normalized, constants, site.rounding), constants)
 
 
 @dataclass(frozen=True)

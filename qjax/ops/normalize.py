@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qjax.graph.op import FloatOp, Role
+from qjax.promotion import same_rank
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class InstanceNorm(FloatOp):
     epsilon: float = 1e-5
 
     def apply(self, x: Array, gamma: Array, beta: Array) -> Array:
+        x, gamma, beta = same_rank(x, gamma, beta)
         spatial = tuple(range(1, x.ndim - 1))
         centred = x - x.mean(spatial, keepdims=True)
         variance = jnp.square(centred).mean(spatial, keepdims=True)

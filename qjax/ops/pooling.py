@@ -17,6 +17,7 @@ from qjax.limits import check_tensor
 from qjax.ops.elementwise import quotient
 from qjax.ops.weighted import code_span
 from qjax.ops.window import Padding, Pads, explicit_padding, spans
+from qjax.promotion import lifted
 from qjax.targets.target import Codes, Constants, Operand, Site
 
 # Shifted slices beat reduce_window, but each adds to the program's size.
@@ -97,7 +98,7 @@ class Averaging(AccumulatingOp):
         return [operands[0].params.scale, jnp.float32(2.0**-_FRACTION_BITS)]
 
     def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        count = self.count(inputs[0].values.shape).astype(np.int64)
+        count = lifted(self.count(inputs[0].values.shape).astype(np.int64), inputs[0].values.ndim)
         total = self.total(_summable(site, inputs[0], int(count.max()))).astype(jnp.int64) << _FRACTION_BITS
         return fixed_point.round_to_odd(total // count, total % count).astype(jnp.int32)
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from qjax.graph.op import AccumulatingOp, Op, Range
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, Operand, Site
+from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 
 def union(ranges: Sequence[Range]) -> Range:
@@ -24,7 +24,7 @@ def prepare_each(site: Site, operands: Sequence[Operand], output: QuantParams) -
 def rescale_one(site: Site, constants: Constants, index: int, steps: Array) -> Array:
     """Output codes, not yet clamped, by one of the stacked rescalings."""
     own = {name: value[index] for name, value in constants.items() if name not in ("zero_point", "limits")}
-    return site.rescaler.apply(steps, own, site.rounding) + constants["zero_point"]
+    return with_zero_point(site.rescaler.apply(steps, own, site.rounding), constants)
 
 
 class Merging(Op):

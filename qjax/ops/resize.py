@@ -14,7 +14,7 @@ from qjax.graph.size import Size
 from qjax.kernels import fixed_point
 from qjax.limits import check_tensor
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, Operand, Site
+from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 # A mix of 16-bit codes with this many fractional bits still fits an int32.
 _FRACTION_BITS = 14
@@ -130,10 +130,10 @@ class Resize(Op):
         x = inputs[0].steps * one
         for axis, positions in self.positions(x.shape[1:-1]):
             before, after, share = _neighbours(x.astype(jnp.int64), positions, axis)
-            weight = np.rint(share * one).astype(np.int32)
+            weight = np.rint(share * one).astype(np.int64)
             total = before * (one - weight) + after * weight
             x = fixed_point.round_to_odd(total >> _FRACTION_BITS, total & (one - 1)).astype(jnp.int32)
-        return site.rescaler.apply(x, constants, site.rounding) + constants["zero_point"]
+        return with_zero_point(site.rescaler.apply(x, constants, site.rounding), constants)
 
 
 def _take(x: Array, indices: np.ndarray, axis: int) -> Array:
@@ -143,5 +143,5 @@ def _take(x: Array, indices: np.ndarray, axis: int) -> Array:
 def _neighbours(x: Array, positions: np.ndarray, axis: int) -> tuple[Array, Array, np.ndarray]:
     """The pixels on either side of each position, and the share of the second."""
     first = np.floor(positions)
-    share = (positions - first).reshape(-1, *(1,) * (x.ndim - axis - 1))
+    share = (positions - first).reshape(*(1,) * axis, -1, *(1,) * (x.ndim - axis - 1))
     return _take(x, first, axis), _take(x, np.ceil(positions), axis), share

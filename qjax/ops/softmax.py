@@ -45,7 +45,7 @@ class Softmax(AccumulatingOp):
         def table(step: int) -> Array:
             # Rounding to float32 hides the last bits of exp, which differ between backends.
             distances = step * lax.iota(jnp.float64, min(2 ** site.scheme(0).bits // step, 256))
-            powers = lax.exp(-distances * operands[0].params.scale).astype(jnp.float32)
+            powers = lax.exp(-distances * operands[0].params.scale.astype(jnp.float64)).astype(jnp.float32)
             return round_values(powers * 2.0**_FRACTION_BITS, "half_even").astype(jnp.int32)
 
         high = {"high_table": table(256)} if site.scheme(0).bits > 8 else {}
@@ -59,7 +59,7 @@ class Softmax(AccumulatingOp):
         powers = jnp.take(constants["table"], distances & 255, mode="clip").astype(jnp.int64)
         if "high_table" in constants:  # exp(a + b) = exp(a) * exp(b), with a table for each byte
             high = jnp.take(constants["high_table"], distances >> 8, mode="clip")
-            powers = fixed_point.shift_right(powers * high, _FRACTION_BITS, "half_up")
+            powers = fixed_point.shift_right(powers * high.astype(jnp.int64), _FRACTION_BITS, "half_up")
         if mask is not None:
             mask = jnp.broadcast_to(mask, x.shape)
             powers = jnp.where(mask | ~mask.any(self.axis, keepdims=True), powers, 0)

@@ -11,6 +11,7 @@ from jax import Array
 from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
 from qjax.kernels import fixed_point, wide
 from qjax.kernels.dot import matmul
+from qjax.promotion import lifted
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.rounding import Rounding, divide, divide_wide, round_values
 from qjax.targets.target import Codes, Constants, Operand, Site
@@ -102,9 +103,8 @@ class Product(WeightedOp):
         constants = super().prepare(site, operands, output) | _group_multipliers(site, w.params)
         shift = wide.byte_offset(site.scheme(0).dtype) - x.params.zero_point.astype(jnp.int64)
         is_wide = _is_wide(site, w.data.shape)
-        offset = shift * _channel_sums(site, _codes(w), constants, is_wide) + (
-            bias_integers(bias[0].data) if bias else 0
-        )
+        offset = shift * _channel_sums(site, _codes(w), constants, is_wide).astype(jnp.int64)
+        offset += bias_integers(bias[0].data).astype(jnp.int64) if bias else 0
         return constants | {"offset": _stored(offset, as_words=is_wide)}
 
     def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
@@ -129,8 +129,8 @@ class Product(WeightedOp):
             sums = wide.sum_of_byte_products(
                 lambda place, a, b: self.input_sums(a, b.shape, fills[place]), x_bytes, [weights], dtype
             )
-            total += sums * (wide.byte_offset(weights.dtype) - weight_zero).astype(dtype)
-        return total + bias_integers(constants["offset"]).astype(dtype)
+            total += sums * lifted(wide.byte_offset(weights.dtype) - weight_zero, sums.ndim).astype(dtype)
+        return total + lifted(bias_integers(constants["offset"]), total.ndim).astype(dtype)
 
 
 def bias_integers(stored: Array) -> Array:
@@ -183,6 +183,6 @@ def _weight_steps(site: Site, weight: Codes, constants: Constants) -> Array:
     """The weights as int32 multiples of their channel's unit."""
     scheme, shape = site.scheme(1), weight.values.shape
     steps = Codes(weight.values, scaling.spread(scheme, weight.zero_point, shape)).steps
-    return (
-        steps * scaling.spread(scheme, constants["group_multiplier"], shape) if scheme.group_size else steps
-    )
+    if not scheme.group_size:
+        return steps
+    return steps * scaling.spread(scheme, constants["group_multiplier"], shape).astype("int32")

@@ -36,12 +36,12 @@ class Fill(NamedTuple):
 
 
 def tame_fills(model: Model) -> Model:
-    """Drops branches of NaN, which no grid holds, and gives each losing fill a finite value of its own."""
+    """Drops the NaN that stands for an empty axis, and gives each losing fill a finite value of its own."""
     graph, params, taken = model.graph, {}, model.graph.names()
     fills = {fill.tensor: fill for fill in losing_fills(model)}
     nodes = []
     for node in graph.nodes:
-        if (found := _filled(model, node)) and np.isnan(found[1]) and isinstance(node.op, Where):
+        if (found := _filled(model, node)) and np.isnan(found[1]) and _guards_a_size(graph, node):
             node = node.replace(op=Broadcast(()), inputs=(found[0],))
         elif fill := fills.get(node.output):
             value = float(np.clip(fill.value, -_HUGE, _HUGE))
@@ -53,6 +53,16 @@ def tame_fills(model: Model) -> Model:
                 node = node.replace(inputs=tuple(own if n == fill.constant else n for n in node.inputs))
         nodes.append(node)
     return rebuild(model, nodes, params)
+
+
+def _guards_a_size(graph: Graph, node: Node) -> bool:
+    """Whether a `where` goes by shapes alone, as the one does with which `jnp.var` checks its count."""
+    waiting = list(node.inputs[:1])
+    for name in waiting:
+        waiting += (
+            [n for n in graph.producers[name].inputs if n not in waiting] if name in graph.producers else []
+        )
+    return isinstance(node.op, Where) and set(graph.input_names).isdisjoint(waiting)
 
 
 def losing_fills(model: Model) -> Iterator[Fill]:

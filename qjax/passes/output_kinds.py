@@ -28,7 +28,7 @@ def kind_of(graph: Graph, output: str) -> str | None:
     bounds: dict[str, Range] = {}
     for node in _tail(graph, output):
         lo, hi = _bounds(node, [bounds.get(name, _UNBOUNDED) for name in node.inputs])
-        bounds[node.output] = tuple(np.clip((lo, hi), *node.clip or _UNBOUNDED))  # type: ignore[assignment]
+        bounds[node.output] = tuple(np.clip((lo, hi), *node.clip or _UNBOUNDED))
     lo, hi = bounds.get(output, _UNBOUNDED)
     return "probabilities" if lo >= -_SLACK and hi <= 1 + _SLACK else None
 
@@ -68,7 +68,7 @@ def _bounds(node: Node, inputs: list[Range]) -> Range:
         values = values[~np.isnan(values)]
         return (float(values.min()), float(values.max())) if values.size else _UNBOUNDED
     if op.kind in ("add", "subtract", "multiply") and finite:
-        corners = np.asarray(op.apply(*np.meshgrid(*np.float32(inputs))))
+        corners = np.asarray(op.apply(*np.meshgrid(*np.array(inputs, np.float32))))
         return float(corners.min()), float(corners.max())
     if isinstance(op, Merging):
         return union(inputs[op.kind == "where" :])

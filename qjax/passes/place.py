@@ -36,8 +36,7 @@ def place(
     for name in model.inputs:
         readers = [settings[node.name] for node in model.graph.consumers(name)]
         wanted = any((reader.activations or reader.reads) and not reader.skipped for reader in readers)
-        # An input that is also an output is one tensor in a file, and comes back as it went in.
-        if inputs[name].requantize or (name not in model.outputs and (wanted or not readers)):
+        if inputs[name].requantize or not readers or wanted:
             placer.own(name, inputs[name].activations)
     for node in model.graph.nodes:
         if model.graph.is_constant(node.output):

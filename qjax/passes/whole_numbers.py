@@ -13,18 +13,20 @@ _ROUNDING = frozenset({"floor", "ceil", "round"})
 # The least error in the argument of one of these can change its result outright.
 _TOUCHY = _ROUNDING | {"sign", "sin", "cos", "eq", "ne"}
 # A whole number that goes through one of these is still there in the result, at its full size.
-_CARRYING = frozenset({"add", "subtract", "concat", "where", "maximum", "minimum"})
+_CARRYING = frozenset({"add", "subtract", "concat", "where", "maximum", "minimum", "multiply"})
 
 
-def kept_exact(model: Model, specs: Specs) -> set[str]:
+def kept_exact(model: Model, specs: Specs, rounded: bool = True) -> set[str]:
     """The float tensors that must not be quantized.
 
     Whole numbers that only feed a layer or scale an activation, as pixels and masks do, become activations.
     Those that are returned, compared, decoded or used as indices stay exact, with all that computes them.
+    `rounded` is whether the result of `floor` and its like counts as a whole number.
     """
     graph = model.graph
     real = {name for name in graph.activations if is_float(specs[name])}
-    numbers, raw = _numbers(model, real), _before_layers(graph) & real
+    raw = _before_layers(graph) & real
+    numbers = _numbers(model, real, raw, rounded)
     exact = _upstream(graph, graph.outputs, numbers.__contains__)
     for node in graph.live_nodes:
         live = [name for name in node.inputs if name in real]
@@ -41,11 +43,13 @@ def kept_exact(model: Model, specs: Specs) -> set[str]:
 
 
 def decides_whole_numbers(graph: Graph, tensor: str) -> bool:
-    """Whether a tensor is rounded or cast to integers before any layer reads it."""
+    """Whether a tensor is rounded, compared or cast to integers before any layer reads it."""
     waiting, seen = [tensor], {tensor}
     while waiting:
         for node in graph.consumers(waiting.pop()):
-            if node.op.kind == "cast" or _functions(node) & _ROUNDING:
+            if node.op.kind in ("cast", "compare") or _functions(node) & (
+                _ROUNDING | {"eq", "ne", "ge", "le"}
+            ):
                 return True
             if _is_plain(node) and node.output not in seen:
                 seen.add(node.output)
@@ -53,7 +57,7 @@ def decides_whole_numbers(graph: Graph, tensor: str) -> bool:
     return False
 
 
-def _numbers(model: Model, real: set[str]) -> set[str]:
+def _numbers(model: Model, real: set[str], raw: set[str], rounded: bool) -> set[str]:
     """The floats that are whole numbers, or are computed from such and constants alone.
 
     An index is followed further, through sums and joins with activations, as a cell plus an offset is.
@@ -65,13 +69,15 @@ def _numbers(model: Model, real: set[str]) -> set[str]:
         live = [name for name in node.inputs if name in real]
         from_index = not indices.isdisjoint(node.inputs)
         if node.output not in real:
-            indices |= {node.output} if isinstance(node.op, RankingOp) or from_index else set()
+            is_index = isinstance(node.op, RankingOp) or (from_index and node.op.kind != "compare")
+            indices |= {node.output} if is_index else set()
             continue
-        if not _is_plain(node):
+        if not _is_plain(node) and not (node.op.kind in ("dense", "mean") and indices.issuperset(live)):
             continue
+        remainder = node.op.kind == "subtract" and node.inputs[0] in raw and node.inputs[1] in numbers
         carries_index = node.op.kind in _CARRYING and not indices.isdisjoint(live)
         pure = numbers.issuperset(live) if live else _has_whole_constants(model, node)
-        if pure or carries_index or _gives_whole_numbers(node):
+        if pure or carries_index or remainder or (rounded and _gives_whole_numbers(node)):
             numbers.add(node.output)
             indices |= {node.output} if from_index else set()
     return numbers

@@ -58,7 +58,9 @@ def influence(
         total = jnp.float32(0)
         for name, own_key in zip(outputs, jax.random.split(key, len(outputs)), strict=True):
             size = jnp.maximum(jnp.linalg.norm(values[name].ravel()), np.finfo(np.float32).tiny)
-            total += (found[name] * jax.random.rademacher(own_key, found[name].shape)).sum() / size
+            total += (
+                found[name] * jax.random.rademacher(own_key, found[name].shape, jnp.float32)
+            ).sum() / size
         return total
 
     weights = {name: value for name, value in constant_values(model).items() if name in names}

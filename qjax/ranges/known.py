@@ -19,7 +19,8 @@ from qjax.schemes import QuantParams
 
 def pinned_ranges(plan: Plan, given: Mapping[str, Range]) -> dict[str, Range]:
     """The user's ranges by the tensors that own them. A node's name stands for its output."""
-    graph, pins = plan.graph, {}
+    graph = plan.graph
+    pins: dict[str, Range] = {}
     outputs = {node.name: node.output for node in graph.live_nodes}
     probabilities = {name: (0.0, 1.0) for name in graph.outputs if graph.kind_of(name) == "probabilities"}
     for name, pair in given.items():
@@ -60,7 +61,7 @@ def _is_prescribed(plan: Plan, tensor: str) -> bool:
 
 def with_what_is_known(
     model: Model, plan: Plan, found: Mapping[str, QuantParams], given: Mapping[str, Any]
-) -> tuple[dict[str, QuantParams], dict[str, np.ndarray]]:
+) -> tuple[dict[str, QuantParams], dict[str, np.float32]]:
     """The parameters without the parts of ranges that cannot matter, and the fills as they then are.
 
     `given` has the ranges that the parameters came from. A symmetric grid no longer shows both ends.
@@ -80,8 +81,10 @@ def with_what_is_known(
         if not all(_has_one_range(plan, name) for name in (plan.owner(fill.source), fill.tensor)):
             continue
         lo, hi = bounds(params[plan.owner(fill.source)])
+        if lo <= fill.value <= hi or (fill.value < 0) != (fill.value < lo):  # it does not lose after all
+            continue
         margin = (hi - lo) / 16 * fill.ranked
-        lo, hi = (max(lo - margin, min(fill.value, lo)), hi) if fill.value < 0 else (lo, hi + margin)
+        lo, hi = (lo - margin, hi) if fill.value < 0 else (lo, hi + margin)
         narrow(fill.tensor, lo, hi)
         if fill.constant in params:
             weights[fill.constant] = np.float32(lo if fill.value < 0 else hi)

@@ -26,6 +26,7 @@ from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Gather
 from qjax.ops.pooling import Averaging
 from qjax.passes.tidy import prune
+from qjax.promotion import same_rank
 from qjax.ranges.static import follow_rule
 from qjax.ranges.task import RangePass, Ranges, Task
 
@@ -189,7 +190,9 @@ def _stated_moments(
             gamma, beta, _, variance = (constants[tensor] for tensor in norm.inputs[1:])
             x, y = _channels(theirs[norm.name]), _channels(ours[name])
             spread = x.var(axis=0)
-            covariance = ((x - x.mean(axis=0)) * (y - y.mean(axis=0))).mean(axis=0)
+            covariance = ((x - x.mean(axis=0, keepdims=True)) * (y - y.mean(axis=0, keepdims=True))).mean(
+                axis=0
+            )
             slope = jnp.where(spread > 1e-8 * jnp.square(x).mean(axis=0), covariance / spread, 1)
             deviation = jnp.abs(slope * norm.op.factor(gamma, variance)) * jnp.sqrt(variance)
             stated[name] = y.mean(axis=0) + slope * (beta - x.mean(axis=0)), deviation
@@ -227,4 +230,6 @@ def _moments(samples: Array) -> Moments:
 def _rescaled(samples: Array, mean: Array, deviation: Array) -> Array:
     own = _moments(samples)
     varies = own.deviation > 1e-4 * jnp.abs(own.mean)
-    return (samples - own.mean) * jnp.where(varies, deviation / own.deviation, 0) + mean
+    gain = jnp.where(varies, deviation / own.deviation, 0)
+    samples, old_mean, gain, mean = same_rank(samples, own.mean, gain, mean)
+    return (samples - old_mean) * gain + mean

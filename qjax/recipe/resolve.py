@@ -13,6 +13,7 @@ from qjax.graph.plan import Plan
 from qjax.passes.edges import edge_nodes
 from qjax.passes.place import Settings
 from qjax.passes.whole_numbers import kept_exact
+from qjax.ranges import Static
 from qjax.recipe.recipe import Recipe
 from qjax.recipe.select import kinds_of
 from qjax.schemes import Scheme
@@ -78,7 +79,8 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
         )
 
     specs, logic = infer_specs(model), mask_logic(graph)
-    whole = kept_exact(model, specs)
+    # Static ranges are Arm NN's table, in which the result of `floor` is an activation.
+    whole = kept_exact(model, specs, rounded=not isinstance(recipe.ranges, Static))
     nodes: dict[str, Settings] = {}
     # Backwards, because a skipped node's output is quantized only if something wants it so.
     for node in reversed(graph.live_nodes):
@@ -88,7 +90,7 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
         if node.output in logic:
             own = Settings(weights=None, activations=None, constants=None, skipped="it computes a mask")
         elif node.output in whole and not asked_for:
-            own = _whole_numbers(node, own)
+            own = _whole_numbers(node, own, whole)
         elif not asked_for and (reason := recipe.select.objection(node, graph, specs)):
             activations = own.activations if _wanted_as_codes(node, graph, nodes, recipe) else None
             own = Settings(weights=None, activations=activations, constants=None, skipped=reason)
@@ -100,9 +102,9 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
     return nodes, inputs | dict.fromkeys(exact, Settings(None, None, None))
 
 
-def _whole_numbers(node: Node, own: Settings) -> Settings:
-    """A layer keeps its weights' scheme, and only its result is not rounded."""
-    if isinstance(node.op, WeightedOp):
+def _whole_numbers(node: Node, own: Settings, whole: set[str]) -> Settings:
+    """A layer on activations keeps its weights' scheme, and only its result is not rounded."""
+    if isinstance(node.op, WeightedOp) and node.inputs[0] not in whole:
         return dataclasses.replace(own, activations=None)
     return Settings(weights=None, activations=None, constants=None, skipped="it computes whole numbers")
 

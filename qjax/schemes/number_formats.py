@@ -87,7 +87,11 @@ class Codebook:
         # Whole pairs of steps are set aside, since a large sum would lose the fraction's last bits.
         steps = below - centre
         near = jnp.where(steps < 0, -1 - (-1 - steps) % 2, steps % 2)
-        return round_values(near + fraction, rounding, noise) + (below - near)
+        return (
+            round_values(near.astype(jnp.float32) + fraction, rounding, noise).astype(jnp.int32)
+            + below
+            - near
+        )
 
     def decode(self, codes: Array) -> Array:
         return jnp.asarray(self.levels, jnp.float32)[codes.astype(jnp.int32)]

@@ -52,7 +52,7 @@ def unpacked(codes: Array | Packed) -> Array:
 def _unpack(packed: Packed) -> Array:
     flat = jnp.zeros(packed.size, jnp.uint8)
     for plane, (position, width) in zip(packed.planes, _fields(packed.bits), strict=True):
-        flat |= ((plane >> _shifts(width)) & (2**width - 1)).reshape(-1)[: packed.size] << position
+        flat |= ((plane[None] >> _shifts(width)) & (2**width - 1)).reshape(-1)[: packed.size] << position
     spare = 8 - packed.bits  # shifting back down extends the sign of a signed type
     return ((flat << spare).view(packed.dtype) >> spare).reshape(packed.shape)
 

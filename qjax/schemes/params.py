@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
+from qjax.promotion import lifted
 from qjax.schemes import scaling
 from qjax.schemes.estimators import Estimator, Rounded, lsq, straight_through
 from qjax.schemes.rounding import divide, divide_wide, round_values
@@ -102,7 +103,9 @@ def encode(params: QuantParams, x: Array, key: Array | None = None) -> Array:
         noise = jax.random.uniform(key, x.shape, jnp.float32)
     if scheme.zero_point_first and scheme.uniform:
         with jax.enable_x64(True):
-            shifted = round_values(divide_wide(x, scale) + zero_point, scheme.rounding, noise)
+            shifted = round_values(
+                divide_wide(x, scale) + zero_point.astype(jnp.float64), scheme.rounding, noise
+            )
             return jnp.clip(shifted, scheme.qmin, scheme.qmax).astype(scheme.dtype)
     return scheme.format.encode(divide(x, scale), zero_point, scheme.rounding, noise).astype(scheme.dtype)
 
@@ -149,6 +152,7 @@ def make_valid(params: QuantParams, min_scale: Array | None = None) -> QuantPara
     if scheme.power_of_two:
         scale = scaling.power_of_two(scale, nearest=True)
     if min_scale is not None:
+        min_scale = lifted(min_scale, scale.ndim)
         scale = jnp.maximum(scale, scaling.power_of_two(min_scale) if scheme.power_of_two else min_scale)
     if scheme.symmetric:
         zero_point = jnp.full_like(params.zero_point, scaling.centre(scheme))

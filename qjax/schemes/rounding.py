@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax.promotion import same_rank
+
 Rounding = Literal["half_even", "half_away", "half_up", "floor", "toward_zero", "stochastic"]
 
 
@@ -62,7 +64,7 @@ def divide(x: Array, divisor: Array) -> Array:
     float32 values is at least 2^-49 (relative) away from a rounding boundary, so a float64 product with
     the reciprocal, whose error is 2^-52, always rounds to the right one.
     """
-    x, divisor = lax.stop_gradient((x, divisor))
+    x, divisor = same_rank(*lax.stop_gradient((x, divisor)))
     with jax.enable_x64(True):
         return to_float32(x.astype(jnp.float64) * (1 / divisor.astype(jnp.float64)))
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from qjax.errors import QjaxError
+from qjax.promotion import lifted
 from qjax.schemes.rounding import to_float32
 
 if TYPE_CHECKING:
@@ -141,4 +142,4 @@ def spread(scheme: "Scheme", parameter: Array, shape: tuple[int, ...]) -> Array:
         parameter = parameter[..., np.arange(shape[-2]) // scheme.group_size, :]
     if any(own not in (1, size) for own, size in zip(parameter.shape[::-1], shape[::-1], strict=False)):
         raise QjaxError(f"Scales of shape {parameter.shape} do not fit a tensor of shape {shape}.")
-    return parameter
+    return lifted(parameter, len(shape))

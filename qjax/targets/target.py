@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, SupportsIndex
 
 from jax import Array
 
+from qjax.promotion import lifted
 from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.rounding import Rounding
 
@@ -29,7 +30,12 @@ class Codes(NamedTuple):
     @property
     def steps(self) -> Array:
         """The int32 distance from the zero point, which times the scale is the real value."""
-        return self.values.astype("int32") - self.zero_point
+        return self.values.astype("int32") - lifted(self.zero_point, self.values.ndim)
+
+
+def with_zero_point(steps: Array, constants: Constants) -> Array:
+    """A node's output codes, in the type of these int32 or int64 steps."""
+    return steps + constants["zero_point"].astype(steps.dtype)
 
 
 @dataclass(frozen=True)

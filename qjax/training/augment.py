@@ -21,7 +21,7 @@ def shifted(inputs: Tensors, key: Array) -> Tensors:
     if not any(reach):
         return inputs
     padded = jnp.pad(x, [(0, 0), *((pixels, pixels) for pixels in reach)], mode="edge")
-    corners = jax.random.randint(key, (len(x), 3), 0, 2 * jnp.asarray(reach) + 1)
+    corners = jax.random.randint(key, (len(x), 3), 0, 2 * jnp.asarray([reach]) + 1)
     return {
         name: jax.vmap(lambda image, corner: lax.dynamic_slice(image, corner, x.shape[1:]))(padded, corners)
     }

@@ -17,6 +17,7 @@ from qjax.graph.model import Model, infer_specs
 from qjax.graph.reading import Tensors, compute, over_batch
 from qjax.graph.simulated import SimulatedModel, simulate
 from qjax.progress import track
+from qjax.promotion import standard_promotion
 from qjax.training.augment import shifted
 from qjax.training.checkpoint import Checkpoints
 from qjax.training.dampening import distance_from_codes
@@ -65,7 +66,8 @@ def train(
             return value
 
         value, gradients = jax.value_and_grad(loss)(offsets)
-        updates, state = optimizer.update(gradients, state, offsets)
+        with standard_promotion():
+            updates, state = optimizer.update(gradients, state, offsets)
         return sharding.keep_replicated((optax.apply_updates(offsets, updates), state, value))
 
     offsets = initial_offsets(start, weights=isinstance(settings, Train))

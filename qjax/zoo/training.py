@@ -14,6 +14,7 @@ from qjax.errors import QjaxError
 from qjax.graph.batches import Batches
 from qjax.options import Options
 from qjax.progress import track
+from qjax.promotion import standard_promotion
 from qjax.zoo.networks import CLASSES, Network, Params
 
 _WEIGHT_DECAY = 0.05
@@ -48,7 +49,8 @@ def fit(network: Network, data: Batches, options: ZooTraining, seed: int) -> Par
     @jax.jit
     def step(params: Params, state: optax.OptState, x: Array, labels: Array) -> tuple[Params, optax.OptState]:
         gradients, running = jax.grad(partial(_loss, network), has_aux=True)(params, x, labels)
-        updates, state = optimizer.update(gradients, state, params)
+        with standard_promotion():
+            updates, state = optimizer.update(gradients, state, params)
         params = optax.apply_updates(params, updates)
         return {name: layer | running.get(name, {}) for name, layer in params.items()}, state
 

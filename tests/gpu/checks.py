@@ -30,7 +30,7 @@ def convolutional(p, x):
     hidden = nn.relu(nn.conv({"weight": p["stem"]}, x, stride=2))
     gate = jax.nn.sigmoid(nn.conv({"weight": p["depthwise"]}, hidden, groups=16))
     hidden = nn.conv({"weight": p["block"]}, gate * hidden) + hidden
-    return nn.flatten(nn.max_pool(hidden)) @ p["head"] + p["bias"]
+    return nn.flatten(nn.max_pool(hidden)) @ p["head"] + p["bias"][None]
 
 
 def attention(p, x):

@@ -20,6 +20,7 @@ from qjax.targets.litert import rescalers
 from qjax.targets.onnxruntime import float32
 from tests.gpu import checks
 from tests.lab.experiment import classifier, examples, run, write_experiment
+from tests.loose import loose
 
 PARAMS, X = qjax.QuantParams("uint8", 0.5), np.float32([1, 2])
 
@@ -106,7 +107,7 @@ def test_codes_that_are_all_ones_stop_every_use(pretend, tmp_path, capsys):
         ("the float32 multiply-add", (float32, "single", float32.wide)),
         ("the int8 convolution", (conv, "pad_codes", lambda x, pads, _: conv.pad_spatial(x, pads, 1))),
         ("int16 dense", (wide, "byte_offset", lambda dtype: 0)),
-        ("uint8 dense", (fixed_point, "shift_right", lambda x, shift, _: x >> shift)),
+        ("uint8 dense", (fixed_point, "shift_right", loose(lambda x, shift, _: x >> shift))),
         (
             "int8 conv layer",
             (

@@ -23,7 +23,9 @@ def test_learned_rounding_beats_nearest_and_moves_no_weight_past_a_neighbour():
     assert error(chain(), learned) < error(chain(), nearest) / 3
     for name, params in nearest.qparams.items():
         np.testing.assert_array_equal(learned.qparams[name].scale, params.scale)
-        assert (np.abs(learned.params["weights"][name] - model.params[name]) <= params.scale * 1.001).all()
+        assert (
+            np.abs(learned.params["weights"][name] - model.params[name]) <= np.asarray(params.scale) * 1.001
+        ).all()
 
 
 def test_ranges_are_learned_alongside_with_qdrop():

@@ -28,8 +28,8 @@ def test_uneven_channels_are_evened_out_through_a_residual_block(with_data):
     model, x = convnet()
     gains, params = np.float32(np.geomspace(1, 300, 8)), dict(model.params)
     for name in ("stem.weight", "stem.bias", "grouped.weight", "grouped.bias"):
-        params[name] = params[name] * gains
-    params["depthwise.weight"] = params["depthwise.weight"] / np.repeat(gains, 2)
+        params[name] = np.asarray(params[name]) * gains
+    params["depthwise.weight"] = np.asarray(params["depthwise.weight"]) / np.repeat(gains, 2)
     params["head.weight"] = params["head.weight"] / np.tile(gains, 4)[:, None]
     result = equalized(model.replace(params=params), x if with_data else None)
     np.testing.assert_allclose(result(x), model(x), atol=1e-4)

@@ -10,6 +10,7 @@ import pytest
 import qjax
 from qjax.pipeline import prepare
 from tests.jaxprs import float_primitives
+from tests.loose import loose
 from tests.transformers import norm
 
 KEY = jax.random.key(0)
@@ -71,9 +72,9 @@ MASKINGS = {
 @pytest.mark.parametrize("name", MASKINGS)
 def test_no_sentinel_reaches_a_quantizer(name):
     scores = X[..., :5]
-    model = qjax.trace(lambda _, s, keep: MASKINGS[name](s, keep), None, scores, KEEP)
+    model = qjax.trace(lambda _, s, keep: loose(MASKINGS[name])(s, keep), None, scores, KEEP)
     integer = qjax.lower(qjax.quantize(model, qjax.Recipe(ranges="minmax"), {"s": scores, "keep": KEEP}))
-    expected = np.asarray(MASKINGS[name](scores, KEEP))
+    expected = np.asarray(loose(MASKINGS[name])(scores, KEEP))
     np.testing.assert_allclose(model(scores, KEEP), expected, atol=1e-6)
     found = np.asarray(integer(scores, KEEP))
     np.testing.assert_allclose(found[KEEP], expected[KEEP], atol=0.02)
@@ -107,6 +108,7 @@ def test_flax_attention_lowers_with_no_float(name):
 
 
 def test_the_inverted_mask_of_torch_exports_leaves_no_float():
+    @loose
     def attend(_, s, keep):
         inverted = 1.0 - keep[:, None]
         return jax.nn.softmax(s + jnp.where(inverted.astype(bool), jnp.finfo(jnp.float32).min, inverted))

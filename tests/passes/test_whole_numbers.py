@@ -37,8 +37,13 @@ def column(x):
         (lambda x: column(x) + x.max(-1, keepdims=True), PLACES % 41 + 1),
         (lambda x: jnp.asarray(LABELS)[x.argmax(-1)], LABELS[PLACES]),
         (lambda x: (jnp.cumsum(x, -1) < 0.5).astype(jnp.float32).sum(-1), PLACES),
+        (lambda x: index(x) * (x.sum(-1, keepdims=True) * 0 + 1), PLACES),
+        (
+            lambda x: jnp.concatenate([index(x), column(x)], -1) @ np.float32([[2], [-1]]),
+            2 * PLACES - PLACES % 41,
+        ),
     ],
-    ids=["column", "joined", "offset", "label", "count"],
+    ids=["column", "joined", "offset", "label", "count", "scaled", "combined"],
 )
 def test_a_decoded_index_is_exact(decode, expected):
     np.testing.assert_array_equal(np.ravel(lowered(lambda _, x: decode(x), HEAT)(HEAT)), expected)

@@ -109,3 +109,16 @@ def test_a_variance_over_a_free_axis_has_no_nan_to_quantize(ddof):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 6, 2"), "float32")
     model = qjax.trace(lambda _, x: x.var(1, ddof=ddof), None, spec)
     np.testing.assert_allclose(minmax(model, IMAGES)(IMAGES), IMAGES.var(1, ddof=ddof), atol=0.1)
+
+
+def test_nan_that_the_data_chooses_is_still_refused():
+    with pytest.raises(QjaxError, match="NaN"):
+        minmax(
+            qjax.trace(lambda _, x: jnp.where(x.sum(-1, keepdims=True) > 0, x, jnp.nan), None, IMAGES), IMAGES
+        )
+
+
+def test_a_large_fill_among_the_data_keeps_its_value():
+    x = IMAGES * 100 + 3000
+    model = qjax.trace(lambda _, x: jnp.where(MASK[:1], x, 1000.0).min((1, 2)), None, x)
+    np.testing.assert_allclose(minmax(model, x)(x), 1000, atol=10)

@@ -39,7 +39,8 @@ def test_a_batch_norm_gives_beta_and_six_gammas(folded):
 def test_statistics_follow_channels_that_a_method_rescaled():
     task = prepare(network(True), RECIPE)
     scaled = {
-        name: x * np.float32([10, 1, 1]) if "folded" in name else x for name, x in task.model.params.items()
+        name: np.float32([10, 1, 1]) * np.asarray(x) if "folded" in name else x
+        for name, x in task.model.params.items()
     }
     ranges = RECIPE.ranges(task.replace(model=task.model.replace(params=scaled)))
     np.testing.assert_allclose(ranges["relu"], (0, 10 * (1 + 6 * 2)), rtol=1e-3)

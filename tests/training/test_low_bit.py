@@ -41,7 +41,7 @@ def test_dampening_takes_weights_off_the_boundaries_between_codes():
     def undecided(dampening):
         train = {"steps": 200, "dampening": dampening, "estimator": "ewgs", "scale_rate": 0}
         sim = quantized(chain(), weights="int3", activations=None, train=train)
-        steps = np.asarray(sim.params["weights"]["middle.weight"] / sim.qparams["middle.weight"].scale)
+        steps = np.divide(sim.params["weights"]["middle.weight"], sim.qparams["middle.weight"].scale)
         return np.mean(np.abs(steps - steps.round()) > 0.48)
 
     assert undecided(1.0) < undecided(0.0) / 4

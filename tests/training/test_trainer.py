@@ -60,7 +60,7 @@ def test_divergence_is_an_error_and_missing_labels_are_found_first():
 def test_gradients_are_those_of_textbook_fake_quantization():
     """With power-of-two scales and biases on their grid, float arithmetic is exact, so values agree too."""
     model, inputs = random_model(5, layers=("conv", "depthwise", "relu", "add", "concat", "max_pool"))
-    model = model.replace(params={name: w * (w.ndim > 1) for name, w in model.params.items()})
+    model = model.replace(params={name: w * float(w.ndim > 1) for name, w in model.params.items()})
     recipe = Recipe(weights="int4/pow2", activations="uint6/pow2", ranges="minmax")
     narrower = {name: 0.5 * x for name, x in inputs.items()}
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.kernels import fixed_point
+from qjax.promotion import lifted, same_rank
 from qjax.schemes import QuantParams
 from qjax.schemes.rounding import divide_wide
 from qjax.targets.litert.constraints import is_16_bit
@@ -18,7 +19,7 @@ from qjax.targets.litert.rescalers import (
     quantize_multiplier,
     unless_wrapped,
 )
-from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
+from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 
 _PIXEL_BITS = 10
 
@@ -39,8 +40,8 @@ class Add(IntegerForm):
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         left = headroom(is_16_bit(site))
-        a, b = (multiply(codes.steps << left, constants, i) for i, codes in enumerate(inputs))
-        return multiply(a + site.op.sign * b, constants, 2) + constants["zero_point"]
+        a, b = same_rank(*(multiply(codes.steps << left, constants, i) for i, codes in enumerate(inputs)))
+        return with_zero_point(multiply(a + site.op.sign * b, constants, 2), constants)
 
 
 class AveragePool(IntegerForm):
@@ -51,9 +52,9 @@ class AveragePool(IntegerForm):
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         x = inputs[0]
-        count = site.op.count(x.values.shape).astype(np.int64)
+        count = lifted(site.op.count(x.values.shape).astype(np.int64), x.values.ndim)
         steps = x.steps.astype(jnp.int32 if count.max() < 2**15 else jnp.int64)
-        total = site.op.total(steps).astype(jnp.int64) + jnp.asarray(count) * x.zero_point
+        total = site.op.total(steps).astype(jnp.int64) + jnp.asarray(count) * x.zero_point.astype(jnp.int64)
         return jnp.sign(total) * ((jnp.abs(total) + count // 2) // count)
 
 
@@ -72,7 +73,7 @@ class Mean(IntegerForm):
         if count >= 2**15:
             mean = lax.div(total << MEAN_FRACTION_BITS, jnp.int64(count))
             result = unless_wrapped(total, result, mean, MEAN_FRACTION_BITS, constants)
-        return result + constants["zero_point"]
+        return with_zero_point(result, constants)
 
 
 class Resize(IntegerForm):
@@ -91,7 +92,8 @@ class Resize(IntegerForm):
             positions = _positions(op.coordinates, old, new)
             first = np.maximum(positions, 0) // one
             before, after = (jnp.take(x, i, axis, mode="clip") for i in (first, -(-positions // one)))
-            share = (positions - first * one).reshape(-1, *(1,) * (x.ndim - axis - 1))
+            share = (positions - first * one).astype(np.int64).reshape(-1, *(1,) * (x.ndim - axis - 1))
+            share = lifted(share, x.ndim)
             x = before * (one - share) + after * share
         return fixed_point.shift_right(x, _PIXEL_BITS * len(sizes), "half_away") + offset
 

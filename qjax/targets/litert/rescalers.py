@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qjax.kernels import fixed_point
+from qjax.promotion import lifted
 from qjax.schemes.rounding import Rounding, round_values
 from qjax.targets.generic import scale_ratio
 from qjax.targets.litert.constraints import is_16_bit
@@ -25,7 +26,7 @@ def quantize_multiplier(real: Array) -> Constants:
     multiplier = jnp.where(carried, 2.0**30, jnp.where(shift > bounded, 0, multiplier))
     return {
         "multiplier": jnp.clip(multiplier, -(2**31), 2**31 - 1).astype(jnp.int32),
-        "shift": (bounded - carried).astype(jnp.int8),
+        "shift": (bounded - carried.astype(bounded.dtype)).astype(jnp.int8),
     }
 
 
@@ -48,7 +49,7 @@ class ShortMultiplier(RoundingTwice):
     """For 48-bit accumulators: the multiplier is cut to 15 bits, and the product is rounded once, half up."""
 
     def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
-        product = accumulator.astype(jnp.int64) * shorten(constants["multiplier"])
+        product = accumulator.astype(jnp.int64) * lifted(shorten(constants["multiplier"]), accumulator.ndim)
         return fixed_point.shift_right(product, jnp.maximum(constants["shift"] - 16, 1), "half_up")
 
 
@@ -77,7 +78,8 @@ class InFloat64:
         return {"ratio": lax.bitcast_convert_type(scale_ratio(scales, output_scale), jnp.int32)}
 
     def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
-        product = accumulator.astype(jnp.float64) * lax.bitcast_convert_type(constants["ratio"], jnp.float64)
+        ratio = lax.bitcast_convert_type(constants["ratio"], jnp.float64)
+        product = accumulator.astype(jnp.float64) * lifted(ratio, accumulator.ndim)
         return jnp.clip(round_values(product, "half_away"), -(2**30), 2**30).astype(jnp.int32)
 
 

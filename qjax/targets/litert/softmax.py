@@ -18,7 +18,7 @@ from qjax.schemes import QuantParams, Scheme
 from qjax.targets.litert.activations import is_whole_byte
 from qjax.targets.litert.constraints import is_16_bit
 from qjax.targets.litert.rescalers import TWICE, multiply, quantize_multiplier
-from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
+from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 
 _ONE = 2**31 - 1  # in Q0
 _SUM_BITS = 12  # the integer bits of the sum of the powers
@@ -57,7 +57,7 @@ class Softmax(IntegerForm):
             shares = _shares_16(multiply(-distances, to_table), axis)
         else:
             shares = _shares_8(jnp.take(constants["table"], distances, mode="clip").astype(jnp.int64), axis)
-        return multiply(shares, constants) + constants["zero_point"]
+        return with_zero_point(multiply(shares, constants), constants)
 
 
 def _times(a: Array, b: Array | int) -> Array:
@@ -75,7 +75,7 @@ def _powers(scale: Array) -> Array:
     constants = quantize_multiplier(jnp.minimum(scale * 2.0**26, _ONE))
     left = 31 - constants["shift"].astype(jnp.int64)
     inside = (distances << jnp.maximum(left, 0)) <= 31 << 26
-    return jnp.where(inside, _exp(multiply(-distances * inside, constants)), 0).astype(jnp.int32)
+    return jnp.where(inside, _exp(multiply(jnp.where(inside, -distances, 0), constants)), 0).astype(jnp.int32)
 
 
 def _exp(a: Array) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from qjax.promotion import lifted, same_rank
 from qjax.schemes.rounding import Rounding, divide, round_values
 from qjax.targets.target import Constants
 
@@ -29,7 +30,7 @@ def single(x: ArrayLike) -> Array:
 
 
 def times(a: ArrayLike, b: ArrayLike) -> Array:
-    return single(wide(a) * wide(b))
+    return single(jnp.multiply(*same_rank(wide(a), wide(b))))
 
 
 def over(a: ArrayLike, b: ArrayLike) -> Array:
@@ -37,7 +38,8 @@ def over(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def fused_multiply_add(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
-    return single(wide(a) * wide(b) + wide(c))
+    x, y, z = same_rank(wide(a), wide(b), wide(c))
+    return single(x * y + z)
 
 
 def nearest(x: Array) -> Array:
@@ -58,4 +60,4 @@ class FloatMultiplier:
 
     def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
         # A product that goes straight into a rounding has nothing to be fused with.
-        return nearest(accumulator.astype(jnp.float32) * constants["multiplier"])
+        return nearest(accumulator.astype(jnp.float32) * lifted(constants["multiplier"], accumulator.ndim))

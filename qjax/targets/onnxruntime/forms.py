@@ -213,7 +213,7 @@ class Softmax(Scaled):
         scale = wide(constants["scales"][0])
         headroom = max(0.0, float(np.float32(math.log(_LARGEST_FLOAT / np.float32(len(x))))) - 5)
         table = lax.exp((headroom / scale - lax.iota(jnp.float64, 256)) * scale).astype(jnp.float32)
-        powers = jnp.take(lax.optimization_barrier(table), x.max(axis=0) - x, mode="clip")
+        powers = jnp.take(lax.optimization_barrier(table), x.max(axis=0, keepdims=True) - x, mode="clip")
         total, _ = lax.scan(lambda total, row: (total + row, None), jnp.zeros_like(powers[0]), powers)
         steps = divide_wide(wide(powers) * lax.floor(over(1, constants["output_scale"])), total)
         return jnp.moveaxis(nearest(steps) + constants["zero_point"], 0, site.op.axis)

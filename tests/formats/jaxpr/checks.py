@@ -2,6 +2,7 @@ import jax
 import numpy as np
 
 import qjax
+from tests.loose import loose
 
 
 def normal(*shape, seed=0):
@@ -13,7 +14,7 @@ def kinds(model):
 
 
 def assert_same(model, fn, params, *inputs, tolerance=2e-5):
-    expected = jax.tree.leaves(jax.jit(lambda *xs: fn(params, *xs))(*inputs))
+    expected = jax.tree.leaves(jax.jit(lambda *xs: loose(fn)(params, *xs))(*inputs))
     for got, wanted in zip(jax.tree.leaves(model(*inputs)), expected, strict=True):
         assert got.shape == wanted.shape
         np.testing.assert_allclose(got, np.asarray(wanted, got.dtype), rtol=tolerance, atol=tolerance)
@@ -21,7 +22,7 @@ def assert_same(model, fn, params, *inputs, tolerance=2e-5):
 
 def traced(fn, params, *inputs, **options):
     """The model traced on one example, after checking it against the function on the whole batch."""
-    model = qjax.trace(fn, params, *(x[:1] for x in inputs))
+    model = qjax.trace(loose(fn), params, *(x[:1] for x in inputs))
     assert all(spec.shape[0] is None for spec in model.graph.inputs)
     assert_same(model, fn, params, *inputs, **options)
     return model

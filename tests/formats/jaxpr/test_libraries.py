@@ -13,6 +13,7 @@ from flax import nnx
 import qjax
 from qjax import nn
 from tests.formats.jaxpr.checks import assert_same, kinds, normal, traced
+from tests.loose import loose
 
 X = normal(6, 8, 8, 3)
 STEM, DEPTHWISE, HEAD = (
@@ -34,6 +35,7 @@ def in_qjax():
     return network, {"stem": STEM, "norm": NORM, "depthwise": DEPTHWISE, "head": HEAD}
 
 
+@loose
 def flax_network(x, stem, norm, depthwise, head):
     x = linen.relu(norm(stem(x)))
     x = linen.max_pool(linen.relu6(x + depthwise(x)), (2, 2), (2, 2))

@@ -8,6 +8,7 @@ from jax import lax
 
 import qjax
 from tests.formats.jaxpr.checks import assert_same, kinds, normal, traced
+from tests.loose import loose
 
 SHAPES = {"w": (4, 5), "heads": (4, 2, 3), "hb": (2, 3), "merge": (6, 4, 5), "v": (4,), "b": (5,)}
 SHAPES |= {"hwio": (3, 3, 4, 5), "oihw": (5, 6, 3, 3), "wio": (3, 2, 6), "table": (9, 4)}
@@ -178,6 +179,7 @@ OPAQUE = {
 
 @pytest.mark.parametrize("primitive", OPAQUE)
 def test_anything_else_runs_in_float_with_its_gradient(primitive):
+    @loose
     def fn(p, x):
         return OPAQUE[primitive](x * p["v"])
 
@@ -195,6 +197,7 @@ def test_random_keys_and_complex_numbers_pass_through():
 
 
 def test_other_free_axes():
+    @loose
     def fn(p, x):
         y = lax.conv_general_dilated(x, p["hwio"], (2, 2), "SAME", dimension_numbers=NHWC)
         y = window(y, -jnp.inf, lax.max)

@@ -9,6 +9,7 @@ from jax import lax
 import qjax
 from qjax.formats.jaxpr.walk import MAX_UNROLLED_STEPS
 from tests.formats.jaxpr.checks import assert_same, kinds, normal, traced
+from tests.loose import loose
 
 W, B, X = normal(4, 4), normal(4), normal(6, 4)
 
@@ -51,6 +52,7 @@ def test_what_stays_in_float_is_reported_by_its_primitive():
 def test_tied_weights_stay_one_weight_whose_gradients_add_up(closed_over):
     given = {"w": jnp.asarray(W), "b": jnp.asarray(B)}
 
+    @loose
     def fn(p, x):
         p = given if closed_over else p
         return x @ p["w"] + p["b"], jax.jit(lambda x: (100 * x) @ p["w"].T + p["b"])(x)
@@ -155,6 +157,7 @@ def test_a_batch_size_that_matters_stays_fixed(fn):
 
 
 def test_constraints_on_free_axes_are_kept():
+    @loose
     def fn(positions, x):
         return x + positions[: x.shape[1]]
 
@@ -163,6 +166,7 @@ def test_constraints_on_free_axes_are_kept():
 
 
 def test_read_back_restores_stacked_layers_and_warns_of_folds():
+    @loose
     def fn(p, x):
         x = lax.scan(lambda x, w: (jnp.tanh(x @ w.T), None), x, p["stack"])[0]
         return x @ p["last"] * p["scale"]

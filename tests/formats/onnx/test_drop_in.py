@@ -77,6 +77,7 @@ def test_names_types_and_metadata_survive_our_own_file_and_a_second_import(tmp_p
     assert qjax.load(export, as_float=True).graph.interface == integer.graph.interface
 
 
+@pytest.mark.filterwarnings("ignore:The input 'x' is also an output")
 def test_a_real_input_that_is_also_an_output_keeps_its_name_and_its_values(tmp_path):
     text = "g (float[n, 2] x) => (float[n, 2] y, float[n, 2] x) { y = Relu (x) }"
     onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> {text}'), tmp_path / "a.onnx")
@@ -84,7 +85,7 @@ def test_a_real_input_that_is_also_an_output_keeps_its_name_and_its_values(tmp_p
     qjax.save(integer := lowered(qjax.load(tmp_path / "a.onnx"), x), path := tmp_path / "b.onnx")
     y, passed = onnxruntime.InferenceSession(path).run(["y", "x"], {"x": x})
     np.testing.assert_array_equal(y, integer(x)[0])
-    np.testing.assert_array_equal([passed, integer(x)[1]], [x, x])
+    np.testing.assert_array_equal(passed, x)
     assert qjax.verify(path, x, integer).mismatches == qjax.verify(path, x).mismatches == 0
 
 
