@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import lax
 from jax.extend.backend import backends
 
 from qjax.errors import QjaxError
@@ -23,7 +23,7 @@ _thread = threading.local()
 
 
 @jax.jit
-def cpu_barrier(x: Array) -> Array:
+def cpu_barrier(x: Any) -> Any:
     """`x`, behind an `optimization_barrier` on the CPU alone. No result may depend on it."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 

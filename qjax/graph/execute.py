@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qjax.devices import cpu_barrier
 from qjax.graph.derive import zero_point
 from qjax.graph.graph import Node
 from qjax.graph.model import is_float
@@ -41,7 +42,7 @@ def execute_integer(
                 result, limits = result.astype(common), constants["limits"].astype(common)
             result = jnp.clip(result, *limits).astype(site.output.dtype)
     # XLA would compute a residual sum, and all the sums before it, anew for each of its readers.
-    return (lax.optimization_barrier(result) if plan.graph.uses(node.output) > 1 else result), accumulator
+    return (cpu_barrier(result) if plan.graph.uses(node.output) > 1 else result), accumulator
 
 
 def execute_float(node: Node, values: Mapping[str, Array]) -> Array:

@@ -7,6 +7,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax.devices import cpu_barrier
 from qjax.errors import QjaxError
 from qjax.graph.derive import parameter_values
 from qjax.graph.op import NormalizingOp, Role
@@ -85,4 +86,4 @@ def _inverse_root(x: Array) -> tuple[Array, Array]:
     for _ in range(_NEWTON_STEPS):
         root = (root + lax.div(scaled, root)) >> 1
     # The barrier keeps the divisions to one a row; XLA would repeat them for each value.
-    return lax.optimization_barrier((lax.div(jnp.full_like(x, 1 << 61), root), 61 - half_shift))
+    return cpu_barrier((lax.div(jnp.full_like(x, 1 << 61), root), 61 - half_shift))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
 from qjax.kernels import fixed_point, wide
@@ -173,10 +173,15 @@ def _channel_sums(site: Site, weight: Codes, constants: Constants, is_wide: bool
     if is_wide or site.scheme(1).group_size or weight.values.dtype.itemsize > 1:
         steps = _weight_steps(site, weight, constants)
         return steps.reshape(-1, steps.shape[-1]).sum(axis=0, dtype=jnp.int64 if is_wide else jnp.int32)
-    # Training does this at every step, and XLA multiplies bytes by ones far faster than it adds them up.
+    # Training does this at every step, and XLA on CPU multiplies bytes by ones far faster than it adds.
     rows = wide.signed_bytes(weight.values)[0].reshape(-1, weight.values.shape[-1])
     shift = wide.byte_offset(weight.values.dtype) - weight.zero_point.reshape(-1)
-    return matmul(jnp.ones((1, len(rows)), jnp.int8), rows)[0] + len(rows) * shift
+    sums = lax.platform_dependent(
+        rows,
+        cpu=lambda rows: matmul(jnp.ones((1, len(rows)), jnp.int8), rows)[0],
+        default=lambda rows: rows.sum(axis=0, dtype=jnp.int32),
+    )
+    return sums + len(rows) * shift
 
 
 def _weight_steps(site: Site, weight: Codes, constants: Constants) -> Array:
