@@ -14,6 +14,7 @@ import yaml
 
 from qjax.cli.app import app, main
 from qjax.lab.config import load_experiment
+from tests.loose import loose
 from tests.reader import bring
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +25,7 @@ NOT_RUN = {
     "make ": "installs packages",
     "pytest ": "is this suite",
     "python experiments/": "needs outside models and data",
+    "--device gpu": "needs a GPU",
     "--coordinator": "needs several hosts",
 }
 # Commands that hold one of these run with a further override, because each recipe takes long to compile.
@@ -95,7 +97,8 @@ def test_examples_run(page, brought, tmp_path, monkeypatch):
         language, code = block.groups()
         if language == "python":
             lines_above = "\n" * text.count("\n", 0, block.start(2))  # for tracebacks
-            exec(compile(lines_above + code, page, "exec"), namespace)
+            # The examples are a user's code, under JAX's default settings.
+            loose(exec)(compile(lines_above + code, page, "exec"), namespace)
         elif language == "sh":
             for line in code.replace("\\\n", " ").splitlines():
                 run_command(line)

@@ -90,7 +90,7 @@ def test_the_same_before_a_final_sigmoid():
     x = np.where(random.random((16, 200, 1)) < 0.05, normal(16, 200, 1), -np.abs(normal(16, 200, 1)) * 150)
     model = qjax.trace(lambda w, x: jax.nn.sigmoid(x @ w), np.float32([[1.5]]), x := x.astype(np.float32))
     before, after = repaired(model, x, "The logits that decide")
-    assert (before[x > 0] > 0.5).mean() < 0.6 and (after[x > 0] > 0.5).mean() > 0.95
+    assert np.abs(before - model(x)).max() > 0.2 and np.abs(after - model(x)).max() < 0.02
 
 
 def test_a_negative_regression_is_no_detector():

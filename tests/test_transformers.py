@@ -8,6 +8,7 @@ from qjax.graph.padding import find_padding, find_paddings
 from qjax.pipeline import prepare
 from qjax.ranges.statistics import collect
 from tests.jaxprs import float_primitives
+from tests.loose import loose
 from tests.transformers import PAD, VOCABULARY, norm, sentences, text_model
 
 pytestmark = pytest.mark.long
@@ -131,6 +132,7 @@ def test_an_encoder_and_a_decoder_each_have_their_own_padding(length):
 def test_a_square_of_positions_is_not_taken_for_a_batch_of_sequences():
     """With as many rows as positions, a causal mask and a relative bias have the shape of the padding."""
 
+    @loose
     def attend(p, input_ids, attention_mask):
         x, places = p["tokens"][input_ids], jax.numpy.arange(input_ids.shape[1])
         scores = x @ x.swapaxes(1, 2) + p["bias"][places[:, None] - places][..., 0]
@@ -145,6 +147,7 @@ def test_a_square_of_positions_is_not_taken_for_a_batch_of_sequences():
 
 
 def test_positions_and_masked_pooling_lower_with_no_float_and_save(tmp_path):
+    @loose
     def embed(table, input_ids, attention_mask):
         x = table[input_ids] + jax.numpy.sin(jax.numpy.arange(input_ids.shape[1]) / 3)[:, None]
         count = jax.numpy.maximum(attention_mask.sum(axis=1, keepdims=True), 1e-9)

@@ -19,6 +19,7 @@ def norm(p, x):
     return centred / jnp.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * p["gamma"] + p["beta"]
 
 
+@loose
 def encoder(p, input_ids, attention_mask):
     x = p["tokens"][input_ids]
     y = norm(p["norm"], x)

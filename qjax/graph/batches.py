@@ -16,7 +16,7 @@ from qjax.graph.batch_forms import LABEL, Arrays, is_one_batch, named_arrays
 from qjax.graph.graph import Graph
 from qjax.graph.masks import mask_logic
 
-# Of a stream, so many rows are read ahead for the passes that look at a sample.
+# Of a stream, so many rows are held for the passes that look at a sample.
 _HEAD_ROWS = 32
 
 
@@ -54,8 +54,8 @@ class Batches:
             raise QjaxError(
                 f"The {what} must be an array, a dict of arrays or batches, not {source!r:.60}.{hint}"
             )
-        self._head = self._peek()
-        self._first = self._head[0]
+        self._head: list[Arrays] = []  # the first batches of an iterator, once it has been read
+        self._first = self._peek()
         self.batch_size = batch_size or self._default_batch_size()
         if isinstance(self._rows, _InMemory):
             self._check_finite(self._rows.arrays, None)
@@ -89,7 +89,7 @@ class Batches:
         """Up to `count` rows, spread over a data set. Of a stream, the first in its fullest shape."""
         if self._rows is None:
             by_shape = defaultdict(list)
-            for arrays in self._head:
+            for arrays in self._leading():
                 by_shape[tuple(array.shape[1:] for array in arrays.values())].append(arrays)
             held = max(by_shape.values(), key=lambda group: sum(x.size for a in group for x in a.values()))
             arrays = {name: np.concatenate([a[name] for a in held])[:count] for name in held[0]}
@@ -138,24 +138,38 @@ class Batches:
         else:
             self._consumed, raw = True, self._stream
         checked = (self._checked(batch, index) for index, batch in enumerate(raw))
-        return (arrays for arrays in checked if _length(arrays))
+        return map(self._noted, filter(_length, checked))
 
-    def _peek(self) -> list[Arrays]:
-        """The first row of a data set, or the first few batches of a stream, which are put back."""
-        head = []
-        if self._rows is not None:
-            head = [self._arrays(self._rows.take(np.arange(1)), "")] if len(self._rows) else []
+    def _noted(self, arrays: Arrays) -> Arrays:
+        if isinstance(self._stream, Iterator) and sum(map(_length, self._head)) < _HEAD_ROWS:
+            self._head.append(arrays)
+        return arrays
+
+    def _peek(self) -> Arrays:
+        if self._rows is None:
+            head = self._leading(rows=1)
         else:
-            batches = iter(self._stream)
-            for index, batch in enumerate(batches):
-                head.append(self._arrays(batch, f" in batch {index}"))
-                if sum(map(_length, head)) >= _HEAD_ROWS:
-                    break
-            if batches is self._stream:
-                self._stream = itertools.chain(head, batches)
-        if not (filled := list(filter(_length, head))):
+            head = list(self._named([self._rows.take(np.arange(1))] if len(self._rows) else []))
+        if not head:
             raise QjaxError(f"The {self.what} is empty.")
-        return filled
+        return head[0]
+
+    def _leading(self, rows: int = _HEAD_ROWS) -> list[Arrays]:
+        """The first batches of a stream, which is left as it was."""
+        one_shot = isinstance(self._stream, Iterator)
+        if one_shot and self._consumed:
+            return self._head or [self._first]
+        head: list[Arrays] = []
+        batches = self._named(self._stream)
+        while sum(map(_length, head)) < rows and (arrays := next(batches, None)):
+            head.append(arrays)
+        if one_shot:
+            self._stream = itertools.chain(head, self._stream)
+        return head
+
+    def _named(self, batches: Any) -> Iterator[Arrays]:
+        named = (self._arrays(batch, f" in batch {index}") for index, batch in enumerate(batches))
+        return filter(_length, named)
 
     def _checked(self, batch: Any, index: int) -> Arrays:
         arrays = self._arrays(batch, f" in batch {index}")
@@ -183,7 +197,8 @@ class Batches:
         inputs = [self._first[name] for name in self.graph.input_names]
         if all(array.ndim == 2 and array.dtype.kind == "i" for array in inputs):
             # The first row of a data set may be much shorter than the rest.
-            longest = max(array.shape[1] for array in self.sample(256).inputs.values())
+            rows = inputs if self._rows is None else self.sample(256).inputs.values()
+            longest = max(array.shape[1] for array in rows)
             return int(np.clip(2 ** math.floor(math.log2(2**10 / max(longest, 1))), 1, 128))
         values = sum(array[0].size * (64 if array.dtype.kind == "i" else 1) for array in inputs)
         return int(np.clip(2 ** math.floor(math.log2(2**18 / max(values, 1))), 8, 128))

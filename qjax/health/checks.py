@@ -92,9 +92,9 @@ def _signal(
     )
     fills = {fill.tensor for fill in losing_fills(Model(sim.graph, sim.original_weights or {}))}
     if plan.scheme(tensor) and plan.owner(tensor) in plan.pinned | fills and not sim.graph.kind_of(tensor):
-        # What was cut off on purpose is not missed, unless it is everything or many of the highest values.
+        # What was cut off on purpose is not missed, unless it is everything, or the highest values by far.
         lo, hi = bounds(sim.params["ranges"][plan.owner(tensor)])
-        cut = lo, hi if plan.owner(tensor) in fills or (exact > hi).mean() < 0.25 else np.inf
+        cut = lo, hi if plan.owner(tensor) in fills or exact.max() - hi < 4 * (hi - lo) else np.inf
         limits = cut if np.ptp(np.clip(exact, *cut)) else limits
 
     def seen(x: np.ndarray) -> np.ndarray:

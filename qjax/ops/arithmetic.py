@@ -1,5 +1,6 @@
 """Arithmetic on two tensors, which broadcast as in NumPy."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -28,7 +29,7 @@ class Add(Op):
     sign: ClassVar[int] = 1
 
     def apply(self, a: Array, b: Array) -> Array:
-        return elementwise(jnp.add, a, b)
+        return elementwise(operator.add, a, b)
 
     def static_range(self, *inputs: Range) -> Range | None:
         return -20.0, 20.0
@@ -53,7 +54,7 @@ class Subtract(Add):
     sign: ClassVar[int] = -1
 
     def apply(self, a: Array, b: Array) -> Array:
-        return elementwise(jnp.subtract, a, b)
+        return elementwise(operator.sub, a, b)
 
     def static_range(self, *inputs: Range) -> Range | None:
         return None
@@ -68,7 +69,7 @@ class Multiply(AccumulatingOp):
     takes_clip = True
 
     def apply(self, a: Array, b: Array) -> Array:
-        return elementwise(jnp.multiply, a, b)
+        return elementwise(operator.mul, a, b)
 
     def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         return _product(site, *inputs)
@@ -170,4 +171,4 @@ class Power(FloatOp):
     pointwise = True
 
     def apply(self, a: Array, b: Array) -> Array:
-        return elementwise(jnp.power, a, b)
+        return elementwise(operator.pow, a, b)

@@ -9,33 +9,34 @@ from qjax.graph.model import Model, Specs, is_float
 from qjax.graph.op import FloatOp, RankingOp
 from qjax.ops.elementwise import Elementwise
 
-_ROUNDING = frozenset({"floor", "ceil", "round"})
+ROUNDING = frozenset({"floor", "ceil", "round"})
+PERIODIC = frozenset({"sin", "cos"})
 # The least error in the argument of one of these can change its result outright.
-_TOUCHY = _ROUNDING | {"sign", "sin", "cos", "eq", "ne"}
+_TOUCHY = ROUNDING | PERIODIC | {"sign", "eq", "ne"}
 # A whole number that goes through one of these is still there in the result, at its full size.
 _CARRYING = frozenset({"add", "subtract", "concat", "where", "maximum", "minimum", "multiply"})
 
 
-def kept_exact(model: Model, specs: Specs, rounded: bool = True) -> set[str]:
+def kept_exact(model: Model, specs: Specs, ordinary: frozenset[str] = frozenset()) -> set[str]:
     """The float tensors that must not be quantized.
 
     Whole numbers that only feed a layer or scale an activation, as pixels and masks do, become activations.
     Those that are returned, compared, decoded or used as indices stay exact, with all that computes them.
-    `rounded` is whether the result of `floor` and its like counts as a whole number.
+    The `ordinary` functions are treated as any other, and not as making or needing whole numbers.
     """
     graph = model.graph
     real = {name for name in graph.activations if is_float(specs[name])}
     raw = _before_layers(graph) & real
-    numbers = _numbers(model, real, raw, rounded)
+    numbers = _numbers(model, real, raw, rounded=not ordinary >= ROUNDING)
     exact = _upstream(graph, graph.outputs, numbers.__contains__)
     for node in graph.live_nodes:
         live = [name for name in node.inputs if name in real]
         cancels = node.op.kind in ("add", "subtract") and len(live) == 2 and numbers.issuperset(live)
-        if node.op.kind == "compare" or cancels or _functions(node) & _TOUCHY:
+        if node.op.kind == "compare" or cancels or _functions(node) & (_TOUCHY - (ordinary & PERIODIC)):
             exact |= _upstream(graph, [*live, node.output], numbers.__contains__)
     for node in graph.live_nodes:
         to_integers = node.op.kind == "cast" and np.dtype(specs[node.output].dtype).kind in "iu"
-        if to_integers or (node.output in exact and _functions(node) & _ROUNDING):
+        if to_integers or (node.output in exact and _functions(node) & ROUNDING):
             exact |= _upstream(graph, node.inputs, (numbers | raw).__contains__)
     declared = [name for name in graph.outputs if graph.kind_of(name) == "indices" and name in real]
     plain = {node.output for node in graph.live_nodes if _is_plain(node)} | raw
@@ -48,7 +49,7 @@ def decides_whole_numbers(graph: Graph, tensor: str) -> bool:
     while waiting:
         for node in graph.consumers(waiting.pop()):
             if node.op.kind in ("cast", "compare") or _functions(node) & (
-                _ROUNDING | {"eq", "ne", "ge", "le"}
+                ROUNDING | {"eq", "ne", "ge", "le"}
             ):
                 return True
             if _is_plain(node) and node.output not in seen:
@@ -119,7 +120,7 @@ def _has_whole_constants(model: Model, node: Node) -> bool:
 
 
 def _gives_whole_numbers(node: Node) -> bool:
-    if not isinstance(node.op, Elementwise) or not _functions(node) & (_ROUNDING | {"sign", "where"}):
+    if not isinstance(node.op, Elementwise) or not _functions(node) & (ROUNDING | {"sign", "where"}):
         return False
     values = node.op.sample(np.geomspace(0.013, 9777, 64) * np.resize([1, -1], 64))
     return _is_whole(values[np.isfinite(values)])

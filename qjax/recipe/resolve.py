@@ -12,7 +12,7 @@ from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.graph.plan import Plan
 from qjax.passes.edges import edge_nodes
 from qjax.passes.place import Settings
-from qjax.passes.whole_numbers import kept_exact
+from qjax.passes.whole_numbers import PERIODIC, ROUNDING, kept_exact
 from qjax.ranges import Static
 from qjax.recipe.recipe import Recipe
 from qjax.recipe.select import kinds_of
@@ -79,8 +79,7 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
         )
 
     specs, logic = infer_specs(model), mask_logic(graph)
-    # Static ranges are Arm NN's table, in which the result of `floor` is an activation.
-    whole = kept_exact(model, specs, rounded=not isinstance(recipe.ranges, Static))
+    whole = kept_exact(model, specs, _ordinary_functions(recipe))
     nodes: dict[str, Settings] = {}
     # Backwards, because a skipped node's output is quantized only if something wants it so.
     for node in reversed(graph.live_nodes):
@@ -100,6 +99,14 @@ def resolve(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str
         inputs = {name: dataclasses.replace(own, requantize=True) for name, own in inputs.items()}
     exact = (name for name in inputs if name in logic or (name in whole and name not in overridden))
     return nodes, inputs | dict.fromkeys(exact, Settings(None, None, None))
+
+
+def _ordinary_functions(recipe: Recipe) -> frozenset[str]:
+    """In Arm NN's table of ranges a floor is an activation. And 16 bits hold a position well enough."""
+    is_wide = isinstance(recipe.activations, Scheme) and recipe.activations.bits == 16
+    return frozenset(
+        [*(ROUNDING if isinstance(recipe.ranges, Static) else ()), *(PERIODIC if is_wide else ())]
+    )
 
 
 def _whole_numbers(node: Node, own: Settings, whole: set[str]) -> Settings:

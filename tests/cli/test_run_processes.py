@@ -27,7 +27,7 @@ def start_jax(*arguments):
     from qjax.training import checkpoint
     checkpoint.INTERVAL_SECONDS = checkpoint.WORK_PER_SAVE = 0
     fingerprint.of_code = lambda: "fixed"
-    report.Report.write_html = lambda *_: None
+    report.Report.write_html = lambda _, path: path.write_text("page")
     save, put = checkpoint.Checkpoints.save_if_due, store.Store.put
 
     def reach(point):

@@ -26,7 +26,8 @@ def readings():
             if not isinstance(operand, tuple):
                 names.append(builder.constant("constant", operand))
                 continue
-            names.append(f"input{position}{operand}")
+            # What is cast to integers stays in float, and so cannot be shared with the other cases.
+            names.append(f"input{position}{operand}{op.kind * (op.kind == 'cast')}")
             if names[-1] not in inputs:
                 inputs[builder.input(names[-1], (None, *operand[1:]))] = rng.normal(0.3, 1, operand).astype(
                     "f"

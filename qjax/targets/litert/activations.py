@@ -43,7 +43,7 @@ class Activation(IntegerForm):
 
         if bounds := site.op.as_clip():
             result = rescaled(steps)
-            lowest, highest = encode(output, jnp.float32(bounds))
+            lowest, highest = encode(output, jnp.float32(bounds)).astype(jnp.int64)
         elif function == "abs":
             result = rescaled(jnp.abs(steps))
         elif function == "leaky_relu":
@@ -54,7 +54,7 @@ class Activation(IntegerForm):
             values = site.op.apply(decode(x, codes).astype(jnp.float64)).astype(jnp.float32)
             scaled = jnp.where(jnp.isnan(values), 0, values) * divide(jnp.float32(1), output.scale)
             result = jnp.clip(round_values(scaled, "half_away"), -(2**20), 2**20).astype(jnp.int32)
-        table = jnp.clip(result + output.zero_point.astype(result.dtype), lowest, highest)
+        table = jnp.clip(result.astype(jnp.int64) + output.zero_point.astype(jnp.int64), lowest, highest)
         return {"table": table.astype(output.scheme.dtype)}
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:

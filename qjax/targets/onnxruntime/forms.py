@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.kernels.windows import pad_spatial, tap_offsets, window_starts
+from qjax.promotion import same_rank
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.rounding import divide_wide
 from qjax.targets.onnxruntime.float32 import fused_multiply_add, nearest, over, ratio, single, times, wide
@@ -133,7 +134,8 @@ class Multiply(IntegerForm):
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         assert site.output is not None
         shift = byte_shift(site.output) * self.shifted
-        product = times(inputs[0].steps * inputs[1].steps, constants["multiplier"])
+        a, b = same_rank(*(codes.steps for codes in inputs))
+        product = times(a * b, constants["multiplier"])
         return nearest(single(product + wide(constants["zero_point"] + shift))) - shift
 
 
