@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Literal
 
 import jax
 
-from qjax.errors import QjaxError, unknown
+from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.formats.hub.labels import ClassNames, labels_of
 from qjax.graph.reading import Reading, compute
 
@@ -76,8 +77,11 @@ def matches(labels: Collection[str], names: ClassNames) -> dict[str, list[int]]:
     return {label: exact[label.strip()] or loose[meaning(label)] for label in labels}
 
 
-def by_name(labels: Collection[str], lists: Sequence[ClassNames], origin: object) -> dict[str, int] | None:
-    """Each label's index in the first list that names them all. None if there is no such list."""
+def by_name(
+    labels: Collection[str], own: ClassNames | None, known: Sequence[ClassNames], origin: object
+) -> dict[str, int] | None:
+    """Each label's index in `own`, the option `classes`, or else in the first list that names them all."""
+    lists = known if own is None else [own]
     found = [matches(labels, names) for names in lists]
     for indices in found:
         if all(indices.values()):
@@ -87,6 +91,10 @@ def by_name(labels: Collection[str], lists: Sequence[ClassNames], origin: object
                     "index. Give the option `classes` with a different name for each."
                 )
             return {label: index for label, (index,) in indices.items()}
+    numbers = {as_number(label) for label in labels}
+    for names in known if own is None and 0 in numbers else ():
+        if numbers <= names.keys() and not matches(["0"], names)["0"]:
+            return None  # No class is called 0, so these are indices.
     # Were the numbers taken for indices, one label would mean another class in data that lacks the stray.
     for indices in found if not any(math.isnan(as_number(label)) for label in labels) else ():
         if named := [label for label in labels if indices[label] and as_number(label) not in indices[label]]:
@@ -104,7 +112,7 @@ def number_folders(
 ) -> dict[str, int] | None:
     """The index of each class folder that has images. None for a lone folder that is no class."""
     lists = known.lists if own is None else [own]
-    if (index := by_name(folders, lists, origin)) is not None:
+    if (index := by_name(folders, own, known.lists, origin)) is not None:
         return index
     related = [names for names in known.folders if names & {*folders}]
     if all(name.isdecimal() for name in folders):
@@ -116,9 +124,23 @@ def number_folders(
     if lists and not (own is None and all(re.fullmatch(r"n\d{8}", name) for name in folders)):
         stray = next(name for name, indices in matches(folders, lists[0]).items() if not indices)
         problem = unknown(f"class folder in {origin}:", stray, lists[0].values())
-        raise QjaxError(f"{problem} Rename it, or list the folders in the model's order as `classes`.")
+        advice = "Rename it, or list the folders in the model's order as `classes`."
+        if own is not None or known.listed or not _may_be_sorted(folders, lists[0]):
+            raise QjaxError(f"{problem} {advice}")
+        if known.if_unclear != "ignore":
+            warnings.warn(
+                f"{problem} The folders are numbered in sorted order, which may not be the model's. {advice}",
+                QjaxWarning,
+                stacklevel=2,
+            )
     classes = _all_classes(origin, {*folders}, empty, related, known.count())
     return {name: index for index, name in enumerate(sorted(classes))}
+
+
+def _may_be_sorted(folders: Sequence[str], names: ClassNames) -> bool:
+    """Whether there is a folder for each class, and none that has a class's name sorts to another place."""
+    found = matches(sorted(folders), names).values()
+    return len(found) == len(names) and all(not named or place in named for place, named in enumerate(found))
 
 
 def _check_indices(

@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -137,9 +138,12 @@ def read_text(path: str | Path, what: str) -> str:
 
 
 def csv_delimiter(text: str) -> str:
-    """Judged by the first line alone, since the cells below it may hold any of them."""
+    """Judged by the first line alone and outside its quotes, since cells may hold any of them."""
+    header = re.sub(r'"[^"]*"|["\']', "", text.lstrip()[:_SNIFFED].partition("\n")[0])
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(",;\t", key=header.count, reverse=True)
     try:
-        return csv.Sniffer().sniff(text.lstrip()[:_SNIFFED].partition("\n")[0], ",;\t|").delimiter
+        return sniffer.sniff(header, ",;\t|").delimiter
     except csv.Error:  # one column
         return ","
 

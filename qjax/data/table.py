@@ -157,7 +157,7 @@ def _labels(
 ) -> np.ndarray:
     """Class indices, from names or whole numbers; or float32, if some number has a fraction."""
     lists, labels = known if own is None else [own], dict.fromkeys(cells.values())
-    if (index := by_name(labels, lists, path)) is not None:
+    if (index := by_name(labels, own, known, path)) is not None:
         return np.array([index[cell] for cell in cells.values()], np.int32)
     numbers = np.array([as_number(cell) for cell in cells.values()])
     is_number = np.abs(numbers) < 2**31 if own is None else np.isin(numbers, list(own))

@@ -1,6 +1,16 @@
 """Codes as a file holds them."""
 
+from typing import NamedTuple
+
 import numpy as np
+
+
+class EdgeGrid(NamedTuple):
+    """What a file tells its user of the codes of an input or an output."""
+
+    dtype: np.dtype
+    scale: float
+    zero_point: int
 
 
 def recoded(codes: np.ndarray, dtype: np.dtype) -> np.ndarray:

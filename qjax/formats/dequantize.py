@@ -1,6 +1,5 @@
 """A simulated or an integer model as a float one that can be quantized again."""
 
-import dataclasses
 import math
 
 import jax
@@ -8,9 +7,8 @@ import numpy as np
 
 from qjax.graph import derive
 from qjax.graph.derive import Ranges
-from qjax.graph.graph import Graph, Node
+from qjax.graph.graph import Node
 from qjax.graph.integer import IntegerModel
-from qjax.graph.interface import Port
 from qjax.graph.model import Model
 from qjax.graph.plan import Plan
 from qjax.graph.reading import Tensors
@@ -34,9 +32,7 @@ def float_model(model: SimulatedModel | IntegerModel) -> Model:
         encode_weights(model) if isinstance(model, SimulatedModel) else (model.qparams, model.weights)
     )
     nodes = [_without_rounding(node, qparams) for node in plan.graph.live_nodes]
-    return drop_identities(
-        rebuild(Model(_with_real_edges(plan), _real_weights(plan, qparams, stored)), nodes)
-    )
+    return drop_identities(rebuild(Model(plan.graph, _real_weights(plan, qparams, stored)), nodes))
 
 
 def _real_weights(plan: Plan, qparams: Ranges, stored: Tensors) -> Tensors:
@@ -63,18 +59,3 @@ def _without_rounding(node: Node, qparams: Ranges) -> Node:
         if (lo == 0).all():
             return node.replace(clip=(0.0, 6.0 if np.allclose(hi, 6) else math.inf))
     return node
-
-
-def _with_real_edges(plan: Plan) -> Graph:
-    """Where the source took or gave codes, this model has their real values."""
-    graph, interface = plan.graph, plan.graph.interface
-    if interface is None:
-        return graph
-
-    def real(tensor: str, port: Port) -> Port:
-        holds_codes = plan.scheme(tensor) and np.dtype(port.dtype).kind in "iu"
-        return dataclasses.replace(port, dtype="float32") if holds_codes else port
-
-    inputs = tuple(map(real, graph.input_names, interface.inputs))
-    outputs = tuple(map(real, graph.outputs, interface.outputs))
-    return graph.replace(interface=dataclasses.replace(interface, inputs=inputs, outputs=outputs))

@@ -17,6 +17,7 @@ from qjax.graph.graph import Graph, Node
 from qjax.graph.integer import IntegerModel
 from qjax.graph.interface import OUTPUT_KINDS, Interface
 from qjax.graph.op import WeightedOp
+from qjax.ops.movement import Identity
 from qjax.ops.weighted import bias_integers
 from qjax.schemes import QuantParams
 from qjax.targets.target import Target
@@ -24,6 +25,8 @@ from qjax.targets.target import Target
 _EDGES = ("float", "integer")
 # The entry of a file's metadata that holds what the user declared its outputs to be, as a JSON list.
 _KINDS_KEY = "qjax.output_kinds"
+# The one with the names of the classes by index, as a JSON object. It means the same in every format.
+LABELS_KEY = "qjax.id2label"
 
 
 def has_float_edges(model: Any, path: Path, edges: str | None) -> bool:
@@ -63,9 +66,11 @@ def export(
 
 
 def file_metadata(graph: Graph, file_format: str) -> list[tuple[str, str | bytes]]:
-    """The entries that an export carries: its source's, if that had this format, and the outputs' kinds."""
+    """The entries that an export carries: its source's if that had this format, the classes and the kinds."""
     interface = graph.interface
-    entries = list(interface.metadata) if interface and interface.format == file_format else []
+    entries = list(interface.metadata if interface else ())
+    if interface and interface.format != file_format:
+        entries = [entry for entry in entries if entry[0] == LABELS_KEY]
     return [*entries, (_KINDS_KEY, json.dumps(graph.output_kinds))] if any(graph.output_kinds) else entries
 
 
@@ -80,6 +85,15 @@ def with_interface(graph: Graph, interface: Interface) -> Graph:
         raise QjaxError(f"its metadata {_KINDS_KEY!r} does not fit its outputs. Remove that entry.")
     metadata = tuple(entry for entry in interface.metadata if entry[0] != _KINDS_KEY)
     return graph.replace(interface=dataclasses.replace(interface, metadata=metadata), output_kinds=kinds)
+
+
+def passed_input(model: IntegerModel, output: str) -> int | None:
+    """The place of the input that an output only repeats, unrounded. A file need not narrow it on the way."""
+    name = output
+    while (node := model.graph.producers.get(name)) and isinstance(node.op, Identity) and not node.clip:
+        name = node.inputs[0]
+    is_rounded = model.plan.scheme(name) or model.plan.scheme(output)
+    return model.inputs.index(name) if name in model.inputs and not is_rounded else None
 
 
 def constant_specs(model: IntegerModel) -> dict[str, Any]:

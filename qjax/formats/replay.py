@@ -17,8 +17,9 @@ from qjax.graph.graph import Input, Node, claim_name
 from qjax.graph.integer import IntegerModel
 from qjax.ops.requantize import Requantize
 
-# The error that a run of float nodes may have, relative to a value plus a typical value of its tensor.
-_ROUNDING = 2.0**-14
+# The error that a run of float nodes may have: 32 ulps of a value, and this share of its tensor's spread.
+_LAST_BITS = 2.0**-18
+_SHARE = 2.0**-14
 
 
 def distances(model: IntegerModel, name: str, low: Any, high: Any, theirs: np.ndarray) -> np.ndarray:
@@ -68,10 +69,18 @@ def first_fault(
 
 
 def _float_bounds(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    size = np.abs(np.nan_to_num(x, posinf=0, neginf=0), dtype=np.float64)
-    error = _ROUNDING * (size + (np.quantile(size[size > 0], 0.25) if size.any() else 0))
+    finite = np.nan_to_num(x, posinf=0, neginf=0).astype(np.float64)
+    # An offset that all values have is no spread. Nor is the distance of a small value from the median.
+    spread = np.minimum(_spread(finite, 0), _spread(finite, np.median(finite) if finite.size else 0))
+    error = _LAST_BITS * np.abs(finite) + _SHARE * spread
     with np.errstate(over="ignore"):
         return (x - error).astype(np.float32), (x + error).astype(np.float32)
+
+
+def _spread(x: np.ndarray, centre: Any) -> np.ndarray:
+    """Each value's distance from a centre, plus a typical distance."""
+    size = np.abs(x - centre)
+    return size + (np.quantile(size[size > 0], 0.25) if size.any() else 0)
 
 
 def _aligned(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:

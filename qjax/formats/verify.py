@@ -11,7 +11,7 @@ import numpy as np
 
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
-from qjax.formats.codes import recoded
+from qjax.formats.codes import EdgeGrid, recoded
 from qjax.formats.files import load
 from qjax.formats.replay import distances, first_fault
 from qjax.graph.batches import Arrays, Batches
@@ -34,6 +34,7 @@ class Runtime(Protocol):
 
     name: str  # with its version
     input_dtypes: Sequence[np.dtype]
+    grids: Sequence[EdgeGrid | None]  # what the file declares for each input and then each output
     float_nodes: Sequence[str]  # what the runtime computes in float, beside quantizing and dequantizing
 
     def run(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
@@ -55,7 +56,8 @@ class Verification:
         rounded: the number of output values that differ only because those nodes round otherwise than ours.
             From the first batch with a fault on, every difference is a mismatch.
         with_options: the mismatches under options of the runtime that would change its arithmetic.
-        cautions: why the file may give other values on another processor.
+        cautions: which edges have another scale or zero point than the model's, and why the file may give
+            other values on another processor.
     """
 
     runtime: str
@@ -72,7 +74,7 @@ class Verification:
         lines = [f"{self.runtime}: {self.mismatches:,} mismatches in {self.compared:,} output values."]
         if self.rounded:
             lines.append(f"{self.rounded:,} values differ only by the rounding of float nodes.")
-        if self.mismatches or self.rounded:
+        if self.largest_difference:
             lines.append(f"Largest difference: {self.largest_difference:g}.")
         if self.mismatches:
             lines.append(f"First tensor that differs: {self.first_difference}.")
@@ -95,21 +97,26 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     if suffix not in _RUNTIMES:
         raise unknown(f"format to verify {str(path)!r} in:", suffix, _RUNTIMES)
     file = checked_file(path, "model")
-    model = imported(file) if model is None else model
+    if model is None and not isinstance(model := imported(file), IntegerModel):
+        raise QjaxError(
+            f"{file} loads as a float model, and verify compares a file with an IntegerModel. "
+            "As `model`, give the result of qjax.lower that it was saved from."
+        )
     if not isinstance(model, IntegerModel):
         raise QjaxError(
             f"verify compares {file} with an IntegerModel, but has a {type(model).__name__}. "
-            "Verify a file that was saved from qjax.lower's result. As `model`, give that, or qjax.load it."
+            "Give the result of qjax.lower that the file was saved from, or leave `model` out."
         )
     batches = Batches.of(model.graph, _random_inputs(model) if data is None else data, "data")
     runtime: Runtime = importlib.import_module(f"qjax.formats.{_RUNTIMES[suffix]}").Session(file)
     if len(runtime.input_dtypes) != len(model.inputs):
         raise QjaxError(f"{file} is not this model's file: it has {len(runtime.input_dtypes)} inputs.")
 
-    tally, qparams = _Tally(runtime, model, file), model.qparams
-    others = {
-        key: _Tally(other, model, file) for key, other in getattr(runtime, "alternatives", dict)().items()
-    }
+    misdeclared, qparams = _misdeclared(runtime, model), model.qparams
+    edge = next(iter(misdeclared), None)
+    tally = _Tally(runtime, model, file, edge)
+    alternatives = getattr(runtime, "alternatives", dict)()
+    others = {key: _Tally(other, model, file, edge) for key, other in alternatives.items()}
     for batch in track(batches, "Verifying", batches.count):
         fed, codes = [], {}
         for spec, dtype in zip(model.graph.inputs, runtime.input_dtypes, strict=True):
@@ -131,15 +138,33 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
         tuple(runtime.float_nodes),
         tally.rounded,
         {key: other.mismatches for key, other in others.items()},
-        tuple(getattr(runtime, "cautions", ())),
+        (*misdeclared.values(), *getattr(runtime, "cautions", ())),
     )
 
 
 def imported(file: Path) -> Any:
-    """The model to compare a file with. Unlike `load`, it keeps the codes of an ONNX file's weights."""
+    """The model to compare a file with. Unlike `load`, it keeps the codes of any ONNX file's weights."""
     if file.suffix.lower() != ".onnx":
         return load(file)
     return importlib.import_module("qjax.formats.onnx.reader").read_codes(checked_file(file, "model"))
+
+
+def _misdeclared(runtime: Runtime, model: IntegerModel) -> dict[str, str]:
+    """The edges whose codes mean other values in the file than in the model, with a sentence on each."""
+    found, qparams = {}, model.qparams
+    for name, theirs in zip((*model.inputs, *model.outputs), runtime.grids, strict=False):
+        if theirs is None or name not in qparams:
+            continue
+        params = qparams[name]
+        zero_point = recoded(np.asarray(params.zero_point).astype(params.scheme.dtype), theirs.dtype)
+        if np.any(np.float32(theirs.scale) != np.asarray(params.scale)) or np.any(
+            theirs.zero_point != zero_point
+        ):
+            found[name] = (
+                f"The file gives {name!r} the scale {theirs.scale:.9g} and the zero point "
+                f"{theirs.zero_point}, but the model has {params.scale} and {zero_point}."
+            )
+    return found
 
 
 def _random_inputs(model: IntegerModel) -> Arrays:
@@ -164,11 +189,12 @@ def _random_inputs(model: IntegerModel) -> Arrays:
 class _Tally:
     """The differences between one runtime's outputs and ours, over all batches."""
 
-    def __init__(self, runtime: Runtime, model: IntegerModel, file: Path) -> None:
-        self.runtime, self.model, self.file = runtime, model, file
+    def __init__(self, runtime: Runtime, model: IntegerModel, file: Path, misdeclared: str | None) -> None:
+        """With a `misdeclared` edge, equal codes are not equal values, so every output is a mismatch."""
+        self.runtime, self.model, self.file, self.misdeclared = runtime, model, file, misdeclared
         self.mismatches = self.rounded = self.compared = 0
         self.largest = 0.0
-        self.first: str | None = None
+        self.first = misdeclared
 
     def add(self, fed: Sequence[np.ndarray], codes: Arrays, ours: Sequence[Any], size: int) -> None:
         """Counts the first `size` rows of a batch. The rest only pad it."""
@@ -193,4 +219,4 @@ class _Tally:
                 self.rounded += differing
                 return
             self.first = fault or first
-        self.mismatches += differing
+        self.mismatches = self.compared if self.misdeclared else self.mismatches + differing

@@ -126,9 +126,10 @@ class IntegerModel(Reading):
                     node.output, execute_dynamic(self.plan, node, values, params, codes)
                 )
             else:
-                tensors[node.output] = self._encode(
-                    node.output, execute_float(node, _RealValues(self, tensors))
-                )
+                # Codes have the shape of their values, and need no scale to be measured.
+                real = _RealValues(self, tensors)
+                read = {name: (real if name in node.inputs else tensors)[name] for name in node.reads}
+                tensors[node.output] = self._encode(node.output, execute_float(node, read))
         return tensors
 
     def _execute_integer(self, node: Node, tensors: Tensors) -> Array:
@@ -162,7 +163,7 @@ class IntegerModel(Reading):
     def _without_floats(self) -> "IntegerModel":
         """Integer nodes read no scale and no float parameter, so the program need not hold any."""
         nodes = (node for node in self.graph.live_nodes if node.name not in self.plan.integer_nodes)
-        read = {*self.outputs, *(name for node in nodes for name in node.inputs)}
+        read = {*self.outputs, *(name for node in nodes for name in node.reads)}
         weights = {name: w for name, w in self.weights.items() if not is_float(w) or name in read}
         return IntegerModel(self.plan, weights, {}, self.zero_points, self.constants)
 

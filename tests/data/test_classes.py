@@ -35,6 +35,7 @@ def labels(data):
 
 
 def evaluation_labels(root, calibration, evaluation, names=(), classes=None, **keys):
+    root.mkdir(exist_ok=True)
     qjax.save(classifier(names), root / "model.safetensors")
     data = {
         "calibration": {"path": folder(root / "calibration", calibration), "classes": classes},
@@ -92,3 +93,20 @@ def test_a_lone_folder_with_too_few_classes_gets_no_guessed_labels(tmp_path):
         labelled_for(qjax.data.load(images), integer)
     (images / "b").mkdir()
     assert labels(qjax.data.load(images, inputs=model)) == [0, 2]
+
+
+def test_a_folder_for_each_class_under_other_names_is_sorted_with_a_warning(tmp_path):
+    names = ["cat", "dog", "fish"]
+    with pytest.warns(qjax.QjaxWarning, match="sorted order.*`classes`"):
+        assert evaluation_labels(tmp_path / "all", "xy", ["cats", "dogs", "fish"], names) == [0, 1, 2]
+    with pytest.raises(qjax.QjaxError, match="'cats'"):
+        evaluation_labels(tmp_path / "fewer", "xy", ["cats", "dogs"], names)
+
+
+def test_the_names_of_the_classes_travel_through_each_export(tmp_path):
+    model, images = classifier("cab"), folder(tmp_path / "images", "abc")
+    for target, name in (("litert", "a.tflite"), ("onnxruntime", "b.onnx"), ("onnxruntime", "c.onnx")):
+        sim = qjax.quantize(model, qjax.Recipe(target=target, ranges="minmax"), np.ones((2, 2, 2, 3)))
+        qjax.save(qjax.lower(sim), tmp_path / name)
+        model = qjax.load(tmp_path / name, as_float=True)
+        assert labels(qjax.data.load(images, inputs=model)) == [1, 2, 0]

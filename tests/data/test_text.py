@@ -72,10 +72,38 @@ def test_a_separator_in_the_text_is_not_taken_for_the_files(read, text):
     [
         {"id2label": {"1": "up", "0": "down"}, "label2id": {"up": 0, "down": 1}},
         {"id2label": {"0": "LABEL_0", "1": "LABEL_1"}, "label2id": {"up": 1, "down": 0}},
+        {"id2label": {"up": 1, "down": 0}, "label2id": {"up": 1, "down": 0}},
+        {"id2label": {"1": "up", "0": "down"}, "label2id": {"up": None, "down": [0]}},
+        {"id2label": {"1": "up", "0": "down"}, "label2id": {"1": "up"}, "pretrained_cfg": 3},
     ],
 )
 def test_labels_follow_id2label_unless_it_names_nothing(read, config):
     assert read("a.csv", "text,label\ngood,up\nbad,down", config).take([0, 1])["label"].tolist() == [1, 0]
+
+
+def test_a_zero_shows_that_labels_are_indices_of_classes_named_from_one(read):
+    config = {"id2label": {"0": "1", "1": "2", "2": "3"}}
+    for text, expected in (("good,0\nbad,2", [0, 2]), ("good,1\nbad,3", [0, 2])):
+        assert read("a.csv", f"text,label\n{text}", config).take([0, 1])["label"].tolist() == expected
+    with pytest.raises(QjaxError, match="no class is called 0"):
+        read("a.csv", "text,label\ngood,0\nbad,3", config)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "text;label;price, EUR\ngood;1;2,5",
+        'text;label;"a,b,c,d"\ngood;1;x',
+        "text;label;it's, or 'x'\ngood;1;x",
+        'text,label,x|"y"|z|w\ngood,1,x',
+        "text,label,a; b; c\ngood,1,x",
+        "text\tlabel\ta, b\ngood\t1\tx",
+        "text|label\ngood|1",
+    ],
+)
+def test_a_columns_name_may_hold_another_separator(read, text):
+    data = read("a.csv", text)
+    assert (rows(data), data.take([0])["label"].tolist()) == ([[2, 4, 3]], [1])
 
 
 def test_pairs_have_segments_and_a_fixed_length_is_kept(read):

@@ -51,9 +51,7 @@ def test_weights_are_their_codes_values_and_activations_are_not_rounded(fields, 
 def test_it_keeps_its_interface_and_can_be_quantized_again(tmp_path):
     recipe = qjax.Recipe(ranges="minmax")
     loaded = as_float(qjax.lower(qjax.quantize(tied(), recipe, X)), tmp_path)
-    assert loaded.graph.interface == Interface(
-        "onnx", (Port("in", "float32"),), PORTS.outputs, None, PORTS.metadata
-    )
+    assert loaded.graph.interface == PORTS
     again, expected = qjax.lower(qjax.quantize(loaded, recipe, X)), np.maximum(X @ W + B, 0) @ W
     assert (again.inputs, again.outputs, again.float_ops) == (("x",), ("y",), ())
     np.testing.assert_allclose(again(X), expected, atol=0.02 * np.abs(expected).max())

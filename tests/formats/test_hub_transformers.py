@@ -183,14 +183,24 @@ def test_tied_weights_may_be_stored_under_the_heads_names(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["Bert", "DistilBert", "ViT"])
-@pytest.mark.parametrize(
-    "config", [{"is_causal": True}, {"model_type": "roberta"}, {"head_dim": 2}, {"pruned_heads": {"0": [1]}}]
-)
+@pytest.mark.parametrize("config", [{"is_causal": True}, {"head_dim": 2}, {"pruned_heads": {"0": [1]}}])
 def test_an_encoder_refuses_settings_that_it_would_ignore(family, config, tmp_path):
     twin = Twin()
     getattr(twin, family.lower())("Model")
     with pytest.raises(qjax.QjaxError, match=f"variant with {next(iter(config))}"):
         twin.load(tmp_path, f"{family}Model", **config)
+
+
+@pytest.mark.parametrize(
+    ("family", "same", "other"), [("Bert", "ernie", "roberta"), ("ViT", "deit", "vit_mae")]
+)
+def test_a_model_type_is_refused_only_if_it_computes_otherwise(family, same, other, tmp_path):
+    twin = Twin()
+    getattr(twin, family.lower())(head := "ForMaskedLM" if family == "Bert" else "Model")
+    plain = twin.load(tmp_path, family + head)
+    assert twin.load(tmp_path, family + head, model_type=same).graph == plain.graph
+    with pytest.raises(qjax.QjaxError, match=f"variant with model_type = '{other}'"):
+        twin.load(tmp_path, family + head, model_type=other)
 
 
 @pytest.mark.parametrize(

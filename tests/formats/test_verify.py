@@ -110,3 +110,42 @@ def test_float_rounding_is_told_from_a_fault(mixed, tmp_path, target, suffix):
     assert report.mismatches and report.first_difference.startswith("float")
     report = verified("behind_weight", lambda w: np.where(w == 5, np.int8(6), w))
     assert report.mismatches and report.first_difference == "behind"
+
+
+def layer(bias=0.0):
+    builder, weight = Builder(), np.random.default_rng(0).normal(size=(3, 3)) / 50
+    x, w, b = (
+        builder.input("x", (None, 3)),
+        builder.constant("w", weight),
+        builder.constant("b", np.full(3, bias)),
+    )
+    return builder.build(builder.add(Dense(), x, w, b, output="y"))
+
+
+def test_our_own_file_of_weights_alone_loads_as_an_integer_model_and_an_offset_hides_no_fault(tmp_path):
+    x, path = DATA[:, 0, 0], tmp_path / "model.onnx"
+    integer = qjax.lower(qjax.quantize(layer(5000.0), qjax.Recipe(target="onnxruntime", activations=None)))
+    qjax.save(integer, path)
+    assert qjax.verify(path, x, qjax.load(path)).mismatches == 0
+    weights = integer.weights | {"w": -np.asarray(integer.weights["w"])}
+    qjax.save(qjax.IntegerModel(integer.plan, weights, *integer.tree_flatten()[0][1:]), path)
+    assert qjax.verify(path, x, integer).mismatches
+    proto = onnx.load(path)
+    proto.producer_name = "another tool"
+    onnx.save(proto, path)
+    assert type(qjax.load(path)) is qjax.Model
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("onnxruntime", "onnx"), ("litert", "tflite")])
+def test_the_same_codes_on_another_grid_are_mismatches(target, suffix, tmp_path):
+    x, path, recipe = (
+        DATA[:8, 0, 0],
+        tmp_path / f"model.{suffix}",
+        qjax.Recipe(target=target, ranges="minmax"),
+    )
+    integer, wider = (qjax.lower(qjax.quantize(layer(), recipe, factor * x)) for factor in (1, 4))
+    qjax.save(wider, path, edges="integer")
+    assert qjax.verify(path, x, wider).mismatches == 0
+    report = qjax.verify(path, x, integer)
+    assert (report.mismatches, report.first_difference) == (x.size, "x")
+    assert "gives 'y' the scale" in str(report)

@@ -46,11 +46,13 @@ _BERT_UNUSED = (
     *("position_ids", "decoder.weight", "decoder.bias", _DECODER_BIAS),
     *("pooler.dense.weight", "pooler.dense.bias", "seq_relationship.weight", "seq_relationship.bias"),
 )
+_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "ibert")
+_APPROXIMATE_ATTENTION = ("big_bird", "mra", "nystromformer", "yoso")
 
 
 def build_distilbert(head: Head, checkpoint: Checkpoint) -> Model:
     setting = checkpoint.setting
-    checkpoint.check_settings(model_type="distilbert", is_causal=False)
+    checkpoint.check_settings(is_causal=False)
     heads = setting("n_heads", setting("num_attention_heads", 12))
     net = TextTransformer(checkpoint, "distilbert", heads, setting("activation", "gelu"), _EPSILON)
     # With sinusoidal_pos_embds, the stored table holds the sines.
@@ -70,7 +72,8 @@ def build_distilbert(head: Head, checkpoint: Checkpoint) -> Model:
 def build_bert(head: Head, checkpoint: Checkpoint) -> Model:
     """Every token is in the first segment, as in `transformers` without `token_type_ids`."""
     setting = checkpoint.setting
-    checkpoint.check_settings(model_type="bert", position_embedding_type="absolute")
+    checkpoint.refuse_model_types(*_OFFSET_POSITIONS, *_APPROXIMATE_ATTENTION)
+    checkpoint.check_settings(position_embedding_type="absolute")
     checkpoint.check_settings(is_decoder=False, is_causal=False, add_cross_attention=False)
     heads, activation = setting("num_attention_heads", 12), setting("hidden_act", "gelu")
     net = TextTransformer(checkpoint, "bert", heads, activation, setting("layer_norm_eps", _EPSILON))

@@ -83,6 +83,14 @@ class Checkpoint:
                     f"{self.name} is a variant with {key} = {self.config[key]!r}. Supported: {value!r}."
                 )
 
+    def refuse_model_types(self, *others: str) -> None:
+        """Refuses the families that compute otherwise from tensors of the same names and shapes."""
+        if (name := self.config.get("model_type")) in others:
+            raise QjaxError(
+                f"{self.name} is a variant with model_type = {name!r}, which computes otherwise than its "
+                "architecture. Load an ONNX export of it, or correct model_type in its config.json."
+            )
+
     @cached_property
     def weights(self) -> dict[str, np.ndarray]:
         """Those of the one file, or else of all the shards that an index lists."""

@@ -32,7 +32,7 @@ _FUSED = ("query", "key", "value")
 
 def build(head: Head, checkpoint: Checkpoint) -> Model:
     setting = checkpoint.setting
-    checkpoint.check_settings(model_type="gpt2", add_cross_attention=False)
+    checkpoint.check_settings(add_cross_attention=False)
     checkpoint.check_settings(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     heads = setting("n_head", setting("num_attention_heads", 12))
     activation = setting("activation_function", "gelu_new")

@@ -2,9 +2,11 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from qjax.errors import QjaxError
+from qjax.formats.exporting import LABELS_KEY
 from qjax.formats.hub.checkpoint import Checkpoint
 from qjax.graph.graph import Graph
 from qjax.graph.interface import Interface, Port
@@ -12,25 +14,24 @@ from qjax.graph.model import Model
 
 ClassNames = dict[int, str]
 
-_FORMAT, _KEY = "hub", "id2label"
+_MALFORMED = (AttributeError, TypeError, ValueError)
 
 
 def read_labels(checkpoint: Checkpoint) -> ClassNames:
     """`id2label` goes first, as in transformers, where `label2id` is often left stale. Then timm's names."""
     config = checkpoint.optional_json("config.json")
-    try:
-        stated = (
-            config.get("id2label"),
-            {index: name for name, index in (config.get("label2id") or {}).items()},
-            config.get("label_names"),
-            (config.get("pretrained_cfg") or {}).get("label_names"),
-            config.get("labels") if "architecture" in config else None,
-        )
-        found = [_by_index(names) for names in stated if names]
-    except (AttributeError, TypeError, ValueError) as error:
-        raise QjaxError(
-            f"The labels in the config of {checkpoint.name} must pair names with whole numbers: {error}."
-        ) from error
+    by_name, timm = config.get("label2id"), config.get("pretrained_cfg")
+    stated = (
+        config.get("id2label"),
+        {str(index): name for name, index in by_name.items()} if isinstance(by_name, dict) else None,
+        config.get("label_names"),
+        timm.get("label_names") if isinstance(timm, dict) else None,
+        config.get("labels") if "architecture" in config else None,
+    )
+    found = []
+    for names in filter(None, stated):
+        with suppress(*_MALFORMED):
+            found.append(_by_index(names))
     return min(found, key=are_placeholders, default={})
 
 
@@ -45,15 +46,19 @@ def with_labels(model: Model, names: ClassNames) -> Model:
     graph = model.graph
     inputs = tuple(Port(spec.name, spec.dtype) for spec in graph.inputs)
     outputs = tuple(Port(name, "float32") for name in graph.outputs)
-    interface = Interface(_FORMAT, inputs, outputs, metadata=((_KEY, json.dumps(names)),))
+    interface = Interface("hub", inputs, outputs, metadata=((LABELS_KEY, json.dumps(names)),))
     return Model(graph.replace(interface=interface), model.params)
 
 
 def labels_of(graph: Graph) -> ClassNames:
-    """What `with_labels` left in a graph."""
-    if graph.interface is None or graph.interface.format != _FORMAT:
-        return {}
-    return _by_index(json.loads(dict(graph.interface.metadata)[_KEY]))
+    """What `with_labels` left in a graph, or in the one that its file was exported from."""
+    entries = dict(graph.interface.metadata if graph.interface else ())
+    try:
+        return _by_index(json.loads(entries.get(LABELS_KEY, "{}")))
+    except _MALFORMED as error:
+        raise QjaxError(
+            f"The model's metadata {LABELS_KEY!r} must pair whole numbers with names. Remove that entry."
+        ) from error
 
 
 def _by_index(names: Any) -> ClassNames:

@@ -39,7 +39,8 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
 def build(head: Head, checkpoint: Checkpoint) -> Model:
     """From "x", of the size that the position table is for."""
     setting = checkpoint.setting
-    checkpoint.check_settings(model_type="vit", qkv_bias=True, is_causal=False)
+    checkpoint.refuse_model_types("vit_mae")  # it drops patches at random
+    checkpoint.check_settings(qkv_bias=True, is_causal=False)
     heads, activation = setting("num_attention_heads", 12), setting("hidden_act", "gelu")
     net = Transformer(checkpoint, "vit", heads, activation, setting("layer_norm_eps", 1e-12))
     x = _embeddings(net)

@@ -11,7 +11,7 @@ from qjax.ops.arithmetic import Maximum, Minimum
 from qjax.ops.elementwise import Elementwise
 
 _FUNCTIONS = {
-    **{name: Elementwise.of(name.lower()) for name in ("Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Round")},
+    **{name: Elementwise.of(name.lower()) for name in ("Ceil", "Cos", "Erf", "Exp", "Log", "Round")},
     **{name: Elementwise.of(name.lower()) for name in ("Sigmoid", "Sin", "Softplus", "Sqrt", "Tanh")},
     "HardSwish": Elementwise.of("hard_swish"),
     "Mish": Elementwise((("softplus", "x"), ("tanh", "t0"), ("mul", "x", "t1"))),

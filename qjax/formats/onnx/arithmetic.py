@@ -5,9 +5,10 @@ from functools import reduce
 import numpy as np
 
 from qjax.formats.onnx.context import Context, converts, floats
-from qjax.formats.onnx.values import Value, dtype_of, refuse_if
+from qjax.formats.onnx.values import Value, dtype_of
 from qjax.ops.arithmetic import Add, Divide, Maximum, Minimum, Multiply, Power, PRelu, Subtract
 from qjax.ops.discrete import Cast, Compare
+from qjax.ops.division import Quotient, Remainder
 from qjax.ops.requantize import Where
 
 _BINARY = {
@@ -41,17 +42,33 @@ def mean(g: Context, *inputs: Value) -> Value:
 
 @converts("Div")
 def divide(g: Context, a: Value, b: Value) -> Value:
-    quotient = g.add(Divide(), a if a.data is not None and b.data is not None else floats(a), b)
+    if not a.real and (a.data is None or b.data is None):
+        return g.add(Quotient(floored=False), a, b)
+    if g.doubles.issuperset(g.node.input):
+        g.wide_quotients[g.node.output[0]] = a, b
+    quotient = g.add(Divide(), a, b)
     return quotient if a.real or quotient.symbolic else g.add(Cast(a.dtype.name), quotient)
+
+
+@converts("Floor")
+def floor(g: Context, x: Value) -> Value:
+    """A file divides in float64 because a float32 quotient may round up to a whole number."""
+    operands = g.wide_quotients.get(g.node.input[0]) if x.data is None else None
+    return g.function(x, "floor") if operands is None else g.add(Quotient(), *operands)
 
 
 @converts("Mod")
 def modulo(g: Context, a: Value, b: Value, *, fmod: int = 0) -> Value:
-    refuse_if(
-        a.data is None or b.data is None or (fmod and (a.symbolic or b.symbolic)), "a remainder of data"
-    )
-    with np.errstate(all="ignore"):
-        return Value.known((np.fmod if fmod else np.mod)(np.asarray(a.data), np.asarray(b.data)))
+    """With `fmod` the result has the sign of `a`, and otherwise that of `b`."""
+    if a.data is not None and b.data is not None and (not fmod or (a.constant and b.constant)):
+        with np.errstate(all="ignore"):
+            return Value.known((np.fmod if fmod else np.mod)(np.asarray(a.data), np.asarray(b.data)))
+    if not fmod:
+        return g.add(Remainder(), a, b)
+    if not a.real:
+        return g.add(Subtract(), a, g.add(Multiply(), g.add(Quotient(floored=False), a, b), b))
+    rest = g.add(Remainder(), g.function(a, "abs"), g.function(b, "abs"))
+    return g.add(Multiply(), rest, g.function(a, "sign"))
 
 
 @converts("Pow")
@@ -79,6 +96,8 @@ def _cast(g: Context, x: Value, dtype: np.dtype) -> Value:
 
 @converts("Cast")
 def cast(g: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    if dtype_of(to) == np.float64:
+        g.doubles.add(g.node.output[0])
     return _cast(g, x, dtype_of(to))
 
 

@@ -47,6 +47,8 @@ class Context:
         self.node: Any = None  # the NodeProto being converted
         self.name = ""  # and its short name
         self.stored_as: dict[str, str] = {}  # the channels-last tensor behind a channels-first one
+        self.doubles: set[str] = set()  # the source's tensors that are cast to float64
+        self.wide_quotients: dict[str, tuple[Value, Value]] = {}  # those that divide two such
         self._reserved = set(reserved)  # the source's tensor names
         self._shared = shared  # those that are read more than once
         self._views: dict[tuple[Op, Value], Value] = {}

@@ -7,6 +7,7 @@ import onnx
 
 from qjax.graph.interface import Interface, Port
 
+PRODUCER = "qjax"
 # The metadata entry with the scale, the zero point and the codes' range of each integer input and output.
 EDGES_KEY = "qjax.edges"
 # Added to the name of an output for its codes, if the file returns their real values.

@@ -22,7 +22,7 @@ from qjax.graph.model import Model, constant_values, infer_specs
 from qjax.graph.op import Role, WeightedOp
 from qjax.graph.plan import Plan, make_plan
 from qjax.lowering import accumulator_bounds
-from qjax.ops.arithmetic import Add, Divide
+from qjax.ops.arithmetic import Add
 from qjax.ops.movement import Identity
 from qjax.ops.requantize import Requantize
 from qjax.passes.free_batch import free_batch
@@ -96,11 +96,7 @@ def _converters(stripped: Stripped) -> dict[str, Any]:
             return rounded_constant(stripped, name, x)
         return g.add(_Round(stripped.grids[name], stripped.clips.get(name)), x)
 
-    def divide(g: Context, a: Value, b: Value) -> Value:
-        """The float importer multiplies by a reciprocal, which rounds otherwise."""
-        return g.add(Divide(), a, b) if a.real and a.data is None else OPERATORS["Div"](g, a, b)
-
-    return {"qjax.Round": round_, "qjax.Lookup": look_up, "Div": divide}
+    return {"qjax.Round": round_, "qjax.Lookup": look_up}
 
 
 class _Placer:

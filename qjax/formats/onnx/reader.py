@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, QjaxWarning
 from qjax.formats.exporting import with_interface
 from qjax.formats.onnx import (  # noqa: F401 (they fill OPERATORS)
     activations,
@@ -23,8 +24,9 @@ from qjax.formats.onnx import (  # noqa: F401 (they fill OPERATORS)
 )
 from qjax.formats.onnx.context import OPERATORS, Context, Converter
 from qjax.formats.onnx.dequantize import dequantized
+from qjax.formats.onnx.losses import losses
 from qjax.formats.onnx.parse import DEFAULT_DOMAINS, graphs_in, opset_of, parse
-from qjax.formats.onnx.ports import fed_inputs, interface_of, is_free
+from qjax.formats.onnx.ports import PRODUCER, fed_inputs, interface_of, is_free
 from qjax.formats.onnx.runtime import has_int8_activations
 from qjax.formats.onnx.strip import strip
 from qjax.formats.onnx.unfuse import QUANTIZED_OPERATORS
@@ -49,7 +51,7 @@ _MAIN_KINDS = ("conv", "dense", "matmul", "softmax")
 
 
 def read(path: Path, as_float: bool = False) -> Reading:
-    """The model in an ONNX file: an integer one if its activations are quantized, else a float one."""
+    """The model in an ONNX file: an integer one if it rounds activations or is ours, else a float one."""
     return _read(path, "float" if as_float else "either")
 
 
@@ -60,6 +62,10 @@ def read_codes(path: Path) -> Reading:
 
 def _read(path: Path, wanted: str) -> Reading:
     proto = parse(path)
+    if wanted == "either" and proto.producer_name == PRODUCER:
+        wanted = "integer"
+    for loss in losses(proto):
+        warnings.warn(f"In {path}, {loss}", QjaxWarning, stacklevel=4)
     try:
         quantized = any(node.op_type in QUANTIZED_OPERATORS for node in proto.graph.node)
         model = _import_quantized(proto, wanted) if quantized else import_model(proto)

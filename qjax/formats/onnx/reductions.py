@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from qjax.formats.onnx.context import Context, converts, floats
+from qjax.formats.onnx.context import Context, converts
 from qjax.formats.onnx.values import Value, listed, refuse_if
 from qjax.ops.arithmetic import Add, Multiply, Subtract
 from qjax.ops.discrete import ArgMax
+from qjax.ops.division import WholeMean
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.indexing import CumulativeSum, GatherElements, TopIndices
 from qjax.ops.movement import Slice
@@ -45,7 +46,7 @@ def reduction(
     if name in ("Max", "Min", "Sum"):
         return g.add({"Max": ReduceMax, "Min": ReduceMin, "Sum": Sum}[name](over, keep), x)
     if name == "Mean":
-        return g.add(Mean(over, keep), floats(x))
+        return g.add((Mean if x.real else WholeMean)(over, keep), x)
     if name == "LogSumExp":
         # The floor keeps a row of -inf from giving NaN.
         peak = g.function(g.add(ReduceMax(over, True), x), "clip", -3e38, 3e38)

@@ -1,5 +1,6 @@
 """An `.onnx` file in ONNX Runtime's CPU provider, as `verify` runs it."""
 
+import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError, require
+from qjax.formats.codes import EdgeGrid
 from qjax.formats.onnx.emitter import onnx
-from qjax.formats.onnx.ports import CODES_SUFFIX
+from qjax.formats.onnx.ports import CODES_SUFFIX, EDGES_KEY, interface_of
 from qjax.targets.onnxruntime import SAFE_INT8
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
@@ -39,6 +41,8 @@ _PRODUCTS = {
     "DynamicQuantizeMatMul": (None, 1, 3),
 }
 _PRECISION = "session.x64quantprecision"
+# For int8 activations, whose kernels refuse the unsigned weights that the other option makes.
+_KEEP_INT8 = "session.qdqisint8allowed"
 
 
 @cache
@@ -97,22 +101,44 @@ class Session:
         self.float_nodes = _float_nodes(self.optimized.graph)
 
     @cached_property
+    def grids(self) -> list[EdgeGrid | None]:
+        """ONNX has no field for them, so they are those in our own entry of the metadata."""
+        interface = interface_of(self.optimized)
+        try:
+            stated = json.loads(self._session.get_modelmeta().custom_metadata_map.get(EDGES_KEY, "{}"))
+            return [
+                EdgeGrid(np.dtype(port.dtype), float(grid["scale"]), int(grid["zero_point"]))
+                if "int" in port.dtype and (grid := stated.get(port.name))
+                else None
+                for port in (*interface.inputs, *interface.outputs)
+            ]
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise QjaxError(
+                f"The metadata {EDGES_KEY!r} of {self.path} is damaged. Save the model again."
+            ) from error
+
+    @cached_property
+    def _int8_activations(self) -> bool:
+        return has_int8_activations(onnx.load(self.path, load_external_data=False).graph)
+
+    @cached_property
     def cautions(self) -> list[str]:
         nodes = _saturating_nodes(self.optimized.graph)
         if not nodes:
             return []
         here = "such as this processor" if saturates() else "though not on this processor"
+        option = _KEEP_INT8 if self._int8_activations else _PRECISION
         return [
             f"{len(nodes)} of the file's nodes, from {nodes[0]!r} on, multiply uint8 by int8 codes. That can "
             f"saturate on x86 without VNNI, {here}. "
-            f"Set {_PRECISION}=1 there, or save the model with qjax.save's default types."
+            f"Set {option}=1 there, or save the model with qjax.save's default types."
         ]
 
     def alternatives(self) -> dict[str, "Session"]:
         """The file under each session option that bears on its arithmetic on this processor."""
         entries = {}
-        if has_int8_activations(onnx.load(self.path, load_external_data=False).graph):
-            entries["session.qdqisint8allowed"] = "1"  # the next makes weights unsigned, which these refuse
+        if self._int8_activations:
+            entries[_KEEP_INT8] = "1"
         elif self.cautions and saturates():
             entries[_PRECISION] = "1"
         if any(node.op_type == "MatMulNBits" for node in self.optimized.graph.node):

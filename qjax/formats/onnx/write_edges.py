@@ -9,6 +9,7 @@ import numpy as np
 
 from qjax.errors import QjaxWarning
 from qjax.formats.codes import recoded
+from qjax.formats.exporting import passed_input
 from qjax.formats.onnx.emitter import element_type, onnx
 from qjax.formats.onnx.exporter import Exporter, Held
 from qjax.graph.graph import Graph, claim_name
@@ -94,7 +95,10 @@ def write_output(file: Exporter, name: str, port: Port, inputs: list[Edge]) -> N
     if port.name in file.nodes:  # it is listed twice
         return
     file.scope, count = name, len(file.nodes)
-    if not has_codes(file, name, port):
+    source = passed_input(file.model, name)
+    if source is not None and inputs[source][1].dtype == port.dtype:
+        x = inputs[source][1].name
+    elif not has_codes(file, name, port):
         x = (
             file.real(name)
             if port.dtype == file.specs[name].dtype

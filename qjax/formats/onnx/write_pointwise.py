@@ -103,7 +103,7 @@ def _finish(file: Exporter, node: Node, result: _Value, order: Order) -> None:
     file.finish(node, _typed(file, result, file.specs[node.output].dtype), order)
 
 
-def _common_order(file: Exporter, node: Node) -> Order:
+def common_order(file: Exporter, node: Node) -> Order:
     """That of the largest activation among the inputs."""
     rank = file.rank(node.output)
     full = [name for name in node.inputs if name in file.held and file.rank(name) == rank]
@@ -111,7 +111,7 @@ def _common_order(file: Exporter, node: Node) -> Order:
 
 
 def _arithmetic(file: Exporter, node: Node, op: Any) -> None:
-    order = _common_order(file, node)
+    order = common_order(file, node)
     held = [file.stored(name, order) for name in node.inputs]
     if _first_needs_expanding(file, node):
         shape = file.op("Shape", held[1])
@@ -121,27 +121,6 @@ def _arithmetic(file: Exporter, node: Node, op: Any) -> None:
         for name, x in zip(node.inputs, held, strict=True)
     )
     _finish(file, node, _call(file, _FUNCTION_OF.get(op.kind) or op.function, *operands), order)
-
-
-def _whole_division(file: Exporter, node: Node, op: Any) -> None:
-    """In float64, as our own ops compute."""
-    order = _common_order(file, node)
-    a, b = (file.cast(file.real(name, order), np.float64) for name in node.inputs)
-    if op.kind == "remainder":  # fmod has the sign of a
-        rest, zero = file.op("Mod", a, b, fmod=1), np.float64(0)
-        result = file.op(
-            "Where", file.op("Less", file.op("Mul", rest, b), zero), file.op("Add", rest, b), rest
-        )
-    else:
-        result = file.op("Div", a, b)
-        result = file.op("Floor", result) if op.floored else file.cast(result, np.int64)
-    file.finish(node, file.cast(result, file.specs[node.output].dtype), order)
-
-
-def _whole_mean(file: Exporter, node: Node, op: Any) -> None:
-    x = file.cast(file.real(node.inputs[0]), np.float64)
-    mean = file.cast(file.op("ReduceMean", x, int64s(op.axes), keepdims=int(op.keepdims)), np.int64)
-    file.finish(node, file.cast(mean, file.specs[node.output].dtype), tuple(range(file.rank(node.output))))
 
 
 def _first_needs_expanding(file: Exporter, node: Node) -> bool:
@@ -182,13 +161,13 @@ def _lookup(file: Exporter, node: Node, order: Order) -> None:
 
 
 def _concat(file: Exporter, node: Node, op: Any) -> None:
-    order = _common_order(file, node)
+    order = common_order(file, node)
     parts = (_typed(file, _value(file, name, order), file.specs[node.output].dtype) for name in node.inputs)
     file.finish(node, file.op("Concat", *parts, axis=order.index(op.axis % len(order))), order)
 
 
 def _softmax(file: Exporter, node: Node, op: Any) -> None:
-    order = _common_order(file, node)
+    order = common_order(file, node)
     x = file.real(node.inputs[0], order)
     if len(node.inputs) == 2:
         x = file.op("Where", file.real(node.inputs[1], order), x, np.finfo(np.float32).min)
@@ -219,7 +198,5 @@ WRITERS: dict[str, Writer] = {
     "concat": _concat,
     **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),
     **dict.fromkeys(("log_softmax", "softmax"), _softmax),
-    **dict.fromkeys(("quotient", "remainder"), _whole_division),
     "unmask": _unmask,
-    "whole_mean": _whole_mean,
 }

@@ -6,14 +6,22 @@ from typing import Any
 
 from qjax.errors import QjaxError, unknown
 from qjax.formats.exporting import export, file_metadata, has_float_edges
-from qjax.formats.onnx import write_edges, write_layers, write_movement, write_pointwise, write_windows
+from qjax.formats.onnx import (
+    write_division,
+    write_edges,
+    write_layers,
+    write_movement,
+    write_pointwise,
+    write_windows,
+)
 from qjax.formats.onnx.emitter import onnx
 from qjax.formats.onnx.exporter import Exporter
-from qjax.formats.onnx.ports import EDGES_KEY, set_metadata
+from qjax.formats.onnx.ports import EDGES_KEY, PRODUCER, set_metadata
 from qjax.graph.integer import IntegerModel
 from qjax.targets.onnxruntime import ONNXRUNTIME
 
 WRITERS = write_layers.WRITERS | write_movement.WRITERS | write_pointwise.WRITERS | write_windows.WRITERS
+WRITERS |= write_division.WRITERS
 
 _TYPES = ("8bit", "native", "vnni")
 _PROTOBUF_LIMIT = 2**31
@@ -66,7 +74,7 @@ def _content(model: IntegerModel, float_edges: bool, as_source: bool, types: str
         graph,
         opset_imports=opsets,
         ir_version=onnx.helper.find_min_ir_version_for(opsets),
-        producer_name="qjax",
+        producer_name=PRODUCER,
     )
     grids = {
         edge[1].name: write_edges.grid(file, *edge) for edge in edges if write_edges.has_codes(file, *edge)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.formats.codes import EdgeGrid
 from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, Operator, Subgraph, parse
 from qjax.formats.tflite.guards import fold_guards
 from qjax.formats.tflite.interpreter import invoke, open_interpreter
@@ -23,6 +24,10 @@ class Session:
         self._path, self._subgraph, self._content = path, parse(path), path.read_bytes()
         self.name = f"LiteRT {version('ai-edge-litert')} (BUILTIN_REF)"
         self.input_dtypes = [np.dtype(tensor.dtype) for tensor in self._subgraph.inputs]
+        self.grids = [
+            EdgeGrid(np.dtype(x.dtype), float(x.scale[0]), int(x.zero_point[0])) if x.has_one_grid() else None
+            for x in (*self._subgraph.inputs, *self._subgraph.outputs)
+        ]
         self.float_nodes = [
             f"{operator.outputs[0].name} ({operator.code})"
             for operator in fold_edges(fold_guards(parse(path))).operators

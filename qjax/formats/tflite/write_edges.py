@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qjax.errors import QjaxWarning
+from qjax.formats.exporting import passed_input
 from qjax.formats.tflite.exporter import Exporter
 from qjax.formats.tflite.flatbuffer import CODES_SUFFIX, INT32, Tensor
 from qjax.graph.interface import Port
@@ -81,8 +82,12 @@ def write_outputs(file: Exporter, outputs: Sequence[Port], inputs: Sequence[Tens
 
 
 def _write_output(file: Exporter, name: str, port: Port, edges: Sequence[Tensor]) -> Tensor:
-    file.author = name
-    tensor = file.read(name, port.dtype if _is_codes(file, name, port) else "float32")
+    """`edges` are the file's inputs, and then its outputs so far."""
+    file.author, source = name, passed_input(file.model, name)
+    if source is not None and edges[source].dtype == port.dtype:
+        tensor = edges[source]
+    else:
+        tensor = file.read(name, port.dtype if _is_codes(file, name, port) else "float32")
     if tensor.scale is None and name in file.qparams and any(tensor in op.inputs for op in file.operators):
         # With a DEQUANTIZE of its own, the output is imported as the codes that it is.
         tensor = file.convert(file.read(name, file.signed_type(name)), tensor)

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 import qjax
+from qjax.formats.tflite.interpreter import invoke, open_interpreter
 from qjax.graph.builder import Builder
 from qjax.graph.interface import Interface, Port
 from qjax.ops.dense import Dense
@@ -121,3 +122,42 @@ def test_an_edge_of_codes_keeps_its_type_beside_a_float_one(tmp_path):
     (y,) = onnxruntime.InferenceSession(path).run(None, {"x": codes})
     np.testing.assert_array_equal(y, integer(x), strict=True)
     assert qjax.verify(path, x, integer).mismatches == 0
+
+
+def saved(folder, text, ir_version=9):
+    model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": 19]> {text}')
+    onnx.save(model, folder / "source.onnx")
+    return folder / "source.onnx"
+
+
+def test_an_input_that_is_only_passed_on_keeps_its_64_bits(tmp_path):
+    text = "g (int64[n] id) => (int64[n] same) { t = Identity (id) same = Identity (t) }"
+    model, ids = qjax.load(saved(tmp_path, text)), np.array([1_700_000_000_000, -3])
+    for target, name in (("onnxruntime", "export.onnx"), ("litert", "export.tflite")):
+        integer = qjax.lower(qjax.quantize(model, qjax.Recipe(target=target), np.arange(2)))
+        qjax.save(integer, tmp_path / name)
+        assert qjax.verify(tmp_path / name, model=integer).mismatches == 0
+    session = onnxruntime.InferenceSession(tmp_path / "export.onnx")
+    interpreter = open_interpreter((tmp_path / "export.tflite").read_bytes())
+    np.testing.assert_array_equal([*session.run(None, {"id": ids}), *invoke(interpreter, [ids])], [ids, ids])
+
+
+def test_an_output_may_be_the_shape_of_codes(tmp_path):
+    text = """g (float[n, 2] x) => (float[n, 2] y, int64[2] s) <float[2, 2] w = {1, 2, 3, 4}>
+        { y = MatMul (x, w) s = Shape (x) }"""
+    x = rng.normal(size=(8, 2)).astype(np.float32)
+    qjax.save(integer := lowered(qjax.load(saved(tmp_path, text)), x), path := tmp_path / "export.onnx")
+    assert integer.run_codes(integer.qparams["x"].quantize(x))[1].tolist() == [8, 2]
+    assert qjax.verify(path, x, integer).mismatches == 0
+
+
+@pytest.mark.filterwarnings("error::qjax.errors.QjaxWarning")
+def test_what_the_import_leaves_out_is_said(tmp_path):
+    default = "g (float[2] x, float[1] t) => (float[2] y) <float[1] t = {2}> { y = Mul (x, t) }"
+    with pytest.warns(qjax.QjaxWarning, match=r"\['t'\] have default values"):
+        qjax.load(saved(tmp_path, default))
+    assert qjax.load(saved(tmp_path, default, ir_version=3)).inputs == ("x",)
+    with pytest.warns(qjax.QjaxWarning, match=r"\['h'\] are cast to float16 and back"):
+        qjax.load(
+            saved(tmp_path, "g (float[2] x) => (float[2] y) { h = Cast <to = 10> (x) y = Cast <to = 1> (h) }")
+        )

@@ -22,7 +22,7 @@ EVERYTHING = bool(os.environ.get("QJAX_ALL_ONNX_CASES"))
 
 # From which position on an operator's inputs describe shapes or settings, and so are fed as initializers.
 FIRST_SETTING = {
-    **dict.fromkeys(("ConstantOfShape", "If", "Mod", "Range", "ReduceProd"), 0),
+    **dict.fromkeys(("ConstantOfShape", "If", "Range", "ReduceProd"), 0),
     **dict.fromkeys(("CumSum", "Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split"), 1),
     **dict.fromkeys(("Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze", "Upsample"), 1),
     **{name: 1 for name in OPERATORS if name.startswith("Reduce") and name != "ReduceProd"},

@@ -73,3 +73,9 @@ def test_a_file_that_is_exact_thanks_to_the_processor_is_pointed_out(files, monk
     monkeypatch.setattr(runtime, "saturates", lambda: False)
     (caution,) = runtime.Session(files[1]).cautions
     assert "without VNNI, though not on this processor" in caution
+
+
+def test_the_advice_for_int8_activations_is_the_option_that_their_kernels_take(files, monkeypatch):
+    assert "Set session.x64quantprecision=1" in runtime.Session(files[1]).cautions[0]
+    monkeypatch.setattr(runtime, "has_int8_activations", lambda graph: True)
+    assert "Set session.qdqisint8allowed=1" in runtime.Session(files[1]).cautions[0]

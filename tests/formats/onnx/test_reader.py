@@ -288,3 +288,22 @@ def test_padding_on_which_they_disagree_by_the_size_is_refused(path):
 def test_a_backward_slice_from_before_the_start_takes_the_first_element(path, length):
     model = load(path, f"(float[1,1,{length}] x) => (float[1,1,m] y) {backwards(-9, -9999)}")
     assert_matches_runtime(model, path, normal(1, 1, 5))
+
+
+@pytest.mark.parametrize(
+    ("kind", "node"),
+    [
+        ("int64", "Div(a, b)"),
+        ("int32", "Mod(a, b)"),
+        ("int64", "Mod <fmod = 1> (a, b)"),
+        ("float", "Mod <fmod = 1> (a, b)"),
+    ],
+)
+def test_quotients_and_remainders_of_data_are_the_runtimes(path, kind, node):
+    model = load(path, f"({kind}[n] a, {kind}[n] b) => ({kind}[n] y) {{ y = {node} }}")
+    dtype = np.float32 if kind == "float" else kind
+    a = np.array([16777217, 2000000001, -7.5, 7.25, -7, -6, -1e-9], dtype)
+    b = np.array([3, -41, 3, -3, -3, 3, 5], dtype)
+    np.testing.assert_array_equal(
+        [model(a, b)], onnxruntime.InferenceSession(path).run(None, {"a": a, "b": b})
+    )

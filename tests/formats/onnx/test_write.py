@@ -292,3 +292,25 @@ def test_whole_divisions_are_written_exactly(dtype, tmp_path):
     found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": x})
     for ours, expected in zip(found, [x // -41, np.trunc(x / -41), x % -41, [13]], strict=False):
         np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "a", "b"),
+    [
+        ("int32", [2**31 - 1, 2**31 - 2, 2000000001, -7, 7, -5, 5, 0], [-3, 7, 41, 2, -2, 0, 0, 0]),
+        ("float32", [1, -1, 41, 7.5, -1e-30, 0], [0.1, 0.1, -41, -2, 1e-20, 3]),
+    ],
+)
+def test_whole_divisions_import_again(dtype, a, b, tmp_path):
+    graph, feed = Builder(), {"a": np.array([a], dtype), "b": np.array([b], dtype)}
+    x, y = (graph.input(name, (None, len(a)), dtype) for name in feed)
+    results = [graph.add(op, x, y) for op in (Quotient(), Remainder())]
+    if dtype == "int32":
+        results += [graph.add(Quotient(floored=False), x, y), graph.add(WholeMean((1,)), x)]
+    integer = qjax.lower(
+        qjax.quantize(graph.build(*results), qjax.Recipe(target="onnxruntime", activations=None))
+    )
+    qjax.save(integer, path := tmp_path / "m.onnx")
+    theirs = onnxruntime.InferenceSession(path).run(None, feed)
+    for ours, again, their in zip(integer(feed), qjax.load(path)(feed), theirs, strict=True):
+        np.testing.assert_array_equal([ours, again], [their, their])
