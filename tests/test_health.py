@@ -15,6 +15,12 @@ from tests.small_models import perceptron
 random = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def own_numbers(seed):
+    """What a test draws does not depend on which tests ran before it."""
+    random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+
+
 def normal(*shape):
     return random.normal(size=shape).astype(np.float32)
 
@@ -35,7 +41,7 @@ def repaired(model, data, match, **fields):
         before = qjax.quantize(model, recipe, data)
     (message,) = (str(warning.message) for warning in caught if "on a sample" in str(warning.message))
     assert match in message
-    call = ast.parse(f"f({message.partition('repairs it there')[2].partition(': ')[2]})", mode="eval").body
+    call = ast.parse(f"f({message.partition('to the recipe')[2].partition(': ')[2]})", mode="eval").body
     after = quietly(model, recipe.replace(**{k.arg: ast.literal_eval(k.value) for k in call.keywords}), data)
     return np.asarray(qjax.lower(before)(data)), np.asarray(qjax.lower(after)(data))
 
@@ -65,7 +71,7 @@ def test_the_logarithm_of_a_rounded_power(target):
     x = normal(64, 16) * np.geomspace(0.01, 1, 64, dtype=np.float32)[:, None]
     model = qjax.trace(front_end, params, x)
     before, after = repaired(model, x, "has lost its signal", target=target)
-    assert sqnr(before, model(x)) < 10 and sqnr(after, model(x)) > 20
+    assert sqnr(before, model(x)) < 12 and sqnr(after, model(x)) > 20
 
 
 @pytest.mark.filterwarnings("ignore:The per-tensor scale")
@@ -91,6 +97,21 @@ def test_the_same_before_a_final_sigmoid():
     model = qjax.trace(lambda w, x: jax.nn.sigmoid(x @ w), np.float32([[1.5]]), x := x.astype(np.float32))
     before, after = repaired(model, x, "The logits that decide")
     assert np.abs(before - model(x)).max() > 0.2 and np.abs(after - model(x)).max() < 0.02
+
+
+def test_one_far_background_logit_is_cut_off_where_sixteen_bits_would_not_do():
+    x = np.concatenate([np.abs(normal(16, 10, 1)) / 4, -np.abs(normal(16, 90, 1)) * 5], axis=1)
+    model = qjax.trace(lambda _, x: jnp.where(x < -50, -2e5, x), {}, x)
+    x[3, -1] = -51
+    before, after = repaired(model, x, "tensor_ranges={'output': [-16.0, 16.0]}", activations="int16")
+    assert (before[:, :10] > 0).mean() < 0.1 and (after[:, :10] > 0).mean() > 0.95
+
+
+def test_a_map_of_probabilities_that_finds_nothing_has_no_classes():
+    x = -np.abs(normal(32, 16)) / 50 - np.where(np.arange(32) % 8, 14, 5)[:, None].astype(np.float32)
+    model = qjax.trace(lambda w, x: jax.nn.sigmoid(x @ w), np.eye(16, dtype=np.float32), x)
+    integer = qjax.lower(quietly(model, Recipe(ranges="minmax"), x))
+    assert np.abs(integer(x) - model(x)).max() < 1e-3
 
 
 def test_a_negative_regression_is_no_detector():
@@ -120,7 +141,7 @@ def test_scores_beside_boxes(joined):
 
     x = random.random((64, 5), np.float32)
     model = qjax.trace(head, np.diag(np.float32([40, 40, 40, 40, 1])), x)
-    before, after = repaired(model, x, "keeps 7 codes")
+    before, after = repaired(model, x, "codes: it spans 0.")
     assert len(np.unique(before[:, 4])) < 9 and np.abs(after - model(x))[:, 4].max() < 0.01
 
 

@@ -115,7 +115,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     misdeclared, qparams = _misdeclared(runtime, model), model.qparams
     edge = next(iter(misdeclared), None)
     tally = _Tally(runtime, model, file, edge)
-    alternatives = getattr(runtime, "alternatives", dict)()
+    alternatives: dict[str, Runtime] = getattr(runtime, "alternatives", dict)()
     others = {key: _Tally(other, model, file, edge) for key, other in alternatives.items()}
     for batch in track(batches, "Verifying", batches.count):
         fed, codes = [], {}

@@ -9,6 +9,7 @@ import numpy as np
 from qjax.graph.batch_forms import Arrays
 from qjax.graph.graph import Graph, Node
 from qjax.graph.model import Model, infer_specs, is_float
+from qjax.graph.op import Range
 from qjax.graph.simulated import SimulatedModel
 from qjax.ops.requantize import Concat
 from qjax.passes.cautions import bounds
@@ -33,6 +34,7 @@ class Check(NamedTuple):
     score: Callable[[Arrays], float]
     least: float
     good: float
+    pin: tuple[str, Range] | None = None  # a tensor's range that any repair should include
 
 
 def watched_tensors(sim: SimulatedModel) -> tuple[str, ...]:
@@ -49,7 +51,8 @@ def checks(sim: SimulatedModel, floats: Arrays, bits: int) -> Iterator[Check]:
             continue
         if np.isfinite(floats[signal]).all():
             yield from _highest_values(sim, output, answer, signal, floats[signal], bits)
-            yield from _collapses(sim, output, answer, floats)
+            if not _without_tail(sim, answer, signal, floats[signal]):
+                yield from _collapses(sim, output, answer, floats)
         yield _signal(sim, output, answer, signal, floats[signal], bits)
 
 
@@ -87,9 +90,9 @@ def _signal(
     plan, last = sim.plan, squashing(sim.graph, answer)
     axis = getattr(last.op, "axis", None) if last and tensor != answer else None
     is_logit = tensor != answer or sim.graph.kind_of(answer) == "logits"
-    limits = (
-        (-SATURATED, SATURATED) if _is_thresholded(sim.graph, answer, tensor, exact) else (-np.inf, np.inf)
-    )
+    is_thresholded = _is_thresholded(sim.graph, answer, tensor, exact)
+    limits = (-SATURATED, SATURATED) if is_thresholded else (-np.inf, np.inf)
+    limits = _without_tail(sim, answer, tensor, exact) or limits
     fills = {fill.tensor for fill in losing_fills(Model(sim.graph, sim.original_weights or {}))}
     if plan.scheme(tensor) and plan.owner(tensor) in plan.pinned | fills and not sim.graph.kind_of(tensor):
         # What was cut off on purpose is not missed, unless it is everything, or the highest values by far.
@@ -117,22 +120,31 @@ def _highest_values(
     sim: SimulatedModel, output: str, answer: str, tensor: str, exact: np.ndarray, bits: int
 ) -> Iterator[Check]:
     """A detector's few logits near zero are its answer, and weigh nothing beside those of the background."""
-    step, where = _step(sim, tensor), exact >= min(_DECIDING, np.quantile(exact, 0.999))
+    where, pin = exact >= min(_DECIDING, np.quantile(exact, 0.999)), None
     known, least = _is_thresholded(sim.graph, answer, tensor, exact) and bits >= 8, 8
     problem = f"The logits that decide the output {output!r} are off by more than 0.4"
-    if step and step >= 0.5 and tensor == answer:
-        params = sim.params["ranges"][sim.plan.owner(tensor)]
-        top = max(exact.max(), 0 if params.scheme.symmetric else bounds(params)[1]) or exact.max()
-        if -step < top < _FEW_CODES * step and bounds(params)[0] < -2 * SATURATED:
-            problem = f"The highest values of the output {output!r} fall on a few codes, {_since(step)}"
-            known, least = True, 12
+    if kept := _without_tail(sim, answer, tensor, exact):
+        since = _since(_step(sim, tensor) or 0)
+        problem = f"The highest values of the output {output!r} fall on a few codes, {since}"
+        known, least, pin = True, 12, (tensor, kept)
 
     def error(found: Arrays) -> np.ndarray:
         ours, theirs = (np.clip(x[where], -SATURATED / 2, SATURATED / 2) for x in (found[tensor], exact))
         return ours - theirs
 
     if known:
-        yield Check(problem, lambda found: _decibels(1, _power(error(found))), least, good=23)
+        yield Check(problem, lambda found: _decibels(1, _power(error(found))), least, good=23, pin=pin)
+
+
+def _without_tail(sim: SimulatedModel, answer: str, tensor: str, exact: np.ndarray) -> Range | None:
+    """The range that matters, if the highest values lie near zero and a negative tail sets the step."""
+    step = _step(sim, tensor)
+    if not step or step < 0.5 or tensor != answer:
+        return None
+    params = sim.params["ranges"][sim.plan.owner(tensor)]
+    top = max(exact.max(), 0 if params.scheme.symmetric else bounds(params)[1]) or exact.max()
+    has_tail = -step < top < _FEW_CODES * step and bounds(params)[0] < -2 * SATURATED
+    return (-SATURATED, max(SATURATED, float(np.ceil(exact.max())))) if has_tail else None
 
 
 def _step(sim: SimulatedModel, tensor: str) -> float | None:
@@ -151,7 +163,9 @@ def _collapses(sim: SimulatedModel, output: str, answer: str, floats: Arrays) ->
     if (step := _step(sim, answer)) is None or not np.isfinite(exact := floats[answer]).all():
         return
     kind, last, since = kind_of(sim.graph, answer), squashing(sim.graph, answer), _since(step)
-    if kind and not _is_lone(exact):
+    # Behind a sigmoid each value stands alone: a map that is zero everywhere has no classes to tell apart.
+    competes = not last.op.pointwise if last else sim.graph.kind_of(answer)
+    if kind and competes and not _is_lone(exact):
         axis = getattr(last.op, "axis", -1) if last and last.output == answer else -1
         if 0 < np.median(np.ptp(exact, axis)) < 3 * step:
             yield _spread(

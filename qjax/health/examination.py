@@ -15,7 +15,7 @@ from qjax.graph.plan import Plan
 from qjax.graph.simulated import SimulatedModel
 from qjax.health.checks import checks, watched_tensors
 from qjax.health.probe import Choice, Probe
-from qjax.health.remedies import Changes, changed, remedies, spelled
+from qjax.health.remedies import Changes, changed, leaves_float, remedies, spelled
 from qjax.passes.cautions import bounds
 from qjax.ranges import Propagate, Static
 from qjax.ranges.task import Task
@@ -23,6 +23,7 @@ from qjax.recipe import Recipe
 
 _EXAMPLES = 32
 _ON_A_SAMPLE = ", on a sample of the "
+_PARTLY = "This change to the recipe repairs most of it there"
 # Harm that is spread over more layers than this calls for a change to all of them.
 _FEW_LAYERS = 4
 # Where no change reaches the mark, a cheaper one is preferred if it comes within this many dB of the best.
@@ -178,19 +179,28 @@ class _Examination:
         if best == -np.inf:
             return "No wider scheme repairs it. qjax.diagnose shows the error at each layer."
         changes = tried[-1][0] if tried[-1][1] >= 0 else next(c for c, m in tried if m >= best - _AS_GOOD)
-        if best < 0 and not recipe.methods and recipe.weights:  # what is left is the weights' error
-            changes = changes | {"methods": ["gptq"]}
-        return f"This change to the recipe repairs it there: {spelled(changes)}"
+        if best >= 0:
+            return f"This change to the recipe repairs it there: {spelled(changes)}"
+        if recipe.methods or not recipe.weights or changes.get("weights") == "int16":
+            return f"{_PARTLY}: {spelled(changes)}"
+        changes = changes | {"methods": ["gptq"]}  # what is left is the weights' error
+        return f"{_PARTLY}, and adds gptq for the rest: {spelled(changes)}"
 
     def _changes(self, recipe: Recipe, culprit: str, guessed: bool) -> Iterator[Changes]:
         for name in self.sim.plan.pinned.intersection(self.layers[culprit], self.probe.extremes):
             field = "input_ranges" if name in recipe.input_ranges else "tensor_ranges"
             given = culprit if culprit in recipe.tensor_ranges else name
             yield {field: {given: [float(f"{bound:.3g}") for bound in self.probe.extremes[name]]}}
-        start: Changes = {"ranges": "minmax"} if guessed else {}
+        # One far background logit in the calibration data can leave even 16 bits too coarse.
+        pins = {check.pin[0]: list(check.pin[1]) for check, _ in self.failed if check.pin}
+        start: Changes = {"tensor_ranges": pins} if pins else {}
+        if pins:
+            yield start
         if recipe.ranges != changed(recipe, {"ranges": "minmax"}).ranges:
-            yield {"ranges": "minmax"}
-        yield from (start | rest for rest in remedies(recipe, self.sim.plan, self._few_to_blame(culprit)))
+            yield start | {"ranges": "minmax"}
+        measured: Changes = {"ranges": "minmax"} if guessed else {}
+        for rest in remedies(recipe, self.sim.plan, self._few_to_blame(culprit)):
+            yield ({} if leaves_float(rest) else start) | measured | rest
 
     def _trial(self, task: Task, recalibrate: bool) -> float:
         """The margin with the quantizers of another plan, each at its place in this one."""

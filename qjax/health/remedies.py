@@ -47,6 +47,13 @@ def remedies(recipe: Recipe, plan: Plan, layers: Sequence[str]) -> Iterator[Chan
     yield activations(None) | finer
 
 
+def leaves_float(changes: Changes) -> bool:
+    """Whether some activations are no longer rounded, and so can have no range."""
+    return any(
+        fields.get("activations", "") is None for fields in (changes, *changes.get("overrides", {}).values())
+    )
+
+
 def changed(recipe: Recipe, changes: Changes) -> Recipe:
     """The recipe with these fields. Entries are added to its mappings, where later ones win."""
     merged = {}
