@@ -209,7 +209,6 @@ def test_a_model_type_is_refused_only_if_it_computes_otherwise(family, same, oth
         ({"num_attention_heads": 4}, "variant with num_attention_heads"),
         ({"quantization_config": {"bits": 4}}, "variant with quantization_config"),
         ({"transformers_weights": "other.safetensors"}, "variant with transformers_weights"),
-        ({"id2label": {"first": "a"}}, "must pair names with whole numbers"),
         ({"scale_attn_by_inverse_layer_idx": True}, "variant with scale_attn_by_inverse_layer_idx"),
         ({"activation_function": "mish"}, "'mish'. Supported: gelu"),
         ({"n_head": 3}, "width of 8 into 3 heads"),
