@@ -63,10 +63,8 @@ RIGHT_TO_SKIP = re.compile(r"needs (a GPU|an accelerator)")
 
 
 def failed_if_skipped(report):
-    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
-        *_, reason = report.longrepr
-        if not RIGHT_TO_SKIP.search(reason):
-            report.outcome, report.longrepr = "failed", f"No test may skip in CI for this reason. {reason}"
+    if os.environ.get("CI") and report.skipped and not RIGHT_TO_SKIP.search(reason := str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"No test may skip in CI for this reason. {reason}"
     return report
 
 

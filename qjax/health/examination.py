@@ -102,6 +102,8 @@ class _Examination:
         culprit = self._first_to_fail(set(), lambda found: check.score(found) < check.least)
         kind = "input" if culprit in self.sim.inputs else "layer"
         cause = f"It goes wrong at the {kind} {culprit!r}{self._misfit(culprit)}."
+        if check.pin:
+            cause += f" Values below {check.pin[1][0]:g} may be cut off only if they are logits."
         advice = self._advice(recipe, prepare, culprit, None if seen else what)
         problem = check.problem.replace("{score}", f"{score:.1f}")
         return f"{problem}{_ON_A_SAMPLE}{what}. {cause} {advice}"
