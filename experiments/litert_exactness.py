@@ -11,7 +11,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import qjax
-from qjax.formats.tflite.interpreter import invoke
+from qjax.targets.litert.file.interpreter import invoke
 
 BATCH = 250
 

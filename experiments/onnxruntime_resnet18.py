@@ -9,8 +9,8 @@ from contests import exports, peers
 from contests.networks import RESNET18, float_onnx
 
 import qjax
-from qjax.formats.hub import preprocessing
-from qjax.graph.batches import Batches
+from qjax.batching.batches import Batches
+from qjax.importers.hub import preprocessing
 
 
 def images(folder: str, **options: int | None) -> qjax.data.Dataset:

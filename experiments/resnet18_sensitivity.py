@@ -6,7 +6,7 @@ python experiments/resnet18_sensitivity.py FOLDER_OF_IMAGENET_IMAGES
 import argparse
 
 import qjax
-from qjax.formats.hub import preprocessing
+from qjax.importers.hub import preprocessing
 
 MODEL = "hf:timm/resnet18.a1_in1k"
 

@@ -4,55 +4,55 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from qjax.diagnosis import diagnose as diagnose
+    from qjax.diagnosis.history import record_ranges as record_ranges
     from qjax.errors import QjaxError as QjaxError
     from qjax.errors import QjaxWarning as QjaxWarning
-    from qjax.formats.files import load as load
-    from qjax.formats.files import save as save
-    from qjax.formats.jaxpr import read_back as read_back
-    from qjax.formats.jaxpr import trace as trace
-    from qjax.formats.verify import verify as verify
-    from qjax.graph.integer import IntegerModel as IntegerModel
-    from qjax.graph.model import Model as Model
-    from qjax.graph.sharding import data_parallel as data_parallel
-    from qjax.graph.simulated import SimulatedModel as SimulatedModel
-    from qjax.lab.compare import compare as compare
-    from qjax.lab.diagnosis import diagnose as diagnose
-    from qjax.lab.evaluation import evaluate as evaluate
-    from qjax.lab.history import record_ranges as record_ranges
-    from qjax.lab.report import Report as Report
-    from qjax.lowering import lower as lower
+    from qjax.experiment.compare import compare as compare
+    from qjax.experiment.report import Report as Report
+    from qjax.formats import load as load
+    from qjax.formats import save as save
+    from qjax.importers.jaxpr import read_back as read_back
+    from qjax.importers.jaxpr import trace as trace
+    from qjax.metrics.evaluation import evaluate as evaluate
     from qjax.pipeline import allocate as allocate
     from qjax.pipeline import quantize as quantize
+    from qjax.readings.integer import IntegerModel as IntegerModel
+    from qjax.readings.lowering import lower as lower
+    from qjax.readings.model import Model as Model
+    from qjax.readings.simulated import SimulatedModel as SimulatedModel
     from qjax.recipe import Recipe as Recipe
     from qjax.schemes import QuantParams as QuantParams
     from qjax.schemes import Scheme as Scheme
+    from qjax.sharding import data_parallel as data_parallel
+    from qjax.verification.verify import verify as verify
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that `qjax --help` does not wait for JAX.
 _MODULE_OF = {
-    "IntegerModel": "graph.integer",
-    "Model": "graph.model",
+    "IntegerModel": "readings.integer",
+    "Model": "readings.model",
     "QjaxError": "errors",
     "QjaxWarning": "errors",
     "QuantParams": "schemes",
     "Recipe": "recipe",
     "Scheme": "schemes",
-    "SimulatedModel": "graph.simulated",
-    "Report": "lab.report",
-    "compare": "lab.compare",
-    "data_parallel": "graph.sharding",
-    "evaluate": "lab.evaluation",
-    "diagnose": "lab.diagnosis",
-    "load": "formats.files",
-    "lower": "lowering",
+    "SimulatedModel": "readings.simulated",
+    "Report": "experiment.report",
+    "compare": "experiment.compare",
+    "data_parallel": "sharding",
+    "evaluate": "metrics.evaluation",
+    "diagnose": "diagnosis",
+    "load": "formats",
+    "lower": "readings.lowering",
     "allocate": "pipeline",
     "quantize": "pipeline",
-    "read_back": "formats.jaxpr",
-    "record_ranges": "lab.history",
-    "save": "formats.files",
-    "trace": "formats.jaxpr",
-    "verify": "formats.verify",
+    "read_back": "importers.jaxpr",
+    "record_ranges": "diagnosis.history",
+    "save": "formats",
+    "trace": "importers.jaxpr",
+    "verify": "verification.verify",
 }
 _SUBMODULES = ("data", "methods", "nn", "ranges", "zoo")
 

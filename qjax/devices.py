@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 import jax
@@ -73,8 +74,8 @@ def _in_use(leaves: Iterable[Any]) -> list[Any]:
 
 
 def _find_faults(device: Any) -> list[str]:
-    from qjax.device_check import wrong_primitives  # which imports nearly all that imports this module
-
+    # The check runs nearly all the layers that ask for it.
+    wrong_primitives = resolve_name("qjax.device_check:wrong_primitives")
     _thread.is_checking = True
     try:
         return wrong_primitives(device)

@@ -8,29 +8,28 @@ from typing import Any
 
 import jax
 
+from qjax.batching.batches import Batches
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
-from qjax.graph.batches import Batches
-from qjax.graph.model import Model
-from qjax.graph.reading import Reading
-from qjax.graph.simulated import SimulatedModel
 from qjax.health import examine
-from qjax.lowering import check_finite
+from qjax.health.cautions import cautions
 from qjax.methods.budget import Budgeted
-from qjax.passes.cautions import cautions
 from qjax.passes.fills import tame_fills
 from qjax.passes.fold import fold_batch_norm
 from qjax.passes.fuse import fuse_activations
-from qjax.passes.legalize import legalize
-from qjax.passes.place import place
 from qjax.passes.stacked_products import stacked_products_to_convolutions
 from qjax.passes.tidy import embed_indices
 from qjax.ranges.known import pinned_ranges
 from qjax.ranges.task import Ranges, Task
+from qjax.readings.lowering import check_finite
+from qjax.readings.model import Model
+from qjax.readings.place import place
+from qjax.readings.reading import Reading
+from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
 from qjax.recipe.biases import check_biases
 from qjax.recipe.leftovers import leftover_weights
-from qjax.recipe.resolve import accumulator_limits, matching, resolve, settled_schemes
+from qjax.recipe.settings import accumulator_limits, matching, node_settings, settled_schemes
 from qjax.targets import get_target
 from qjax.training.losses import objective
 from qjax.training.trainer import train as run_training
@@ -126,11 +125,12 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     prepared = stacked_products_to_convolutions(prepared) if recipe.weights else prepared
     prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared
     prepared = fuse_activations(prepared) if recipe.fuse_activations else prepared
-    prepared = embed_indices(legalize(prepared, target))
+    for rewrite in (*target.rewrites, embed_indices):
+        prepared = rewrite(prepared)
     check_finite(prepared.params, "After folding (is a variance negative?), weight")
     for method in recipe.methods if target.unrestricted else ():
-        prepared = method.extend(prepared, resolve(recipe, prepared)[0])
-    prepared, plan = place(prepared, *resolve(recipe, prepared), target)
+        prepared = method.extend(prepared, node_settings(recipe, prepared)[0])
+    prepared, plan = place(prepared, *node_settings(recipe, prepared), target)
     quantized = {name: bounds for name, bounds in recipe.input_ranges.items() if name in plan.schemes}
     if twice := quantized.keys() & recipe.tensor_ranges.keys():
         raise QjaxError(f"{sorted(twice)} has a range in both input_ranges and tensor_ranges. Keep one.")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add, Multiply, Subtract
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.conv import Conv

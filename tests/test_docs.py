@@ -13,7 +13,7 @@ import typer
 import yaml
 
 from qjax.cli.app import app, main
-from qjax.lab.config import load_experiment
+from qjax.experiment.config import load_experiment
 from tests.loose import loose
 from tests.reader import bring
 

@@ -10,9 +10,9 @@ import pytest
 import qjax
 from qjax import Recipe
 from qjax.graph.op import OPS, FloatOp
+from qjax.graph.target import Site
 from qjax.ops import elementwise, layer_norm, pooling
 from qjax.pipeline import prepare
-from qjax.targets.target import Site
 from tests.jaxprs import float_primitives
 from tests.random_graphs import random_model
 from tests.twin import Twin, differing_nodes, functions

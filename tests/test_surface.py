@@ -16,23 +16,24 @@ from qjax.cli.app import app
 from qjax.data.named import NAMES as DATA_SETS
 from qjax.data.preprocess import Preprocess
 from qjax.data.source import Source
-from qjax.formats.files import writer
-from qjax.formats.verify import Verification
+from qjax.diagnosis import Diagnosis
+from qjax.diagnosis.history import RangeHistory
+from qjax.experiment import config
+from qjax.experiment.report import COLUMNS
+from qjax.experiment.user_code import Python
+from qjax.formats import writer
 from qjax.graph.op import OPS
-from qjax.graph.reading import Reading
-from qjax.lab import config, metrics
-from qjax.lab.diagnosis import Diagnosis
-from qjax.lab.history import RangeHistory
-from qjax.lab.report import COLUMNS
-from qjax.lab.user_code import Python
 from qjax.methods.method import METHODS
+from qjax.metrics import definitions
 from qjax.ranges.task import PASSES
+from qjax.readings.reading import Reading
 from qjax.recipe.presets import PRESETS
 from qjax.recipe.recipe import Override
 from qjax.recipe.select import Select
 from qjax.schemes import scheme
 from qjax.targets import TARGETS
 from qjax.training.settings import ESTIMATORS, LOSSES, OPTIMIZERS, Train
+from qjax.verification.verify import Verification
 from qjax.zoo.networks import NETWORKS
 from qjax.zoo.training import ZooTraining
 
@@ -135,7 +136,7 @@ def surface():
         "estimator": ESTIMATORS,
         "optimizer": OPTIMIZERS,
         "loss": LOSSES,
-        "metric": metrics.NAMES,
+        "metric": definitions.NAMES,
         "column": COLUMNS,
         "data set": DATA_SETS,
         "zoo model": NETWORKS,

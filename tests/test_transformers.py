@@ -4,7 +4,7 @@ import pytest
 
 import qjax
 from qjax import Recipe
-from qjax.graph.padding import find_padding, find_paddings
+from qjax.batching.masked_tokens import find_padding, find_paddings
 from qjax.pipeline import prepare
 from qjax.ranges.statistics import collect
 from tests.jaxprs import float_primitives

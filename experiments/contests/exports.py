@@ -12,8 +12,8 @@ from timing import median_with_spread, time_in_turn
 
 import qjax
 from contests import peers
-from qjax.formats.onnx.runtime import saturates
-from qjax.graph.batches import Batches
+from qjax.batching.batches import Batches
+from qjax.targets.onnxruntime.session import saturates
 
 CALIBRATION_EXAMPLES = 256
 

@@ -36,7 +36,7 @@ def _rows(model: Any) -> Iterator[tuple[str, ...]]:
     """An activation's shape is that of one example; only constants take bytes in a file."""
     import jax
 
-    from qjax.graph.integer import IntegerModel
+    from qjax.readings.integer import IntegerModel
 
     graph, qparams = model.graph, jax.device_get(getattr(model, "qparams", {}))
     reasons = model.plan.float_ops if hasattr(model, "plan") else {}

@@ -59,8 +59,8 @@ def quantize(
     kinds = [(name.strip(), kind) for name, _, kind in (text.rpartition("=") for text in output_kind or ())]
     start_jax(device)
     import qjax
-    from qjax.formats.files import EXPORT_TARGETS
-    from qjax.lab.config_file import parse_override, set_key
+    from qjax.experiment.config_file import parse_override, set_key
+    from qjax.formats import EXPORT_TARGETS
 
     options = _save_options(out, bit_order)
     flags = {"weights": weights, "activations": activations, "ranges": ranges}
@@ -103,9 +103,9 @@ def quantize(
 def _open_data(path: str, tokenizer: str | None, model: str, shapes: dict[str, Any]) -> Any:
     """A hub model says how its text and its image files are read. Arrays are taken as they are."""
     from qjax.data.source import described
-    from qjax.formats.files import is_hub_model
-    from qjax.formats.hub import preprocessing
-    from qjax.formats.hub.transformer import IDS
+    from qjax.formats import is_hub_model
+    from qjax.importers.hub import preprocessing
+    from qjax.importers.hub.transformer import IDS
 
     options: dict[str, Any] = {"path": path, "tokenizer": tokenizer}
     if is_hub_model(model) and IDS in shapes:
@@ -126,7 +126,7 @@ def _check_output(out: Path, force: bool) -> None:
 
 
 def _save_options(out: Path, bit_order: str | None) -> dict[str, str]:
-    from qjax.formats.files import writer
+    from qjax.formats import writer
     from qjax.schemes.packing import BitOrder
 
     writer(out)

@@ -13,7 +13,7 @@ def report(
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write.")] = Path("report"),
 ) -> None:
     """Merge the results of runs into one results.json, results.csv and report.html."""
-    from qjax.lab.merge import write_merged
+    from qjax.experiment.merge import write_merged
 
     stdout.print(repr(write_merged(runs, out)), soft_wrap=True)
     stdout.print(f"Wrote {out / 'report.html'}", soft_wrap=True)

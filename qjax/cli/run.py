@@ -33,7 +33,7 @@ def run(
     if (coordinator is None) != (process is None):
         raise QjaxError("--coordinator and --process go together.")
     start_jax(device, (coordinator, *_part("--process", process)) if coordinator and process else None)
-    from qjax.lab.config import load_experiment
+    from qjax.experiment.config import load_experiment
 
     experiment = load_experiment(config, overrides or ())
     if dry_run:
@@ -44,7 +44,7 @@ def run(
         return
 
     from qjax.cli.table import print_results
-    from qjax.lab.runner import run_experiment
+    from qjax.experiment.runner import run_experiment
     from qjax.progress import show_progress
 
     out = Path("runs", experiment.name) if out is None else out

@@ -21,8 +21,8 @@ def verify(
     """Run a file in ONNX Runtime or LiteRT beside the integer model. Exits with 1 on a true mismatch."""
     start_jax()
     import qjax
-    from qjax.formats.verify import imported
     from qjax.progress import show_progress
+    from qjax.verification.verify import imported
 
     integer = imported(file) if model is None else qjax.load(model)
     inputs = None if data is None else qjax.data.load(data, inputs=integer)

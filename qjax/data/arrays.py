@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Batch, Inputs, Reader, read_text
+from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples, Inputs, Reader, read_text
 from qjax.data.preprocess import Preprocess, prepare_array
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
@@ -50,7 +50,7 @@ class ArrayReader(Reader):
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
 
-    def read(self, rows: np.ndarray) -> Batch:
+    def read(self, rows: np.ndarray) -> Examples:
         return {
             name: np.asarray(values[rows], values.dtype.newbyteorder("="))
             for name, values in self._arrays.items()
@@ -80,10 +80,10 @@ class PreparedReader(Reader):
     def __len__(self) -> int:
         return len(self._reader)
 
-    def read(self, rows: np.ndarray) -> Batch:
+    def read(self, rows: np.ndarray) -> Examples:
         return self._prepare(self._reader.read(rows))
 
-    def _prepare(self, batch: Batch) -> Batch:
+    def _prepare(self, batch: Examples) -> Examples:
         try:
             return batch | {name: prepare_array(batch[name], *plan) for name, plan in self._plans.items()}
         except QjaxError as error:

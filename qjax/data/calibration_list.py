@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qjax.data.dataset import Batch, Inputs, Reader, Shape, csv_delimiter, read_text, stack
+from qjax.data.dataset import Examples, Inputs, Reader, Shape, csv_delimiter, read_text, stack
 from qjax.errors import QjaxError
 
 _ROW = "pass id, input binding id, path"
@@ -47,7 +47,7 @@ class CalibrationListReader(Reader):
     def __len__(self) -> int:
         return len(self._origins)
 
-    def read(self, rows: np.ndarray) -> Batch:
+    def read(self, rows: np.ndarray) -> Examples:
         origins = [self._origins[row] for row in rows]
         return {
             name: stack([examples[row] for row in rows], origins, "Pad them to one length.")

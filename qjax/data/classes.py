@@ -12,8 +12,8 @@ from typing import Literal
 import jax
 
 from qjax.errors import QjaxError, QjaxWarning, unknown
-from qjax.formats.hub.labels import ClassNames, labels_of
-from qjax.graph.reading import Reading, compute
+from qjax.importers.hub.labels import ClassNames, labels_of
+from qjax.readings.reading import Reading, compute
 
 _ADVICE = "List all of the model's classes in order with the option `classes`."
 

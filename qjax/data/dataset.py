@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from qjax.data.classes import KnownClasses
 from qjax.errors import QjaxError
 from qjax.files import checked_file
-from qjax.formats.hub.labels import ClassNames
-from qjax.graph.reading import Reading
+from qjax.importers.hub.labels import ClassNames
+from qjax.readings.reading import Reading
 
-Batch = dict[str, np.ndarray]
+Examples = dict[str, np.ndarray]
 Shape = Sequence[int | None]
 Inputs = Mapping[str, Shape]
 
@@ -36,7 +36,7 @@ class Reader(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, rows: np.ndarray) -> Batch:
+    def read(self, rows: np.ndarray) -> Examples:
         """The examples at `rows`, which is not empty, stacked along a new first axis."""
 
     def content(self, rows: np.ndarray) -> Iterator[bytes]:
@@ -71,7 +71,7 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset({self._name!r}, {len(self)} examples)"
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Examples]:
         return self.batches()
 
     def __getitem__(self, part: slice) -> "Dataset":
@@ -83,14 +83,14 @@ class Dataset:
             )
         return Dataset(self._reader, self._name, self._rows[part])
 
-    def take(self, indices: ArrayLike) -> Batch:
+    def take(self, indices: ArrayLike) -> Examples:
         """The batch of the examples at `indices`, in that order."""
         positions = np.atleast_1d(indices)
         if not positions.size:
             raise QjaxError(f"A batch of {self._name} needs at least one index.")
         return self._reader.read(self._rows[positions])
 
-    def batches(self, size: int = 32) -> Iterator[Batch]:
+    def batches(self, size: int = 32) -> Iterator[Examples]:
         """All examples in order, `size` at a time. The last batch may be shorter."""
         if not isinstance(size, int | np.integer) or size < 1:
             raise QjaxError(f"The batch size must be a whole number and at least 1, not {size!r}.")

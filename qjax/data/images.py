@@ -10,11 +10,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from qjax.data.classes import KnownClasses, number_folders
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Batch, Inputs, Reader, stack
+from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples, Inputs, Reader, stack
 from qjax.data.preprocess import Preprocess, completed_for_images, finish_images, fit_image
 from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.files import checked_file
-from qjax.formats.hub.labels import ClassNames
+from qjax.importers.hub.labels import ClassNames
 
 # HEIC needs a Pillow plug-in. It is listed so that such photographs are named in an error, not left out.
 _SUFFIXES = {
@@ -58,7 +58,7 @@ class ImageReader(Reader):
     def __len__(self) -> int:
         return len(self._files)
 
-    def read(self, rows: np.ndarray) -> Batch:
+    def read(self, rows: np.ndarray) -> Examples:
         files = [self._files[row] for row in rows]
         fitted = [fit_image(_decode(file), self._steps) for file in files]
         images = stack(fitted, files, "Give preprocess a crop, or a resize of [height, width].")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from qjax.data.arrays import ArrayReader
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Batch
+from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples
 from qjax.errors import QjaxError
 from qjax.files import checked_file
 
@@ -34,7 +34,7 @@ class _GreyReader(ArrayReader):
         super().__init__({SINGLE_INPUT: images[..., None], LABEL: labels.astype(np.int64)}, origin)
         self._white = np.float32(white)
 
-    def read(self, rows: np.ndarray) -> Batch:
+    def read(self, rows: np.ndarray) -> Examples:
         batch = super().read(rows)
         return batch | {SINGLE_INPUT: batch[SINGLE_INPUT] / self._white}
 

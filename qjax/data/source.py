@@ -25,9 +25,9 @@ from qjax.data.images import ImageReader
 from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
-from qjax.formats.hub.checkpoint import PREFIX
-from qjax.formats.hub.labels import ClassNames
-from qjax.graph.reading import Reading
+from qjax.importers.hub.checkpoint import PREFIX
+from qjax.importers.hub.labels import ClassNames
+from qjax.readings.reading import Reading
 
 _PATH_OPTIONS = ("path", "labels", "classes", "folder", "tokenizer")
 _OPTION_USES = {

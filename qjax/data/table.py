@@ -14,7 +14,7 @@ import numpy as np
 from qjax.data.classes import as_number, by_name, folded, matches
 from qjax.data.dataset import csv_delimiter, read_text
 from qjax.errors import QjaxError, QjaxWarning, unknown
-from qjax.formats.hub.labels import ClassNames
+from qjax.importers.hub.labels import ClassNames
 
 Columns = Mapping[Literal["text", "pair", "label"], str]
 Records = dict[int, dict[str, Any]]  # by line number

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from qjax.data import table
-from qjax.data.dataset import LABEL, Batch, Inputs, Reader, read_text
+from qjax.data.dataset import LABEL, Examples, Inputs, Reader, read_text
 from qjax.errors import QjaxError, QjaxWarning
-from qjax.formats.hub.checkpoint import Checkpoint
-from qjax.formats.hub.labels import ClassNames, read_labels
-from qjax.formats.hub.tokenizer import read_tokenizer, text_limits
-from qjax.formats.hub.transformer import IDS, MASK
+from qjax.importers.hub.checkpoint import Checkpoint
+from qjax.importers.hub.labels import ClassNames, read_labels
+from qjax.importers.hub.tokenizer import read_tokenizer, text_limits
+from qjax.importers.hub.transformer import IDS, MASK
 
 PLAIN_SUFFIXES = (".txt", ".raw", ".tokens", ".md")
 SUFFIXES = (*table.SUFFIXES, *PLAIN_SUFFIXES)
@@ -70,7 +70,7 @@ class TokenReader(Reader):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def read(self, rows: np.ndarray) -> Batch:
+    def read(self, rows: np.ndarray) -> Examples:
         lengths = np.array([self._rows[row].shape[1] for row in rows])
         real = np.arange(self._encoder.padded_length(lengths.max())) < lengths[:, None]
         if self._encoder.tokenizer.padding_side == "left":

@@ -10,13 +10,8 @@ from jax import Array
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qjax.device_check.probe import ROUNDED, Probe, host_params, known_codes, known_steps, random_codes
-from qjax.graph import derive
-from qjax.graph.derive import Ranges
 from qjax.graph.graph import Graph, Input, Node
-from qjax.graph.integer import assemble
 from qjax.graph.op import Op
-from qjax.graph.plan import Plan
-from qjax.graph.reading import Tensors
 from qjax.kernels.conv import conv_int8
 from qjax.kernels.dot import matmul
 from qjax.ops.conv import Conv
@@ -24,6 +19,11 @@ from qjax.ops.dense import Dense
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.layer_norm import LayerNorm
 from qjax.ops.softmax import Softmax
+from qjax.readings import encoding
+from qjax.readings.encoding import ParamsByTensor
+from qjax.readings.integer import assemble
+from qjax.readings.plan import Plan
+from qjax.readings.reading import Tensors
 from qjax.schemes import QuantParams, Scheme
 from qjax.targets import get_target
 
@@ -140,11 +140,13 @@ def _functions() -> Iterator[Probe]:
     yield probe("the integer layer norm", LayerNorm(), normalized, output, 1, gamma=gamma, beta=gamma)
 
 
-def _runner(target: str, op: Op, qparams: Ranges, floats: Tensors) -> Callable[..., Array]:
+def _runner(target: str, op: Op, qparams: ParamsByTensor, floats: Tensors) -> Callable[..., Array]:
     graph = Graph((Input("x", (), ()),), (Node("node", op, ("x", *floats), "y"),), ("y",))
     schemes = {name: params.scheme for name, params in qparams.items()}
     return partial(_lower_and_run, Plan(graph, get_target(target), schemes, {}, frozenset({"node"})))
 
 
-def _lower_and_run(plan: Plan, qparams: Ranges, floats: Tensors, x: Array) -> Array:
-    return assemble(plan, qparams, derive.encode_constants(plan, qparams, floats, {})).execute({"x": x})["y"]
+def _lower_and_run(plan: Plan, qparams: ParamsByTensor, floats: Tensors, x: Array) -> Array:
+    return assemble(plan, qparams, encoding.encode_constants(plan, qparams, floats, {})).execute({"x": x})[
+        "y"
+    ]

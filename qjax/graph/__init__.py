@@ -1,1 +1,1 @@
-"""One static graph and its three readings: float, simulated and integer."""
+"""The graph that all else is written against: nodes, sizes, and the contracts of ops and targets."""

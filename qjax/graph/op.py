@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from qjax.graph.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 from qjax.promotion import lifted
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 
 Range = tuple[float, float]
 

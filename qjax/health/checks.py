@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qjax.graph.batch_forms import Arrays
+from qjax.analysis.output_kinds import SATURATED, kind_of, squashing
+from qjax.analysis.whole_numbers import kept_exact
+from qjax.batching.forms import Arrays
 from qjax.graph.graph import Graph, Node
-from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.op import Range
-from qjax.graph.simulated import SimulatedModel
 from qjax.ops.requantize import Concat
-from qjax.passes.cautions import bounds
 from qjax.passes.fills import losing_fills
-from qjax.passes.output_kinds import SATURATED, kind_of, squashing
-from qjax.passes.whole_numbers import kept_exact
+from qjax.readings.model import Model, infer_specs, is_float
+from qjax.readings.simulated import SimulatedModel
+from qjax.schemes.params import bounds
 
 # The SQNR in dB below which the signal is lost, by the recipe's narrowest width. Healthy 4-bit models lie
 # around 10 dB, where an 8-bit one has gone wrong.

@@ -6,20 +6,20 @@ from contextlib import suppress
 
 import numpy as np
 
+from qjax.batching.batches import Batches
+from qjax.batching.forms import Arrays
+from qjax.batching.masked_tokens import find_padding
 from qjax.errors import QjaxError
-from qjax.graph.batch_forms import Arrays
-from qjax.graph.batches import Batches
 from qjax.graph.op import Range
-from qjax.graph.padding import find_padding
-from qjax.graph.plan import Plan
-from qjax.graph.simulated import SimulatedModel
 from qjax.health.checks import checks, watched_tensors
 from qjax.health.probe import Choice, Probe
 from qjax.health.remedies import Changes, changed, leaves_float, remedies, spelled
-from qjax.passes.cautions import bounds
 from qjax.ranges import Propagate, Static
 from qjax.ranges.task import Task
+from qjax.readings.plan import Plan
+from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
+from qjax.schemes.params import bounds
 
 _EXAMPLES = 32
 _ON_A_SAMPLE = ", on a sample of the "

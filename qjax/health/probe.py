@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.graph import sharding
-from qjax.graph.batch_forms import Arrays
-from qjax.graph.dynamic import round_tokens
+from qjax import sharding
+from qjax.batching.forms import Arrays
 from qjax.graph.graph import Graph
-from qjax.graph.model import Model, constant_values
 from qjax.graph.op import ForwardingOp, Range
-from qjax.graph.reading import Tensors, compute, over_batch
-from qjax.graph.simulated import SimulatedModel
+from qjax.readings.dynamic import round_tokens
+from qjax.readings.model import Model, constant_values
+from qjax.readings.reading import Tensors, compute, over_batch
+from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.params import decode, encode
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qjax.graph.op import Role
-from qjax.graph.plan import Plan
+from qjax.readings.plan import Plan
 from qjax.recipe import Recipe
 
 Changes = dict[str, Any]

@@ -14,18 +14,18 @@ import optax
 from jax import Array, lax
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from qjax.graph.batches import Arrays
-from qjax.graph.derive import Ranges
+from qjax.batching.batches import Arrays
 from qjax.graph.graph import Node
-from qjax.graph.model import is_float
-from qjax.graph.reading import Tensors
-from qjax.graph.simulated import SimulatedModel
+from qjax.methods.block_walk import BlockWalk
+from qjax.methods.blocks import Cut, Piece, blocks, is_layer
 from qjax.methods.method import Method
-from qjax.methods.pieces import Cut, Piece, blocks, is_layer
-from qjax.methods.walk import Walk
 from qjax.progress import track
 from qjax.promotion import lifted, standard_promotion
 from qjax.ranges.task import Task
+from qjax.readings.encoding import ParamsByTensor
+from qjax.readings.model import is_float
+from qjax.readings.reading import Tensors
+from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode, fake_quantize, make_valid
 from qjax.training.losses import logits_of
@@ -50,7 +50,7 @@ class _Block(NamedTuple):
     """What stays fixed while a block learns, under the names of its piece."""
 
     constants: Tensors
-    ranges: Ranges
+    ranges: ParamsByTensor
     choices: dict[str, _Choice]
     unit: Any = 1.0  # the error before learning
 
@@ -89,7 +89,7 @@ class AdaRound(Method):
     scale_rate: NonNegativeFloat = 3e-3
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
-        walk, rng = Walk(sim, task, self.samples), np.random.default_rng(task.seed)
+        walk, rng = BlockWalk(sim, task, self.samples), np.random.default_rng(task.seed)
         learnable = initial_offsets(sim, weights=False) if self.scale_rate else {}
         for nodes in track(blocks(sim.graph, single_layers=self.unit == "layer"), "AdaRound"):
             walk.advance_to(nodes[0])
@@ -105,7 +105,7 @@ class AdaRound(Method):
         return walk.result()
 
     def _learn(
-        self, walk: Walk, cut: Cut, layers: list[Node], learnable: Offsets, rng: np.random.Generator
+        self, walk: BlockWalk, cut: Cut, layers: list[Node], learnable: Offsets, rng: np.random.Generator
     ) -> None:
         weights = [layer.inputs[1] for layer in layers]
         started = {w: _start(walk.qparams[w], walk.constants[w], walk.reference[w]) for w in weights}
@@ -140,7 +140,7 @@ class AdaRound(Method):
                 walk.set_codes(layer, ranges[name], codes[name])
 
 
-def _cut(walk: Walk, nodes: Sequence[Node]) -> Cut:
+def _cut(walk: BlockWalk, nodes: Sequence[Node]) -> Cut:
     """The block up to the tensors that later nodes read. A final softmax is left out, as in training."""
     graph = walk.graph
     later = graph.live_nodes[graph.live_nodes.index(nodes[-1]) + 1 :]
@@ -148,7 +148,7 @@ def _cut(walk: Walk, nodes: Sequence[Node]) -> Cut:
     return Cut(walk.plan, nodes, [node.output for node in nodes if node.output in needed])
 
 
-def _batches(walk: Walk, cut: Cut, size: int, rng: np.random.Generator) -> Iterator[list[Arrays]]:
+def _batches(walk: BlockWalk, cut: Cut, size: int, rng: np.random.Generator) -> Iterator[list[Arrays]]:
     """Endless batches of the block's quantized inputs, its float inputs and its float outputs."""
     groups = []
     for count, exact, quantized in walk.groups:
@@ -181,7 +181,7 @@ def _moved(name: str, params: QuantParams, variables: Offsets) -> QuantParams:
 
 
 @jax.jit
-def _decide(block: _Block, variables: Offsets) -> tuple[Ranges, Tensors]:
+def _decide(block: _Block, variables: Offsets) -> tuple[ParamsByTensor, Tensors]:
     ranges = block.ranges | {name: choice.params for name, choice in block.choices.items()}
     codes = {
         name: jnp.where(variables["rounding"][name] > 0, other, nearest)
@@ -211,7 +211,9 @@ def _step(
     # Against an error of 1, a weight of about 3 decides every weight. It grows past that by the end.
     penalty = jnp.where(annealed > 0, 0.02 * 500**annealed, 0)
 
-    def run(constants: Tensors, ranges: Ranges, example: Tensors, exact: Tensors, seed: Array) -> Tensors:
+    def run(
+        constants: Tensors, ranges: ParamsByTensor, example: Tensors, exact: Tensors, seed: Array
+    ) -> Tensors:
         def dropped(name: str, kept: Array, x: Array) -> Array:
             if not settings.drop or not is_float(x):
                 return kept

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import PositiveInt
 
+from qjax.analysis.im2col import as_matrices, input_rows
 from qjax.graph.graph import Node, unique_name
-from qjax.graph.model import Model, infer_specs
-from qjax.graph.simulated import SimulatedModel
+from qjax.methods.block_walk import BlockWalk
+from qjax.methods.blocks import layers
 from qjax.methods.method import Method
-from qjax.methods.pieces import layers
-from qjax.methods.walk import Walk
-from qjax.passes.rows import as_matrices, input_rows
 from qjax.ranges.task import Task
+from qjax.readings.model import Model, infer_specs
+from qjax.readings.simulated import SimulatedModel
 
 
 class BiasCorrection(Method):
@@ -36,7 +36,7 @@ class BiasCorrection(Method):
         return with_biases(task.model, {layer.name for layer in _quantized_layers(task)})
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
-        walk = Walk(sim, task, self.samples)
+        walk = BlockWalk(sim, task, self.samples)
         for layer in walk.layers(_quantized_layers(task), "Correcting biases"):
             _, weight, bias = layer.inputs
             rounded = np.asarray(walk.rounded(weight))

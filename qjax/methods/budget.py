@@ -14,16 +14,16 @@ from jax import Array, lax
 from pydantic import Field, PositiveFloat, model_validator
 
 from qjax.errors import QjaxError
-from qjax.graph import derive
-from qjax.graph.cost import Term, operation_terms
-from qjax.graph.integer import IntegerModel, assemble
-from qjax.graph.simulated import SimulatedModel, resolve
+from qjax.methods.blocks import layers
 from qjax.methods.method import Method
-from qjax.methods.pieces import layers
 from qjax.promotion import lifted
 from qjax.ranges.calibrated import MSE
 from qjax.ranges.statistics import collect
 from qjax.ranges.task import Task
+from qjax.readings import encoding
+from qjax.readings.cost import Term, operation_terms
+from qjax.readings.integer import IntegerModel, assemble
+from qjax.readings.simulated import SimulatedModel, in_force
 from qjax.schemes import Scheme, scaling
 from qjax.schemes.packing import packed_size
 
@@ -169,8 +169,8 @@ def _byte_terms(task: Task, places: Mapping[str, Any]) -> tuple[list[Term], floa
     """The terms, and the bytes of all else. A weight is rounded up to eight codes, which fill whole bytes."""
 
     def lowered(sim: SimulatedModel) -> IntegerModel:
-        floats, qparams = resolve(sim)
-        return assemble(sim.plan, qparams, derive.encode_constants(sim.plan, qparams, floats, {}))
+        floats, qparams = in_force(sim)
+        return assemble(sim.plan, qparams, encoding.encode_constants(sim.plan, qparams, floats, {}))
 
     shapes = jax.eval_shape(lowered, task.simulate(dict.fromkeys(task.activations, (0.0, 1.0))))
     model = jax.tree.map(lambda spec: np.broadcast_to(np.zeros((), spec.dtype), spec.shape), shapes)

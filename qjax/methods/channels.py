@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field
 
 from qjax.graph.graph import Node
-from qjax.graph.model import Model, Specs, infer_specs
-from qjax.methods.pieces import is_layer
+from qjax.methods.blocks import is_layer
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Pad, Reshape, Transpose
 from qjax.ops.pooling import Reduction
+from qjax.readings.model import Model, Specs, infer_specs
 
 _CHANNELWISE = frozenset({"identity", "requantize", "max_pool", "average_pool", "add", "subtract", "maximum"})
 

@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array
 from pydantic import PositiveInt
 
+from qjax.analysis.im2col import as_matrices, group_count
 from qjax.graph.graph import Node
-from qjax.graph.model import Model
-from qjax.graph.reading import Tensors, compute
 from qjax.methods.bias_correction import with_biases
 from qjax.methods.channels import Link, find_links
 from qjax.methods.method import Method
 from qjax.ops.conv import Conv
-from qjax.passes.rows import as_matrices, group_count
 from qjax.progress import track
 from qjax.ranges.task import Task
+from qjax.readings.model import Model
+from qjax.readings.reading import Tensors, compute
 
 _SWEEPS = 20
 # A channel this far below the largest on both sides is dead, and stays as it is.

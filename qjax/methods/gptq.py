@@ -9,14 +9,14 @@ import scipy.linalg
 from jax import Array, lax
 from pydantic import PositiveFloat, PositiveInt
 
+from qjax.analysis.im2col import as_matrices, from_matrices, input_rows
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node
-from qjax.graph.simulated import SimulatedModel
+from qjax.methods.block_walk import BlockWalk
+from qjax.methods.blocks import layers
 from qjax.methods.method import Method
-from qjax.methods.pieces import layers
-from qjax.methods.walk import Walk
-from qjax.passes.rows import as_matrices, from_matrices, input_rows
 from qjax.ranges.task import Task
+from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import fake_quantize, make_valid
 
@@ -59,14 +59,14 @@ class GPTQ(Method):
     search_scales: bool = True
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
-        walk = Walk(sim, task, self.samples)
+        walk = BlockWalk(sim, task, self.samples)
         quantized = [layer for layer in layers(sim.graph) if layer.inputs[1] in walk.qparams]
         for layer in walk.layers(quantized, "GPTQ"):
             with np.errstate(over="ignore", invalid="ignore"):  # what is not finite is refused by name
                 self._round_layer(walk, layer, task.seed)
         return walk.result()
 
-    def _round_layer(self, walk: Walk, layer: Node, seed: int) -> None:
+    def _round_layer(self, walk: BlockWalk, layer: Node, seed: int) -> None:
         _, name, *bias = layer.inputs
         shape, params = walk.constants[name].shape, walk.qparams[name]
         original = as_matrices(layer, np.asarray(walk.reference[name]))
@@ -103,7 +103,7 @@ class GPTQ(Method):
             walk.set(layer, bias[0], np.asarray(walk.reference[bias[0]]) + shift)
 
 
-def _measure(walk: Walk, layer: Node, weights: np.ndarray, seed: int, centred: bool) -> _Moments:
+def _measure(walk: BlockWalk, layer: Node, weights: np.ndarray, seed: int, centred: bool) -> _Moments:
     shape, (groups, terms, outputs) = walk.constants[layer.inputs[1]].shape, weights.shape
     hessian, cross = np.zeros((groups, terms, terms), np.float32), np.zeros_like(weights)
     input_sum, drift_sum = np.zeros((2, groups, 1, terms), np.float32)

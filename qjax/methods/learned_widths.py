@@ -11,13 +11,13 @@ import optax
 from jax import Array, lax
 from pydantic import PositiveFloat, PositiveInt
 
-from qjax.graph.model import Model
-from qjax.graph.reading import Tensors, compute, over_batch
 from qjax.methods.budget import Budgeted, Candidate, Problem
 from qjax.progress import track
 from qjax.promotion import standard_promotion
 from qjax.ranges.influence import run_changed
 from qjax.ranges.task import Task
+from qjax.readings.model import Model
+from qjax.readings.reading import Tensors, compute, over_batch
 from qjax.training.losses import objective
 from qjax.training.settings import Learning
 

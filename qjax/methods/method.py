@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, InstanceOf
 
-from qjax.graph.model import Model
-from qjax.graph.simulated import SimulatedModel
 from qjax.options import Options, choose
-from qjax.passes.place import Settings
 from qjax.ranges.task import Task
+from qjax.readings.model import Model
+from qjax.readings.place import Settings
+from qjax.readings.simulated import SimulatedModel
 
 METHODS: dict[str, type["Method"]] = {}
 

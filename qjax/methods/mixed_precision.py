@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 from pydantic import PositiveInt
 
-from qjax.graph.model import Model
-from qjax.graph.reading import Tensors
 from qjax.methods.budget import Budgeted, Candidate, Problem
 from qjax.ranges.influence import influence, mean_over_examples
 from qjax.ranges.task import Task
+from qjax.readings.model import Model
+from qjax.readings.reading import Tensors
 
 
 class MixedPrecision(Budgeted):

@@ -7,17 +7,17 @@ import jax
 import numpy as np
 from pydantic import Field
 
+from qjax.batching.masked_tokens import find_padding, without_padding
 from qjax.graph.graph import Graph, Node, claim_name
-from qjax.graph.model import Model
-from qjax.graph.padding import find_padding, without_padding
-from qjax.graph.reading import compute
 from qjax.methods.method import Method
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.layer_norm import LayerNorm
-from qjax.passes.place import Settings
 from qjax.passes.tidy import rebuild
 from qjax.ranges.statistics import Statistics, channel_extremes
 from qjax.ranges.task import Task
+from qjax.readings.model import Model
+from qjax.readings.place import Settings
+from qjax.readings.reading import compute
 from qjax.schemes import Scheme
 
 # A channel that is quiet on the calibration data may not be so on other data, so it counts as at least

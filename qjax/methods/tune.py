@@ -2,9 +2,9 @@
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from qjax.graph.simulated import SimulatedModel
 from qjax.methods.method import Method
 from qjax.ranges.task import Task
+from qjax.readings.simulated import SimulatedModel
 from qjax.training.settings import Train
 from qjax.training.trainer import train
 

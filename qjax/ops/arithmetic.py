@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from qjax.graph.op import AccumulatingOp, FloatOp, Op, Range
+from qjax.graph.target import Codes, Constants, Operand, Site, scale_ratio, with_zero_point
 from qjax.kernels import fixed_point
 from qjax.ops.elementwise import quotient
 from qjax.ops.requantize import Merging, rescale_one
 from qjax.ops.weighted import code_span
 from qjax.promotion import elementwise, same_rank
 from qjax.schemes import QuantParams
-from qjax.targets.generic import scale_ratio
-from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qjax.graph.derive import parameter_values
 from qjax.graph.op import NormalizingOp, Role
+from qjax.graph.target import Codes, Constants, Operand, Site, with_zero_point
 from qjax.kernels import affine
 from qjax.promotion import same_rank
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 
 @dataclass(frozen=True)
@@ -35,9 +34,7 @@ class BatchNorm(NormalizingOp):
         return (x - mean) * self.factor(gamma, variance) + beta
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
-        gamma, beta, mean, variance = (
-            parameter_values(operand).astype(jnp.float64) for operand in operands[1:]
-        )
+        gamma, beta, mean, variance = (operand.real_values.astype(jnp.float64) for operand in operands[1:])
         factor = self.factor(gamma, variance)
         slope = factor * operands[0].params.scale.astype(jnp.float64)
         return affine.prepare(slope, beta - mean * factor, output.scale)

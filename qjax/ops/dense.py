@@ -9,11 +9,11 @@ from jax import Array
 
 from qjax.errors import QjaxError
 from qjax.graph.op import AccumulatingOp
+from qjax.graph.target import Codes, Constants, Site
 from qjax.kernels import wide
 from qjax.kernels.dot import matmul
 from qjax.ops.weighted import Product, code_span
 from qjax.promotion import lifted, same_rank
-from qjax.targets.target import Codes, Constants, Site
 
 
 @dataclass(frozen=True)

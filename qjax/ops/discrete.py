@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.graph.op import FloatOp, RankingOp
+from qjax.graph.target import Codes, Constants, Operand, Site, with_zero_point
 from qjax.ops.elementwise import FUNCTIONS
 from qjax.promotion import elementwise
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.graph.op import Op, Range, clip_range, clip_values
+from qjax.graph.target import Codes, Constants, Operand, Site
 from qjax.promotion import elementwise, same_rank
 from qjax.schemes import QuantParams
 from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import decode, encode
 from qjax.schemes.rounding import divide, divide_wide
-from qjax.targets.target import Codes, Constants, Operand, Site
 
 # A function's name, then its operands: "x" is the input, "t3" the result of step 3, a float a constant.
 Step = tuple[Any, ...]

@@ -9,13 +9,12 @@ from jax import Array, lax
 
 from qjax.devices import cpu_barrier
 from qjax.errors import QjaxError
-from qjax.graph.derive import parameter_values
 from qjax.graph.op import NormalizingOp, Role
+from qjax.graph.target import Codes, Constants, Operand, Site, with_zero_point
 from qjax.kernels import affine, fixed_point
 from qjax.promotion import same_rank
 from qjax.schemes import QuantParams
 from qjax.schemes.rounding import divide_wide, round_values
-from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 # With 16-bit codes, width² times the variance then stays below 2^60.
 MAX_WIDTH = 2**14
@@ -46,7 +45,7 @@ class LayerNorm(NormalizingOp):
         return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * gamma + beta
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
-        gamma, beta = (parameter_values(operand).astype(jnp.float64) for operand in operands[1:])
+        gamma, beta = (operand.real_values.astype(jnp.float64) for operand in operands[1:])
         if len(gamma) > MAX_WIDTH:
             raise QjaxError(
                 f"{site.name!r} normalizes {len(gamma)} values; the limit in integers is {MAX_WIDTH}. "

@@ -9,11 +9,11 @@ from jax import Array
 
 from qjax.graph.op import ForwardingOp, Range
 from qjax.graph.size import Size
+from qjax.graph.target import Codes, Constants, Operand, Site
 from qjax.limits import check_pad_copies
 from qjax.ops.requantize import prepare_each, rescale_one, union
 from qjax.schemes import QuantParams
 from qjax.schemes.params import encode
-from qjax.targets.target import Codes, Constants, Operand, Site
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.graph.op import AccumulatingOp, ForwardingOp, Range
+from qjax.graph.target import Codes, Constants, Operand, Site
 from qjax.kernels import fixed_point
 from qjax.kernels.windows import pad_codes, pad_spatial, window_slices
 from qjax.limits import check_tensor
@@ -18,7 +19,6 @@ from qjax.ops.elementwise import quotient
 from qjax.ops.weighted import code_span
 from qjax.ops.window import Padding, Pads, explicit_padding, spans
 from qjax.promotion import lifted
-from qjax.targets.target import Codes, Constants, Operand, Site
 
 # Shifted slices beat reduce_window, but each adds to the program's size.
 _MAX_SLICES = 25

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from qjax.graph.op import AccumulatingOp, Op, Range
+from qjax.graph.target import Codes, Constants, Operand, Site, with_zero_point
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 
 def union(ranges: Sequence[Range]) -> Range:

@@ -11,10 +11,10 @@ from jax import Array
 from qjax.errors import unknown
 from qjax.graph.op import Op, Range
 from qjax.graph.size import Size
+from qjax.graph.target import Codes, Constants, Operand, Site, with_zero_point
 from qjax.kernels import fixed_point
 from qjax.limits import check_tensor
 from qjax.schemes import QuantParams
-from qjax.targets.target import Codes, Constants, Operand, Site, with_zero_point
 
 # A mix of 16-bit codes with this many fractional bits still fits an int32.
 _FRACTION_BITS = 14

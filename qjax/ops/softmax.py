@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qjax.graph.op import DEFAULT_RANGE, AccumulatingOp, FloatOp, Range, Role
+from qjax.graph.target import Codes, Constants, Operand, Site
 from qjax.kernels import fixed_point
 from qjax.schemes import QuantParams
 from qjax.schemes.rounding import round_values
-from qjax.targets.target import Codes, Constants, Operand, Site
 
 _FRACTION_BITS = 30
 # A term this low, added to a score, masks it: whatever the scores, float32's exp underflows to zero.

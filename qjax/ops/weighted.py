@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
+from qjax.graph.target import Codes, Constants, Operand, Site
 from qjax.kernels import fixed_point, wide
 from qjax.kernels.dot import matmul
 from qjax.promotion import lifted
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.rounding import Rounding, divide, divide_wide, round_values
-from qjax.targets.target import Codes, Constants, Operand, Site
 
 # The scale of each group is a multiple of 1 / 32767 of the largest in its channel. Scaled by that, the
 # weights are plain integers with one scale per channel.

@@ -1,1 +1,1 @@
-"""Pure functions from one model to another: tidy, fold, fuse, place quantizers."""
+"""Pure functions from one float model to another."""

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qjax.graph.graph import Node
-from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.op import Op
 from qjax.ops.discrete import Compare
 from qjax.ops.elementwise import Elementwise, Step
+from qjax.readings.model import Model, infer_specs, is_float
 
 # The ops of several tensors that are a step in a chain when all their inputs are one tensor's or scalars.
 _AS_FUNCTION = {

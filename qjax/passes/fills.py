@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from qjax.graph.graph import Graph, Node, claim_name
-from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.op import ForwardingOp
 from qjax.ops.discrete import ArgMax
 from qjax.ops.indexing import GatherElements, TopIndices
@@ -16,6 +15,7 @@ from qjax.ops.pooling import MaxPool, ReduceMax, ReduceMin
 from qjax.ops.requantize import Requantize, Where
 from qjax.ops.softmax import SENTINEL
 from qjax.passes.tidy import rebuild
+from qjax.readings.model import Model, infer_specs, is_float
 
 # Stands for an infinite fill, which calibration would take for an overflow.
 _HUGE = 1e30

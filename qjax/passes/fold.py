@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from qjax.graph.graph import Node, unique_name
-from qjax.graph.model import Model, constant_values, infer_specs
 from qjax.graph.op import WeightedOp
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.elementwise import Elementwise
 from qjax.passes.tidy import is_channel_vector, rebuild
+from qjax.readings.model import Model, constant_values, infer_specs
 
 Affine = tuple[np.ndarray, np.ndarray]
 

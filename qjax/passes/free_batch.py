@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from qjax.graph.graph import Graph, Node
-from qjax.graph.model import Model, Specs, infer_specs
 from qjax.graph.op import Op
 from qjax.graph.size import Size, map_sizes
 from qjax.ops.batch_norm import BatchNorm
@@ -24,6 +23,7 @@ from qjax.ops.normalize import InstanceNorm, LocalResponseNorm
 from qjax.ops.pooling import Pool, Reduction
 from qjax.ops.requantize import Concat
 from qjax.ops.resize import Resize
+from qjax.readings.model import Model, Specs, infer_specs
 
 _BATCH_FIRST = (Conv, InstanceNorm, Pool, Resize)
 _ON_LAST_AXIS = (BatchNorm, Dense, LayerNorm, LocalResponseNorm)

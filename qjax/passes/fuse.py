@@ -1,9 +1,9 @@
 """Fuses ReLU and other clips into the node before them, where they cost nothing and save a rounding."""
 
 from qjax.graph.graph import Node
-from qjax.graph.model import Model
 from qjax.ops.elementwise import Elementwise
 from qjax.passes.tidy import rebuild
+from qjax.readings.model import Model
 
 
 def fuse_activations(model: Model) -> Model:

@@ -9,15 +9,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from qjax.analysis.axes import ONE, Extent, extents, reshape_groups
 from qjax.graph.graph import Node, claim_name
-from qjax.graph.model import Model
 from qjax.graph.op import Op
 from qjax.graph.size import Size, map_sizes
 from qjax.ops.dense import Dense
 from qjax.ops.movement import Pad, Reshape, Slice, Transpose
-from qjax.passes.axes import ONE, Extent, extents, reshape_groups
-from qjax.passes.orders import Order, along, picked, places, reordered
+from qjax.passes.axis_orders import Order, along, picked, places, reordered
 from qjax.passes.tidy import drop_identities, fold_constants, rebuild
+from qjax.readings.model import Model
 
 
 class _View(NamedTuple):

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from qjax.graph.graph import Node, unique_name
-from qjax.graph.model import Model, infer_specs, is_float
 from qjax.graph.op import WeightedOp
 from qjax.ops.arithmetic import Add
 from qjax.ops.discrete import Literal
 from qjax.ops.movement import Identity, Reshape, Transpose
 from qjax.passes.chains import merge_chains
+from qjax.readings.model import Model, infer_specs, is_float
 
 _VIEWS = (Identity, Reshape, Transpose)
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from pydantic import PositiveInt
 
-from qjax.graph.model import Model
-from qjax.graph.reading import Tensors
 from qjax.ranges.calibrated import MSE
 from qjax.ranges.influence import influence, mean_over_examples
 from qjax.ranges.statistics import BINS, Statistics, add_to_histogram
 from qjax.ranges.task import Task
+from qjax.readings.model import Model
+from qjax.readings.reading import Tensors
 
 # A value behind a closed ReLU has no gradient, yet clipping it far enough opens that ReLU. So every value
 # also counts for this share of the mean.

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qjax.graph.model import Model, constant_values
-from qjax.graph.reading import Tensors
 from qjax.progress import track
 from qjax.ranges.task import Task
+from qjax.readings.model import Model, constant_values
+from qjax.readings.reading import Tensors
 from qjax.training.losses import objective
 from qjax.training.settings import Learning
 

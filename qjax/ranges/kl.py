@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qjax.graph.model import Model
-from qjax.graph.reading import Tensors, compute
 from qjax.progress import track
 from qjax.ranges.calibrated import Clipping
 from qjax.ranges.statistics import Statistics, collect
 from qjax.ranges.task import Ranges, Task
+from qjax.readings.model import Model
+from qjax.readings.reading import Tensors, compute
 from qjax.schemes import Scheme
 from qjax.schemes.rounding import divide
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from qjax.analysis.output_kinds import SATURATED, squashing
 from qjax.errors import QjaxError, unknown
-from qjax.graph.model import Model, infer_specs
 from qjax.graph.op import ForwardingOp, Range
-from qjax.graph.plan import Plan
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.requantize import Concat, Requantize
-from qjax.passes.cautions import bounds
 from qjax.passes.fills import losing_fills
-from qjax.passes.output_kinds import SATURATED, squashing
+from qjax.readings.model import Model, infer_specs
+from qjax.readings.plan import Plan
 from qjax.schemes import QuantParams
+from qjax.schemes.params import bounds
 
 
 def pinned_ranges(plan: Plan, given: Mapping[str, Range]) -> dict[str, Range]:

@@ -17,9 +17,7 @@ from jax import Array
 from pydantic import PositiveFloat
 
 from qjax.graph.graph import Graph, Node
-from qjax.graph.model import Model, constant_values, infer_specs, is_float
 from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
-from qjax.graph.reading import Tensors
 from qjax.ops.arithmetic import Add
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.elementwise import Elementwise
@@ -29,6 +27,8 @@ from qjax.passes.tidy import prune
 from qjax.promotion import same_rank
 from qjax.ranges.static import follow_rule
 from qjax.ranges.task import RangePass, Ranges, Task
+from qjax.readings.model import Model, constant_values, infer_specs, is_float
+from qjax.readings.reading import Tensors
 
 # How far beyond its samples the image of a range may reach. Near a pole, it would have no limit.
 _MAX_STRETCH = 8

@@ -8,10 +8,10 @@ import numpy as np
 
 from qjax.errors import QjaxWarning, unknown
 from qjax.graph.graph import Node
-from qjax.graph.model import constant_values
 from qjax.graph.op import DEFAULT_RANGE, OPS, ForwardingOp, Range, clip_range
 from qjax.ops.requantize import Requantize
 from qjax.ranges.task import RangePass, Ranges, Task
+from qjax.readings.model import constant_values
 
 
 class Static(RangePass):

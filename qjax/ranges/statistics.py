@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qjax import sharding
+from qjax.batching.batches import Arrays, Batch
+from qjax.batching.masked_tokens import Paddings, find_paddings, with_real_places
 from qjax.errors import QjaxError
-from qjax.graph import sharding
-from qjax.graph.batches import Arrays, Batch
-from qjax.graph.model import Model
-from qjax.graph.padding import Paddings, find_paddings, with_real_places
-from qjax.graph.reading import Tensors, compute
 from qjax.progress import track
 from qjax.ranges.task import Task
+from qjax.readings.model import Model
+from qjax.readings.reading import Tensors, compute
 
 BINS = 2**16
 # Counts move to the host before an int32 could overflow.

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from pydantic import BeforeValidator
 
+from qjax.batching.batches import Batches
 from qjax.errors import QjaxError, unknown
-from qjax.graph.batches import Batches
-from qjax.graph.model import Model, constant_values
-from qjax.graph.plan import Plan
-from qjax.graph.simulated import SimulatedModel
 from qjax.options import Options, choose
 from qjax.ranges.known import with_what_is_known
+from qjax.readings.model import Model, constant_values
+from qjax.readings.plan import Plan
+from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, Scheme
 
 # By tensor: bounds (scalars, or arrays at the scheme's granularity), or finished parameters.

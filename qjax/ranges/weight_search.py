@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qjax.analysis.im2col import as_matrices, input_rows
+from qjax.batching.masked_tokens import find_padding, without_padding
 from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
-from qjax.graph.padding import find_padding, without_padding
-from qjax.graph.reading import compute
 from qjax.kernels.dot import matmul
-from qjax.passes.rows import as_matrices, input_rows
 from qjax.progress import track
 from qjax.ranges.task import Ranges, Task
+from qjax.readings.reading import compute
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode
 

@@ -3,16 +3,16 @@
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.graph.derive import biased_nodes
-from qjax.graph.model import run_float
-from qjax.graph.simulated import SimulatedModel
+from qjax.graph.interpreter import interpret
+from qjax.readings.encoding import biased_nodes
+from qjax.readings.simulated import SimulatedModel
 
 
 def check_biases(sim: SimulatedModel, bits: int | None) -> None:
     """Refuses a bias that needs more bits at the scales that the range pass chose."""
     if bits is None:
         return
-    floats, ranges = run_float(sim.graph.constant_nodes, sim.params["weights"]), sim.params["ranges"]
+    floats, ranges = interpret(sim.graph.constant_nodes, sim.params["weights"]), sim.params["ranges"]
     for node, _ in biased_nodes(sim.plan):
         x, weight = (np.asarray(ranges[sim.plan.owner(name)].scale, np.float64) for name in node.inputs[:2])
         largest = np.max(np.abs(np.asarray(floats[node.inputs[2]])) / (x * np.atleast_2d(weight).max(axis=0)))

@@ -1,13 +1,13 @@
 """Reports the weights that a recipe meant to quantize and has not reached."""
 
-from qjax.graph.float_weights import float_weights
+from qjax.analysis.whole_numbers import kept_exact
 from qjax.graph.masks import mask_logic
-from qjax.graph.model import Model, infer_specs
 from qjax.graph.op import Role
-from qjax.graph.plan import Plan
-from qjax.passes.whole_numbers import kept_exact
+from qjax.readings.float_weights import float_weights
+from qjax.readings.model import Model, infer_specs
+from qjax.readings.plan import Plan
 from qjax.recipe.recipe import Recipe
-from qjax.recipe.resolve import matching
+from qjax.recipe.settings import matching
 
 _NAMES_SHOWN = 5
 

@@ -160,3 +160,10 @@ def make_valid(params: QuantParams, min_scale: Array | None = None) -> QuantPara
         whole = jnp.clip(jnp.round(params.zero_point), scheme.qmin, scheme.qmax)
         zero_point = straight_through(whole, params.zero_point)
     return QuantParams.tree_unflatten(scheme, (straight_through(scale, magnitude), zero_point))
+
+
+def bounds(params: QuantParams) -> tuple[float, float]:
+    """`params.range` over all channels. In NumPy, since each eager JAX call would be compiled."""
+    scale, zero_point = np.asarray(params.scale, np.float64), np.asarray(params.zero_point)
+    lo, hi = ((end - zero_point) * scale for end in params.scheme.format.value_range)
+    return float(lo.min()), float(hi.max())

@@ -1,17 +1,12 @@
-"""Targets: whose integer arithmetic to reproduce. Each `Target` that a module here defines is registered."""
-
-import importlib
-import pkgutil
+"""Targets: one package for each runtime, with its arithmetic, its rewrites, its writer and its runner."""
 
 from qjax.errors import unknown
-from qjax.targets.target import Target
+from qjax.graph.target import Target
+from qjax.targets.generic import GENERIC
+from qjax.targets.litert import LITERT
+from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
 
-TARGETS = {
-    value.name: value
-    for module in pkgutil.iter_modules(__path__)
-    for value in vars(importlib.import_module(f"{__name__}.{module.name}")).values()
-    if isinstance(value, Target)
-}
+TARGETS = {target.name: target for target in (GENERIC, LITERT, ONNXRUNTIME, ONNXRUNTIME_INT8)}
 
 
 def get_target(target: str | Target) -> Target:

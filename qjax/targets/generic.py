@@ -1,21 +1,13 @@
 """The `generic` target: integer arithmetic only, with one rounding per result."""
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import mul
 
-import jax.numpy as jnp
 from jax import Array
 
+from qjax.graph.target import Constants, Target, scale_ratio
 from qjax.kernels import fixed_point
 from qjax.schemes import Scheme
-from qjax.schemes.rounding import Rounding, divide_wide
-from qjax.targets.target import Constants, Target
-
-
-def scale_ratio(scales: Sequence[Array], output_scale: Array) -> Array:
-    """`prod(scales) / output_scale` in float64, where the product of two float32 scales is exact."""
-    return divide_wide(reduce(mul, (scale.astype(jnp.float64) for scale in scales)), output_scale)
+from qjax.schemes.rounding import Rounding
 
 
 class FixedPoint:

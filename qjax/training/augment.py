@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qjax.graph.model import is_float
-from qjax.graph.reading import Tensors
+from qjax.readings.model import is_float
+from qjax.readings.reading import Tensors
 
 _MAX_CHANNELS = 4
 _SHIFT_DIVISOR = 16

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from qjax import sharding
 from qjax.errors import QjaxWarning
-from qjax.graph import sharding
 
 # The least time between saves. It grows where saving is slow, so that it takes a small share of the run.
 INTERVAL_SECONDS = 10.0

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qjax.graph.op import WeightedOp
-from qjax.graph.simulated import SimulatedModel, resolve
+from qjax.readings.simulated import SimulatedModel, in_force
 from qjax.schemes import scaling
 from qjax.schemes.params import fake_quantize
 
@@ -15,7 +15,7 @@ def distance_from_codes(sim: SimulatedModel) -> Array:
     A weight whose best value lies between two codes flips between them for as long as training lasts. As a
     penalty, this pulls it to one. Weights outside the range are not pulled.
     """
-    floats, qparams = resolve(sim)
+    floats, qparams = in_force(sim)
     names = [node.inputs[1] for node in sim.graph.live_nodes if isinstance(node.op, WeightedOp)]
     total, count = jnp.float32(0), 0
     for name in (name for name in names if name in floats and name in qparams):

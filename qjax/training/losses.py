@@ -9,12 +9,12 @@ import numpy as np
 import optax
 from jax import Array
 
+from qjax.batching.batches import Batches
 from qjax.errors import QjaxError
-from qjax.graph.batches import Batches
 from qjax.graph.graph import Graph
-from qjax.graph.model import Model, infer_specs, is_float
-from qjax.graph.reading import compute, unwrap
 from qjax.ops.softmax import LogSoftmax, Softmax
+from qjax.readings.model import Model, infer_specs, is_float
+from qjax.readings.reading import compute, unwrap
 from qjax.training.settings import Learning
 
 

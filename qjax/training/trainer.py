@@ -10,14 +10,14 @@ import numpy as np
 import optax
 from jax import Array
 
+from qjax import sharding
+from qjax.batching.batches import Batches
 from qjax.errors import QjaxError
-from qjax.graph import sharding
-from qjax.graph.batches import Batches
-from qjax.graph.model import Model, infer_specs
-from qjax.graph.reading import Tensors, compute, over_batch
-from qjax.graph.simulated import SimulatedModel, simulate
 from qjax.progress import track
 from qjax.promotion import standard_promotion
+from qjax.readings.model import Model, infer_specs
+from qjax.readings.reading import Tensors, compute, over_batch
+from qjax.readings.simulated import SimulatedModel, simulate
 from qjax.training.augment import shifted
 from qjax.training.checkpoint import Checkpoints
 from qjax.training.dampening import distance_from_codes

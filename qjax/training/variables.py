@@ -10,8 +10,8 @@ Offsets begin at zero, so whatever is not learned keeps every bit, and a scale s
 import jax.numpy as jnp
 from jax import Array
 
-from qjax.graph.model import is_float
-from qjax.graph.simulated import SimulatedModel
+from qjax.readings.model import is_float
+from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, scaling
 
 # "weights", "scales" and "zero_points", each by tensor name.

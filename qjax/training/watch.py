@@ -6,13 +6,13 @@ from contextvars import ContextVar
 
 import jax
 
-from qjax.graph.derive import Ranges
-from qjax.graph.simulated import SimulatedModel
+from qjax.readings.encoding import ParamsByTensor
+from qjax.readings.simulated import SimulatedModel
 from qjax.schemes.params import make_valid
 from qjax.training.variables import Offsets, moved
 
 # Takes the number of steps done in this training run, and the ranges after them.
-Watcher = Callable[[int, Ranges], None]
+Watcher = Callable[[int, ParamsByTensor], None]
 
 _SNAPSHOTS = 50
 
@@ -37,5 +37,5 @@ def show(start: SimulatedModel, offsets: Offsets, done: int, steps: int) -> None
 
 
 @jax.jit
-def _ranges(start: SimulatedModel, offsets: Offsets) -> Ranges:
+def _ranges(start: SimulatedModel, offsets: Offsets) -> ParamsByTensor:
     return {name: make_valid(own) for name, own in moved(start, offsets).params["ranges"].items()}

@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array
 
 from qjax import nn
+from qjax.batching.batches import Batches
 from qjax.errors import QjaxError, unknown
-from qjax.formats.jaxpr import trace
-from qjax.graph.batches import Batches
 from qjax.graph.graph import Graph, Input
-from qjax.graph.model import Model
+from qjax.importers.jaxpr import trace
+from qjax.readings.model import Model
 from qjax.zoo.networks import NETWORKS, Params
 from qjax.zoo.training import ZooTraining, fit
 

@@ -10,8 +10,8 @@ from jax import Array
 from pydantic import Field
 
 from qjax import nn
+from qjax.batching.batches import Batches
 from qjax.errors import QjaxError
-from qjax.graph.batches import Batches
 from qjax.options import Options
 from qjax.progress import track
 from qjax.promotion import standard_promotion

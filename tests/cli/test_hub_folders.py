@@ -8,8 +8,8 @@ from PIL import Image
 
 import qjax
 from qjax.cli import main
-from qjax.lab.config import Config
-from qjax.lab.subject import open_subject
+from qjax.experiment.config import Config
+from qjax.experiment.sources import open_sources
 from tests.formats.test_hub import write_repository
 from tests.formats.test_hub_transformers import IDS, WINDOW, Twin
 
@@ -30,7 +30,7 @@ def test_text_needs_no_tokenizer_option(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("good film " * WINDOW)
     config = Config(model=str(tmp_path), data={"evaluation": str(text)}, recipes={"default": {}})
-    assert len(open_subject(config).data["evaluation"]) == 2
+    assert len(open_sources(config).data["evaluation"]) == 2
     assert quantize(tmp_path, text, "--activations", "float", "--weights", "int12").qparams
 
 
@@ -41,7 +41,7 @@ def test_a_table_takes_the_classes_of_another_split(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\ngood\n")
     (table := tmp_path / "a.csv").write_text("text,label\ngood,2\ngood,1")
     data = {"calibration": {"path": table, "classes": [1, 2, 3]}, "evaluation": table}
-    subject = open_subject(Config(model=str(tmp_path), data=data, recipes={"default": {}}))
+    subject = open_sources(Config(model=str(tmp_path), data=data, recipes={"default": {}}))
     assert subject.data["evaluation"].take([0, 1])["label"].tolist() == [1, 0]
 
 
@@ -53,7 +53,7 @@ def test_class_folders_follow_timms_label_names_also_once_the_model_is_saved(tmp
         Image.new("RGB", (4, 4)).save(tmp_path / "images" / name / "0.png")
     config = Config(model=str(tmp_path), data={"evaluation": tmp_path / "images"}, recipes={"default": {}})
     in_python = qjax.data.load(tmp_path / "images", inputs=qjax.load(tmp_path / "own.safetensors"))
-    for data in (open_subject(config).data["evaluation"], in_python):
+    for data in (open_sources(config).data["evaluation"], in_python):
         assert data.take([0, 1, 2])["label"].tolist() == [3, 0, 1]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import qjax
 from qjax.cli import main
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
 from qjax.ops.softmax import Softmax
 

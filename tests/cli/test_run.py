@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.formats.verify import Verification
-from qjax.lab import fingerprint
-from qjax.lab.compare import Comparison
-from qjax.lab.store import Store
+from qjax.experiment import fingerprint
+from qjax.experiment.compare import Comparison
+from qjax.experiment.store import Store
+from qjax.verification.verify import Verification
 from tests.lab.experiment import classifier, examples, rows, run, untimed, write_experiment
 
 RECIPES = {"a": {}, "b": {"weights": "int4"}}
@@ -143,7 +143,9 @@ def test_an_export_is_saved_and_verified(tmp_path, export):
 
 
 def test_an_export_with_mismatches_keeps_its_row_and_exits_with_1(tmp_path, capsys, computed, monkeypatch):
-    monkeypatch.setattr("qjax.lab.runner.verify", lambda *_: Verification("a runtime", 3, 9, 1.0, "y", ()))
+    monkeypatch.setattr(
+        "qjax.experiment.runner.verify", lambda *_: Verification("a runtime", 3, 9, 1.0, "y", ())
+    )
     config = write_experiment(tmp_path, {"a": {"export": "onnx"}})
     assert [run(config, "--out", tmp_path) for _ in range(2)] == [1, 1]
     assert "a-seed0.onnx differs" in capsys.readouterr().err

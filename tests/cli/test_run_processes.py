@@ -23,7 +23,7 @@ from qjax.cli import main, run, shared
 def start_jax(*arguments):
     shared.start_jax(*arguments)
     from qjax.graph import sharding
-    from qjax.lab import fingerprint, report, store
+    from qjax.experiment import fingerprint, report, store
     from qjax.training import checkpoint
     checkpoint.INTERVAL_SECONDS = checkpoint.WORK_PER_SAVE = 0
     fingerprint.of_code = lambda: "fixed"

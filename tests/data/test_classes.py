@@ -6,10 +6,10 @@ from PIL import Image
 
 import qjax
 from qjax.data.dataset import labelled_for
-from qjax.formats.hub.labels import with_labels
-from qjax.graph.builder import Builder
-from qjax.lab.config import Config
-from qjax.lab.subject import open_subject
+from qjax.experiment.config import Config
+from qjax.experiment.sources import open_sources
+from qjax.importers.builder import Builder
+from qjax.importers.hub.labels import with_labels
 from qjax.ops.pooling import Mean
 
 SYNSETS = ["n01440764", "n01443537", "n01484850"]
@@ -42,7 +42,7 @@ def evaluation_labels(root, calibration, evaluation, names=(), classes=None, **k
         "evaluation": folder(root / "evaluation", evaluation),
     }
     config = Config(model=str(root / "model.safetensors"), data=data, recipes={"a": {}}, **keys)
-    return labels(open_subject(config).data["evaluation"])
+    return labels(open_sources(config).data["evaluation"])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import numpy as np
 import safetensors.numpy
 
 import qjax
-from qjax.formats import native
+from qjax.storage import model_file
 
 SPARE_MEMORY = 2**31
 SECONDS_PER_CASE = 60
@@ -27,12 +27,12 @@ VALUES = (None, True, -1, 0, 3, 2**31, 2**40, 2**70, 0.5, "", "x", [], [[]], [2*
 
 def parts(file):
     """The description and the tensors."""
-    return native._verified(Path(file))
+    return model_file._verified(Path(file))
 
 
 def sealed(description, tensors):
     """The bytes of a file with a checksum that matches."""
-    header = {"format": 1, "sha256": native._checksum(description, tensors), "model": description}
+    header = {"format": 1, "sha256": model_file._checksum(description, tensors), "model": description}
     return safetensors.numpy.save(tensors, {"qjax": json.dumps(header)})
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
 from qjax.graph.interface import Interface, Port
+from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
 
 RNG = np.random.default_rng(0)

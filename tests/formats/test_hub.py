@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import qjax
 from qjax.data.preprocess import Preprocess
-from qjax.formats.hub import preprocessing
+from qjax.importers.hub import preprocessing
 from tests.conftest import skip_outside_ci
 
 RESNET18 = "hf:timm/resnet18.a1_in1k"

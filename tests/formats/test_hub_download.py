@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import constants
 
 import qjax
-from qjax.formats.hub.checkpoint import Checkpoint
-from qjax.formats.hub.tokenizer import read_tokenizer
+from qjax.importers.hub.checkpoint import Checkpoint
+from qjax.importers.hub.tokenizer import read_tokenizer
 
 VOCABULARY = b"[UNK]\n[CLS]\n[SEP]\ngood\nGood\n"
 REVISIONS = {

@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 import qjax
-from qjax.formats.hub.checkpoint import Checkpoint
-from qjax.formats.hub.tokenizer import read_tokenizer
+from qjax.importers.hub.checkpoint import Checkpoint
+from qjax.importers.hub.tokenizer import read_tokenizer
 
 WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "good", "bad", "<s>", "[", "]"]
 LETTERS = sorted({*map(chr, range(33, 127)), *map(chr, range(161, 324))} - {"\xad"})

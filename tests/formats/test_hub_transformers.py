@@ -7,7 +7,7 @@ from scipy import special
 
 import qjax
 from qjax.data.preprocess import Preprocess
-from qjax.formats.hub import preprocessing
+from qjax.importers.hub import preprocessing
 
 WIDTH, HEADS, VOCABULARY, WINDOW = 8, 2, 11, 6
 IDS = np.array([[1, 5, 9, 2, 7], [4, 10, 3, 0, 0]])

@@ -11,17 +11,17 @@ import pytest
 import safetensors.numpy
 
 import qjax
-from qjax.formats import native
-from qjax.formats.description import describe, rebuild
-from qjax.graph.builder import Builder
 from qjax.graph.graph import Origin
 from qjax.graph.op import Op
 from qjax.graph.size import Size
+from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Pad, Reshape, Slice, Transpose
 from qjax.ops.opaque import Opaque
 from qjax.schemes.number_formats import Codebook, Grid
+from qjax.storage import model_file
+from qjax.storage.description import describe, from_description
 from qjax.targets.generic import GENERIC
 from tests.random_graphs import random_model
 
@@ -136,7 +136,7 @@ def test_equal_models_give_equal_files(saved, tmp_path):
     ],
 )
 def test_descriptions_keep_types(value):
-    rebuilt = rebuild(json.loads(json.dumps(describe(value), allow_nan=False)))
+    rebuilt = from_description(json.loads(json.dumps(describe(value), allow_nan=False)))
     assert rebuilt == value
     assert repr(rebuilt) == repr(value)
 
@@ -248,9 +248,9 @@ def test_a_checkpoint_is_told_from_our_file(tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(saved):
-    newer = json.dumps(header(saved) | {"format": native.FORMAT + 1})
+    newer = json.dumps(header(saved) | {"format": model_file.FORMAT + 1})
     saved.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(saved), {"qjax": newer}))
-    with pytest.raises(qjax.QjaxError, match=rf"has format {native.FORMAT + 1}.*pgrade"):
+    with pytest.raises(qjax.QjaxError, match=rf"has format {model_file.FORMAT + 1}.*pgrade"):
         qjax.load(saved)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import qjax
 from qjax.cli import main
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
 

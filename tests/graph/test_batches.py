@@ -5,7 +5,7 @@ import pytest
 
 import qjax
 from qjax import QjaxError
-from qjax.graph.batches import Batches
+from qjax.batching.batches import Batches
 from qjax.graph.graph import Graph, Input
 from tests.small_models import perceptron
 

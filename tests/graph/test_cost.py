@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
-from qjax.lab.cost import bit_operations
+from qjax.experiment.cost import bit_operations
+from qjax.importers.builder import Builder
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul
 from qjax.pipeline import prepare

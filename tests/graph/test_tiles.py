@@ -4,7 +4,7 @@ import pytest
 
 import qjax
 from qjax import nn
-from qjax.graph import tiles
+from qjax.readings import tiles
 
 
 @pytest.mark.parametrize("batch", [1, 7, 12])

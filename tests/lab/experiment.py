@@ -6,7 +6,7 @@ import numpy as np
 
 import qjax
 from qjax.cli import main
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
 
 

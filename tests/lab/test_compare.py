@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.lab import evaluation, metrics
+from qjax.metrics import definitions, evaluation
 from qjax.ranges import statistics
 from tests.lab.experiment import classifier, examples
 
@@ -85,7 +85,7 @@ def test_own_metrics_get_an_interval(monkeypatch):
     whole = compare(recipes, metric=lambda *arrays: each(*arrays).mean()).rows[0]
     assert whole["integer"] == expected["integer"]
     assert whole["ci_low"] == pytest.approx(expected["ci_low"], abs=0.03)
-    monkeypatch.setattr(metrics, "HELD_BYTES", 0)
+    monkeypatch.setattr(definitions, "HELD_BYTES", 0)
     assert compare(recipes, metric=each).rows[0]["ci_low"] == expected["ci_low"]
 
 

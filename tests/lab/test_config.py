@@ -2,10 +2,10 @@ import pytest
 import yaml
 
 from qjax import QjaxError, QjaxWarning
+from qjax.experiment import yaml_text
+from qjax.experiment.config import load_experiment
+from qjax.experiment.config_file import _BUNDLED
 from qjax.files import checked_file
-from qjax.lab import yaml_text
-from qjax.lab.config import load_experiment
-from qjax.lab.config_file import _BUNDLED
 
 HEAD = "model: m.onnx\ndata:\n  calibration: c.npz\n  evaluation: {path: e.npz, limit: 5}\n"
 CLEAN = HEAD + "recipes:\n  é.5: {ranges: learned}\n  8:\n"

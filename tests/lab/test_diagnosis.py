@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
-from qjax.lab.diagnosis import sensitivity
+from qjax.diagnosis import sensitivity
+from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
 from qjax.ops.requantize import Concat
 

@@ -5,11 +5,11 @@ import pytest
 from scipy import special
 
 import qjax
-from qjax.graph.batches import Batches
-from qjax.graph.builder import Builder
-from qjax.lab.config import load_experiment
-from qjax.lab.diagnosis.noise import total, unpadded
-from qjax.lab.subject import open_subject
+from qjax.batching.batches import Batches
+from qjax.diagnosis.noise import total, unpadded
+from qjax.experiment.config import load_experiment
+from qjax.experiment.sources import open_sources
+from qjax.importers.builder import Builder
 from qjax.ops.movement import Embedding
 from tests.formats.test_hub_transformers import IDS, Twin
 
@@ -70,7 +70,7 @@ def test_a_config_reads_text_with_its_hub_models_tokenizer_and_labels(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\ngood,yes")
     data = {"evaluation": "a.csv", "calibration": {"path": "a.csv", "tokenizer": "other"}}
     (tmp_path / "c.yaml").write_text(json.dumps({"model": "hf:.", "data": data, "recipes": {"a": {}}}))
-    opened = open_subject(load_experiment(tmp_path / "c.yaml").config).data
+    opened = open_sources(load_experiment(tmp_path / "c.yaml").config).data
     own, other = (opened[use].take([0]) for use in data)
     assert own["input_ids"].tolist() == [[1, 3, 2, 0, 0, 0]]
     assert other["input_ids"].tolist() == [[2, 0, 3, 0, 0, 0]]

@@ -9,8 +9,8 @@ import pytest
 import qjax
 from qjax.cli import main
 from qjax.display import Name, html_table
-from qjax.lab.report import Report
-from qjax.lab.views.scores import pareto_front
+from qjax.experiment.report import Report
+from qjax.views.scores import pareto_front
 from tests.lab.test_diagnosis import X, network
 
 HOSTILE = "<script>alert(1)</script> $^$ =1+1"
@@ -48,7 +48,7 @@ def test_the_page_is_one_file_in_which_names_stay_text(tmp_path):
         row(HOSTILE, 0.875, 100, sqnr=10, warnings=[HOSTILE], settings={HOSTILE: 1}),
         row("broken", None, None, error=HOSTILE),
     ]
-    data = qjax.graph.batches.Batches(sim.graph, X)
+    data = qjax.batching.batches.Batches(sim.graph, X)
     Report(rows, simulated={HOSTILE: sim}, data=data).write_html(tmp_path / "report.html", title=HOSTILE)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<script" not in page
@@ -71,7 +71,7 @@ def test_plotting_leaves_pyplot_alone():
     script = f"""
 import sys, matplotlib
 before = list(dict.items(matplotlib.rcParams))  # any other way to read them imports pyplot
-from qjax.lab.report import Report
+from qjax.experiment.report import Report
 Report([{row("a", 0.5, 100)}]).plot()._repr_png_()
 assert "matplotlib.pyplot" not in sys.modules and list(dict.items(matplotlib.rcParams)) == before
 """

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 import qjax
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add, Divide, Power
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense

@@ -45,7 +45,7 @@ def test_the_limit_survives_a_file_and_binds_other_weights(projected, tmp_path):
 def test_the_proof_does_not_rely_on_the_constraint(projected):
     integer = qjax.lower(projected)
     with pytest.raises(qjax.QjaxError, match=r"'last'.*accumulator_bits is 15"):
-        qjax.lowering.prove_accumulators(
+        qjax.readings.lowering.prove_accumulators(
             integer.plan.replace(accumulator_limits={"last": 15}), integer.qparams, integer.weights
         )
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 from qjax.methods.adaround import _uniform
-from qjax.methods.pieces import blocks
+from qjax.methods.blocks import blocks
 from tests.methods.models import chain, convnet, error, quantized
 
 WEIGHTS_ONLY = {"weights": "int3", "activations": None, "ranges": "minmax"}

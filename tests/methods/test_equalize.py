@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.batches import Batches
-from qjax.graph.builder import Builder
+from qjax.batching.batches import Batches
+from qjax.importers.builder import Builder
 from qjax.methods import Equalize
 from qjax.methods.channels import find_links
 from qjax.ops.dense import Dense

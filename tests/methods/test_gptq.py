@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import qjax
+from qjax.analysis.im2col import as_matrices, input_rows
 from qjax.graph.graph import Node
 from qjax.methods.gptq import _round_in_turn
 from qjax.ops.conv import Conv
-from qjax.passes.rows import as_matrices, input_rows
 from tests.methods.models import chain, convnet, error, quantized
 
 ROUNDING_ALONE = {"gptq": {"refit": False, "search_scales": False}}

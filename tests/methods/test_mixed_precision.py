@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.methods.budget import Problem, Term, solve
 from qjax.ops.arithmetic import Add
 from qjax.ops.dense import Dense

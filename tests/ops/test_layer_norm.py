@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.layer_norm import LayerNorm, RMSNorm
 
 

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
-from qjax.graph.model import constant_values
 from qjax.graph.op import OPS, FloatOp
+from qjax.importers.builder import Builder
 from qjax.ops.elementwise import FUNCTIONS, Elementwise
+from qjax.readings.model import constant_values
 from tests.ops.cases import CASES
 from tests.twin import differing_nodes
 

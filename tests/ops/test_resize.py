@@ -7,7 +7,7 @@ import pytest
 
 import qjax
 from qjax.errors import QjaxError
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.resize import COORDINATES, NEAREST, Resize
 
 

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from qjax.graph.builder import Builder
 from qjax.graph.size import Size
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add, Multiply
 from qjax.ops.dense import Dense
 from qjax.ops.elementwise import Elementwise

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from qjax.graph.builder import Builder
 from qjax.graph.size import Size
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add
 from qjax.ops.movement import Gather, Pad, Reshape, Slice, Transpose
 from qjax.ops.pooling import Sum

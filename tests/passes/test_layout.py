@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
 from qjax.graph.size import Size
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add, Multiply
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense

@@ -3,8 +3,8 @@ import pytest
 
 import qjax
 from qjax import QjaxError, Recipe, Scheme
-from qjax.graph.batches import Batches
-from qjax.graph.builder import Builder
+from qjax.batching.batches import Batches
+from qjax.importers.builder import Builder
 from qjax.ops.movement import Transpose
 from qjax.ops.requantize import Requantize
 from qjax.pipeline import prepare

@@ -10,8 +10,8 @@ import pytest
 
 import qjax
 from qjax import QjaxError, Recipe, Scheme
-from qjax.graph.batches import Batches
-from qjax.graph.builder import Builder
+from qjax.batching.batches import Batches
+from qjax.importers.builder import Builder
 from qjax.ops.weighted import bias_integers
 from qjax.pipeline import prepare
 from qjax.ranges import Static

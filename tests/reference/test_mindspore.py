@@ -5,7 +5,7 @@ import pytest
 
 import qjax
 from qjax import QjaxError, Recipe
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add, Multiply
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense

@@ -3,7 +3,7 @@ import pytest
 
 import qjax
 from qjax import Recipe
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.dense import Dense
 from qjax.ops.elementwise import Elementwise

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops import arithmetic, movement, normalize, pooling, softmax
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.conv import Conv

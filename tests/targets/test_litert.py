@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
-from qjax.graph.integer import assemble
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.pooling import AveragePool, MaxPool
 from qjax.ops.softmax import Softmax
-from qjax.passes.litert import name_activations
 from qjax.pipeline import prepare
+from qjax.readings.integer import assemble
+from qjax.targets.litert.rewrites import name_activations
 from tests.formats.tflite import cases
 from tests.formats.tflite.files import File, assert_all_equal, litert, tensor
 

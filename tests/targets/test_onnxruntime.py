@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.graph.builder import Builder
-from qjax.graph.integer import assemble
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add, Multiply
 from qjax.ops.conv import Conv
 from qjax.ops.pooling import AveragePool, Mean
 from qjax.ops.softmax import Softmax
 from qjax.pipeline import prepare
+from qjax.readings.integer import assemble
 
 SHAPE = (None, 4, 4, 4)
 

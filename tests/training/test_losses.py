@@ -3,7 +3,7 @@ import pytest
 
 import qjax
 from qjax import QjaxError, Recipe
-from qjax.graph.batches import Batches
+from qjax.batching.batches import Batches
 from qjax.training.losses import objective
 from qjax.training.settings import Learning
 from tests.small_models import perceptron

@@ -4,10 +4,10 @@ A pattern is a function that looks back from one node (see `matching.py`). To ad
 after those whose results it builds on.
 """
 
-from qjax.graph.model import Model
 from qjax.passes.recognise import activations, layer_norm, layers, masks, normalisation, reductions
 from qjax.passes.recognise.matching import Pattern, rewrite
 from qjax.passes.tidy import drop_identities
+from qjax.readings.model import Model
 
 PATTERNS: tuple[Pattern, ...] = (
     reductions.kept_axes,
@@ -33,7 +33,7 @@ def recognise(model: Model) -> Model:
     return drop_identities(rewrite(drop_identities(model), PATTERNS))
 
 
-def polish(model: Model) -> Model:
+def recognise_after_layout(model: Model) -> Model:
     """After `tidy`: the patterns that need whole chains, or the transposes between two nodes gone."""
     patterns = activations.named_activation, layers.needless_reshape, layers.padded_max_pool
     return drop_identities(rewrite(model, patterns))

@@ -1,12 +1,12 @@
 """Patterns of activation functions."""
 
 from qjax.graph.graph import Node
-from qjax.graph.model import is_float
 from qjax.ops.arithmetic import Add, Maximum, Minimum, Multiply, PRelu
 from qjax.ops.discrete import Compare
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.requantize import Where
 from qjax.passes.recognise.matching import Matcher
+from qjax.readings.model import is_float
 
 _SELECTING = {"gt", "ge", "lt", "le", "where", "max", "min", "clip"}
 # Each named function, and the steps of which a program must have one to be worth comparing with it.

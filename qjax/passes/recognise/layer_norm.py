@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from qjax.graph.graph import Node
-from qjax.graph.model import is_float
 from qjax.graph.op import WeightedOp
 from qjax.ops.arithmetic import Add, Divide, Multiply, Subtract
 from qjax.ops.layer_norm import MAX_WIDTH, LayerNorm, RMSNorm
@@ -15,6 +14,7 @@ from qjax.ops.pooling import Reduction
 from qjax.passes.recognise.matching import Matcher
 from qjax.passes.recognise.normalisation import Factor, as_vector, vector_product
 from qjax.passes.tidy import is_channel_vector
+from qjax.readings.model import is_float
 
 # More nodes than any spelling of a norm has.
 _MAX_NODES = 32

@@ -4,15 +4,15 @@ import dataclasses
 
 import numpy as np
 
+from qjax.analysis.whole_numbers import decides_whole_numbers
 from qjax.graph.graph import Node
-from qjax.graph.model import is_float
 from qjax.ops.arithmetic import Add, Divide, Multiply
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
 from qjax.ops.movement import Embedding, Gather, Pad, Reshape
 from qjax.ops.pooling import MaxPool
 from qjax.passes.recognise.matching import Matcher
-from qjax.passes.whole_numbers import decides_whole_numbers
+from qjax.readings.model import is_float
 
 
 def needless_reshape(m: Matcher, node: Node) -> str | None:

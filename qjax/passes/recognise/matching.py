@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qjax.analysis.axes import Extent, extents
 from qjax.graph.graph import Node, unique_name
-from qjax.graph.model import Model, infer_spec, infer_specs
 from qjax.graph.op import Op
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Identity, Reshape, Transpose
-from qjax.passes.axes import Extent, extents
 from qjax.passes.tidy import rebuild
+from qjax.readings.model import Model, infer_spec, infer_specs
 
 VIEWS = (Identity, Reshape, Transpose)
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from qjax.graph.graph import Node
-from qjax.graph.model import is_float
 from qjax.graph.op import Op
 from qjax.ops.arithmetic import Add, Divide, Multiply, Subtract
 from qjax.ops.movement import Reshape
@@ -15,6 +14,7 @@ from qjax.ops.pooling import AveragePool, Mean, ReduceMax, ReduceMin, Sum
 from qjax.ops.requantize import Where
 from qjax.ops.softmax import LogSoftmax, Softmax
 from qjax.passes.recognise.matching import Matcher
+from qjax.readings.model import is_float
 
 
 def kept_axes(m: Matcher, node: Node) -> str | None:

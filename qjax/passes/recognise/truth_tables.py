@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qjax.graph.graph import Node
-from qjax.graph.model import is_float
 from qjax.graph.size import Size
 from qjax.ops.discrete import Cast, Compare
 from qjax.ops.movement import Broadcast, Identity, Reshape, Slice, Transpose
 from qjax.passes.recognise.matching import Matcher
+from qjax.readings.model import is_float
 
 # The values at which each source is tried. A boolean is false at the first two.
 _PROBES = np.array([-1, 0, 1, 2, 1000], np.float32)

@@ -1,10 +1,12 @@
 """The `litert` target: the arithmetic of LiteRT's reference kernels (`BUILTIN_REF`), int8 and 16x8."""
 
+from qjax.graph.target import Target
+from qjax.passes.spell_out import batch_norm_to_depthwise, spell_out_norms
 from qjax.schemes import Scheme
 from qjax.targets.litert import constraints, forms, rescalers
 from qjax.targets.litert.activations import Activation
+from qjax.targets.litert.rewrites import name_activations
 from qjax.targets.litert.softmax import Softmax
-from qjax.targets.target import Target
 
 LITERT = Target(
     "litert",
@@ -29,5 +31,5 @@ LITERT = Target(
     accumulator_bits=lambda site: 48 if constraints.is_16_bit(site) else 32,
     objection=constraints.objection,
     adapt=constraints.adapt,
-    rewrites=("spell_out_norms", "batch_norm_to_depthwise", "name_activations"),
+    rewrites=(spell_out_norms, batch_norm_to_depthwise, name_activations),
 )

@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax.graph.target import Codes, Constants, IntegerForm, Operand, Site
 from qjax.kernels.fixed_point import shift_right
 from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.params import decode, encode
 from qjax.schemes.rounding import divide, round_values
 from qjax.targets.litert.constraints import is_16_bit
 from qjax.targets.litert.rescalers import TWICE, multiply, quantize_multiplier, shorten
-from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
 
 
 def is_whole_byte(scheme: Scheme) -> bool:

@@ -1,7 +1,7 @@
 """Which schemes and ops LiteRT's kernels can run."""
 
+from qjax.graph.target import Site
 from qjax.schemes import Scheme, scaling
-from qjax.targets.target import Site
 
 _PRODUCTS = ("conv", "dense")
 _BILINEAR_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qjax.graph.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 from qjax.kernels import fixed_point
 from qjax.promotion import lifted, same_rank
 from qjax.schemes import QuantParams
@@ -19,7 +20,6 @@ from qjax.targets.litert.rescalers import (
     quantize_multiplier,
     unless_wrapped,
 )
-from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 
 _PIXEL_BITS = 10
 

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax.graph.target import Constants, Rescaler, Site, scale_ratio
 from qjax.kernels import fixed_point
 from qjax.promotion import lifted
 from qjax.schemes.rounding import Rounding, round_values
-from qjax.targets.generic import scale_ratio
 from qjax.targets.litert.constraints import is_16_bit
-from qjax.targets.target import Constants, Rescaler, Site
 
 # Where a sum outgrows the kernels' int32, a mean keeps this many bits of fraction, and a sum drops this many.
 MEAN_FRACTION_BITS = 14

@@ -1,10 +1,12 @@
 """The `onnxruntime` target: the fused integer kernels of ONNX Runtime's CPU provider."""
 
+from qjax.graph.target import IntegerForm, Site, Target
+from qjax.passes.spell_out import batch_norm_to_depthwise, spell_out_norms
 from qjax.schemes import Scheme
 from qjax.schemes.rounding import deterministic
 from qjax.targets.onnxruntime import forms
 from qjax.targets.onnxruntime.float32 import FloatMultiplier
-from qjax.targets.target import IntegerForm, Site, Target
+from qjax.targets.onnxruntime.rewrites import broadcast_second
 
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits. Up to this magnitude they always fit.
 SAFE_INT8 = 64
@@ -69,7 +71,7 @@ def _target(name: str, activations: str, shifted: bool) -> Target:
         forms=own,
         accumulator_bits=lambda site: 32,
         objection=_objection,
-        rewrites=("spell_out_norms", "batch_norm_to_depthwise", "broadcast_second"),
+        rewrites=(spell_out_norms, batch_norm_to_depthwise, broadcast_second),
     )
 
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from qjax.graph.target import Constants
 from qjax.promotion import lifted, same_rank
 from qjax.schemes.rounding import Rounding, divide, round_values
-from qjax.targets.target import Constants
 
 # Beyond any code, and small enough for any integer type to add a zero point to.
 _SATURATED = 2.0**17

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qjax.graph.target import Codes, Constants, IntegerForm, Operand, Site
 from qjax.kernels.windows import pad_spatial, tap_offsets, window_starts
 from qjax.promotion import same_rank
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.rounding import divide_wide
 from qjax.targets.onnxruntime.float32 import fused_multiply_add, nearest, over, ratio, single, times, wide
-from qjax.targets.target import Codes, Constants, IntegerForm, Operand, Site
 
 _LARGEST_FLOAT = np.finfo(np.float32).max
 

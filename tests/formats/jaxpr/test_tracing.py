@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import qjax
-from qjax.formats.jaxpr.walk import MAX_UNROLLED_STEPS
+from qjax.importers.jaxpr.walk import MAX_UNROLLED_STEPS
 from tests.formats.jaxpr.checks import assert_same, kinds, normal, traced
 from tests.loose import loose
 

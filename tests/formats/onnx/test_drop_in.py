@@ -9,11 +9,11 @@ import onnxruntime
 import pytest
 
 import qjax
-from qjax.formats.tflite.interpreter import invoke, open_interpreter
-from qjax.graph.builder import Builder
 from qjax.graph.interface import Interface, Port
+from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
 from qjax.ops.movement import Gather
+from qjax.targets.litert.file.interpreter import invoke, open_interpreter
 
 SOURCE = """
 <ir_version: 9, opset_import: ["": 19], doc_string: "Tags words.", domain: "org.example", model_version: 7,

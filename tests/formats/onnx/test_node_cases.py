@@ -14,9 +14,9 @@ import onnx
 import pytest
 from onnx.backend.test.case import node as node_cases
 
-from qjax.formats.onnx.context import OPERATORS
-from qjax.formats.onnx.reader import import_model
-from qjax.formats.onnx.values import Unsupported
+from qjax.importers.onnx.context import OPERATORS
+from qjax.importers.onnx.reader import import_model
+from qjax.importers.onnx.values import Unsupported
 
 EVERYTHING = bool(os.environ.get("QJAX_ALL_ONNX_CASES"))
 

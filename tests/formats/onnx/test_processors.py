@@ -10,10 +10,10 @@ import onnxruntime
 import pytest
 
 import qjax
-from qjax.formats.onnx import runtime
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul
+from qjax.targets.onnxruntime import session
 from tests.conftest import skip_outside_ci
 
 CHILD = """
@@ -47,7 +47,7 @@ def files(integer, tmp_path_factory):
 
 def without_vnni(files):
     """Each file's outputs: on this processor if it saturates, and otherwise on an emulated one."""
-    if runtime.saturates():
+    if session.saturates():
         return [onnxruntime.InferenceSession(path).run(None, {"x": X}) for path in files]
     if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
         skip_outside_ci("needs x86-64, and qemu-x86_64 (Debian's qemu-user) to hide VNNI")
@@ -65,17 +65,17 @@ def test_the_default_file_is_exact_without_vnni_and_the_int8_one_is_not(integer,
 def test_verify_judges_a_default_session_and_names_the_option(integer, files):
     default, vnni = (qjax.verify(path, X, integer) for path in files)
     assert (default.mismatches, default.with_options, default.cautions) == (0, {}, ())
-    assert bool(vnni.mismatches) == runtime.saturates() and "without VNNI" in str(vnni)
-    assert vnni.with_options == ({"session.x64quantprecision=1": 0} if runtime.saturates() else {})
+    assert bool(vnni.mismatches) == session.saturates() and "without VNNI" in str(vnni)
+    assert vnni.with_options == ({"session.x64quantprecision=1": 0} if session.saturates() else {})
 
 
 def test_a_file_that_is_exact_thanks_to_the_processor_is_pointed_out(files, monkeypatch):
-    monkeypatch.setattr(runtime, "saturates", lambda: False)
-    (caution,) = runtime.Session(files[1]).cautions
+    monkeypatch.setattr(session, "saturates", lambda: False)
+    (caution,) = session.Session(files[1]).cautions
     assert "without VNNI, though not on this processor" in caution
 
 
 def test_the_advice_for_int8_activations_is_the_option_that_their_kernels_take(files, monkeypatch):
-    assert "Set session.x64quantprecision=1" in runtime.Session(files[1]).cautions[0]
-    monkeypatch.setattr(runtime, "has_int8_activations", lambda graph: True)
-    assert "Set session.qdqisint8allowed=1" in runtime.Session(files[1]).cautions[0]
+    assert "Set session.x64quantprecision=1" in session.Session(files[1]).cautions[0]
+    monkeypatch.setattr(session, "has_int8_activations", lambda graph: True)
+    assert "Set session.qdqisint8allowed=1" in session.Session(files[1]).cautions[0]

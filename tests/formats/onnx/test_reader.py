@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 import qjax
 from qjax.errors import QjaxError
-from qjax.formats.onnx.context import OPERATORS
+from qjax.importers.onnx.context import OPERATORS
 
 rng = np.random.default_rng(0)
 

@@ -10,10 +10,9 @@ import pytest
 
 import qjax
 from qjax import nn
-from qjax.formats.onnx.writer import WRITERS
-from qjax.graph.builder import Builder
 from qjax.graph.op import OPS
 from qjax.graph.size import Size
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Add
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
@@ -23,6 +22,7 @@ from qjax.ops.indexing import Arange, GatherElements, TopIndices
 from qjax.ops.movement import Pad, Transpose
 from qjax.ops.pooling import AveragePool, MaxPool, Mean
 from qjax.ops.resize import Resize
+from qjax.targets.onnxruntime.export.writer import WRITERS
 from tests.ops.cases import CASES, IMAGE
 from tests.random_graphs import random_model
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from qjax.graph.builder import Builder
 from qjax.graph.size import Size
+from qjax.importers.builder import Builder
 from qjax.ops import arithmetic, movement, pooling
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.conv import Conv

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
-from qjax.formats.tflite.flatbuffer import Operator, Subgraph, Tensor
-from qjax.formats.tflite.packing import pack
-from qjax.formats.tflite.runtime import Session
+from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
+from qjax.targets.litert.file.serialize import pack
+from qjax.targets.litert.session import Session
 
 _numbers = itertools.count()
 

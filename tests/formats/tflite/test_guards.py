@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.formats.tflite.flatbuffer import parse
-from qjax.graph.builder import Builder
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Divide
 from qjax.ops.conv import Conv
 from qjax.ops.dense import MatMul
 from qjax.ops.movement import Transpose
 from qjax.ops.pooling import AveragePool, MaxPool, Mean, Sum
 from qjax.ops.softmax import Softmax
+from qjax.targets.litert.file.flatbuffer import parse
 from tests.formats.tflite.files import assert_all_equal, litert
 
 rng = np.random.default_rng(0)

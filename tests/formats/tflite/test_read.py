@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.formats.tflite import read_layers
-from qjax.formats.tflite.flatbuffer import parse
-from qjax.formats.tflite.packing import pack, tensors_of
-from qjax.formats.tflite.reader import CONVERTERS
+from qjax.importers.tflite import read_layers
+from qjax.importers.tflite.reader import CONVERTERS
 from qjax.pipeline import prepare
+from qjax.targets.litert.file.flatbuffer import parse
+from qjax.targets.litert.file.serialize import pack, tensors_of
 from tests.formats.tflite.files import File, constant, litert, tensor
 
 SHAPE = (1, 4, 6, 4)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from qjax import QjaxError
-from qjax.formats.tflite.flatbuffer import Operator, Subgraph, Tensor
-from qjax.formats.tflite.packing import pack
-from qjax.formats.tflite.runtime import Session
+from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
+from qjax.targets.litert.file.serialize import pack
+from qjax.targets.litert.session import Session
 
 
 @pytest.mark.parametrize("float_input", [True, False])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from qjax.formats.tflite.flatbuffer import Operator, Subgraph, schema
-from qjax.formats.tflite.packing import pack
+from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, schema
+from qjax.targets.litert.file.serialize import pack
 from tests.formats.tflite.files import tensor
 
 

@@ -7,10 +7,6 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.formats.tflite.flatbuffer import parse
-from qjax.formats.tflite.interpreter import open_interpreter
-from qjax.formats.tflite.runtime import Session
-from qjax.formats.tflite.writer import WRITERS
 from qjax.graph.op import OPS
 from qjax.ops.arithmetic import Add
 from qjax.ops.dense import Dense
@@ -19,6 +15,10 @@ from qjax.ops.elementwise import Elementwise
 from qjax.ops.normalize import InstanceNorm, LocalResponseNorm
 from qjax.ops.requantize import Where
 from qjax.ops.softmax import LogSoftmax, Softmax
+from qjax.targets.litert.export.writer import WRITERS
+from qjax.targets.litert.file.flatbuffer import parse
+from qjax.targets.litert.file.interpreter import open_interpreter
+from qjax.targets.litert.session import Session
 from tests.formats.tflite import cases
 from tests.formats.tflite.files import assert_all_equal, litert
 from tests.random_graphs import random_model

@@ -1,0 +1,1 @@
+"""A user's data as checked batches for a graph."""

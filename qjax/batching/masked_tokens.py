@@ -1,0 +1,149 @@
+"""Finds the padding in a batch of sequences, and the values that depend on it.
+
+A position is padding if an attention mask hides it from every query. No op says where its tensors have
+their positions, so the model is run a second time with other vectors at those: what changes came from them.
+A model may read several sequences, as an encoder and a decoder do. Each has its own padding.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from qjax import sharding
+from qjax.graph.graph import Graph, Node
+from qjax.graph.masks import mask_logic
+from qjax.graph.op import Role
+from qjax.promotion import lifted
+from qjax.readings.model import Model, is_float
+from qjax.readings.reading import Tensors, compute, over_batch
+
+# Booleans `[batch, length]` for each sequence, by the tensors in which its vectors enter the model.
+Paddings = dict[tuple[str, ...], Any]
+
+
+def find_paddings(model: Model, inputs: Mapping[str, Any]) -> Paddings | None:
+    """Where each sequence is padded, or None if the batch has no padding."""
+    if not _masked_nodes(model.graph):
+        return None
+    paddings = sharding.gather(_paddings(model, inputs))
+    return paddings if any(padding.any() for padding in paddings.values()) else None
+
+
+def find_padding(model: Model, inputs: Mapping[str, Any]) -> np.ndarray | None:
+    """Booleans `[batch, length]` that are true where every sequence of that length is padded, or None."""
+    paddings = list((find_paddings(model, inputs) or {}).values())
+    if not paddings:
+        return None
+    shape = max(paddings, key=np.sum).shape
+    return np.all([padding for padding in paddings if padding.shape == shape], axis=0)
+
+
+def without_padding(layer: Node, x: np.ndarray, padding: np.ndarray | None) -> np.ndarray:
+    """Of a dense layer's input `[batch, length, n]`, the real positions as rows. Other inputs stay whole."""
+    by_position = padding is not None and layer.op.kind == "dense" and x.shape[:-1] == padding.shape
+    return x[~padding] if by_position and padding is not None and not padding.all() else x
+
+
+def with_real_places(
+    model: Model, inputs: Tensors, paddings: Paddings, names: tuple[str, ...]
+) -> list[tuple[Array, Array]]:
+    """Each named tensor, and booleans of its shape that are false where it depends on the padding."""
+    plain, (padding, *others) = compute(model, inputs, names), paddings.values()
+    # A vector for each position of the one sequence needs no second run.
+    if not others and all(x.shape[:-1] == padding.shape for x in plain):
+        return [(x, jnp.broadcast_to(~padding[..., None], x.shape)) for x in plain]
+    graph, logic = model.graph, mask_logic(model.graph)
+    hidden = {f"\0{name}": own for entries, own in paddings.items() for name in entries}
+
+    def run(disturbance: Array) -> tuple[Array, ...]:
+        def forward(part: Tensors) -> Tensors:
+            def disturbed(name: str, x: Array) -> Array:
+                if (key := f"\0{name}") not in part:
+                    return x
+                # It varies by channel, since a norm would take a constant out again.
+                noise = np.random.default_rng(0).normal(size=x.shape[-1]).astype(np.float32)
+                return jnp.where(part[key][..., None], x + disturbance * lifted(noise, x.ndim), x)
+
+            masks = model.forward(part)  # XLA runs only what the masks need of this
+            tensors = model.params | {name: disturbed(name, part[name]) for name in graph.input_names}
+            for node in graph.nodes:
+                value = masks[node.output] if node.output in logic else node.apply(tensors)
+                tensors[node.output] = disturbed(node.output, value)
+            return tensors
+
+        return over_batch(graph, forward, inputs | hidden, names)
+
+    # One compiled body for both runs, so that what does not depend on the padding is equal to the bit.
+    runs = lax.map(run, jnp.float32([0, 1]))
+    return [(x, _real_places(x, other, len(padding))) for x, other in runs]
+
+
+def _real_places(x: Array, other: Array, batch: int) -> Array:
+    """A model may mix its padding into the rest, as an unmasked mean does. Then all of that row counts."""
+    axes = tuple(range(x.shape[:1] == (batch,), x.ndim))
+    same = x == other
+    return same | ~(same & (x != 0)).any(axes, keepdims=True)
+
+
+@lru_cache(maxsize=64)
+def _ancestors(graph: Graph) -> dict[str, frozenset[str]]:
+    """For each tensor, the inputs and embeddings whose values it depends on. Their shapes do not count."""
+    found = {name: frozenset([name]) for name in graph.input_names}
+    for node in graph.live_nodes:
+        if names := frozenset().union(*(found.get(name, ()) for name in node.inputs)):
+            found[node.output] = names | {node.output} if node.op.kind == "embedding" else names
+    return found
+
+
+def _masked_nodes(graph: Graph) -> list[Node]:
+    """A mask that follows from the length alone, such as a causal one, says nothing of padding."""
+    return [
+        node
+        for node in graph.live_nodes
+        if len(node.inputs) == 2 and node.op.role(1) is Role.MASK and node.inputs[1] in _ancestors(graph)
+    ]
+
+
+def _attended(graph: Graph, softmax: Node) -> str:
+    """The values that a softmax weighs, or else its scores. In cross-attention the two differ in origin."""
+    tensor = softmax.output
+    while reader := next((node for node in graph.consumers(tensor) if tensor in node.inputs), None):
+        if reader.op.kind == "matmul":
+            return reader.inputs[reader.inputs[0] == tensor]
+        tensor = reader.output
+    return softmax.inputs[0]
+
+
+@jax.jit
+def _paddings(model: Model, inputs: Tensors) -> Paddings:
+    graph, nodes, ancestors = model.graph, _masked_nodes(model.graph), _ancestors(model.graph)
+    sequences = {x.shape[:2] for x in inputs.values()}
+    entries = tuple(name for name, names in ancestors.items() if name in names)
+    shapes = {
+        name: x.shape[:-1]
+        for name, x in zip(entries, compute(model, inputs, entries), strict=True)
+        if is_float(x) and x.shape[:-1] in sequences
+    }
+    by_origin: dict[tuple[frozenset[str], tuple[int, ...]], Array] = {}
+    for node, mask in zip(nodes, compute(model, inputs, tuple(n.inputs[1] for n in nodes)), strict=True):
+        if mask.ndim < 2 or getattr(node.op, "axis", -1) not in (-1, mask.ndim - 1):
+            continue
+        hidden = ~mask.any(axis=tuple(range(1, mask.ndim - 1)))
+        if hidden.shape in sequences:
+            origins = ancestors.get(_attended(graph, node), ())
+            key = frozenset(name for name in origins if shapes.get(name) == hidden.shape), hidden.shape
+            by_origin[key] = by_origin.get(key, hidden) & hidden
+    # A decoder's later layers depend on both sequences, so each goes by the attention that sees the fewest.
+    found: Paddings = {}
+    left = dict(shapes)
+    for origins, shape in sorted(by_origin, key=lambda key: len(key[0])):
+        if own := tuple(name for name in shapes if name in origins and left.pop(name, None)):
+            found[own] = by_origin[origins, shape]
+        elif not origins:
+            found[()] = by_origin[origins, shape]
+    return found | {(name,): jnp.zeros(shape, bool) for name, shape in left.items()}

@@ -1,0 +1,47 @@
+"""How ranges move while they are learned."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from qjax.readings.encoding import ParamsByTensor
+from qjax.schemes.params import bounds
+from qjax.training.watch import watching
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class RangeHistory:
+    """Snapshots of every range. Training runs that follow one another continue the count of steps."""
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[int, str, float, float]] = []
+        self._earlier_steps = self._done = 0
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """The columns `step`, `tensor`, `lo` and `hi`. Of per-channel ranges, it has the widest."""
+        return pd.DataFrame(self._rows, columns=["step", "tensor", "lo", "hi"])
+
+    def plot(self, tensors: str | Sequence[str] | None = None) -> "Figure":
+        """The ends of some ranges against the step. By default, of the six that moved most."""
+        from qjax.views import plots
+
+        return plots.learned_ranges(self.frame, tensors)
+
+    def _record(self, done: int, ranges: ParamsByTensor) -> None:
+        if done <= self._done:
+            self._earlier_steps += self._done
+        self._done = done
+        self._rows += [(self._earlier_steps + done, name, *bounds(own)) for name, own in ranges.items()]
+
+
+@contextmanager
+def record_ranges() -> Iterator[RangeHistory]:
+    """Records the ranges of any `learned` pass or training that runs inside this block."""
+    history = RangeHistory()
+    with watching(history._record):
+        yield history

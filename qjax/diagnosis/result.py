@@ -1,0 +1,190 @@
+"""`diagnose`, and the tables and warnings that it returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from qjax.batching.batches import Batches
+from qjax.diagnosis.noise import decibels
+from qjax.diagnosis.sensitivity import sensitivities
+from qjax.diagnosis.tensors import Statistics, measure
+from qjax.display import shortened
+from qjax.errors import QjaxError
+from qjax.graph.op import WeightedOp
+from qjax.health.cautions import cautions
+from qjax.readings.encoding import ParamsByTensor
+from qjax.readings.lowering import accumulator_bounds, encode_weights
+from qjax.readings.model import Model
+from qjax.readings.simulated import SimulatedModel
+from qjax.schemes.params import bounds
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_COLUMNS = (
+    *("tensor", "layer", "role", "scheme", "lo", "hi", "float_lo", "float_hi", "local_sqnr", "sqnr"),
+    *(
+        "clipped",
+        "codes_used",
+        "codes",
+        "dead_channels",
+        "flattened_channels",
+        "accumulator_bits",
+        "headroom",
+    ),
+)
+_COUNTS = ("codes_used", "codes", "dead_channels", "flattened_channels", "accumulator_bits", "headroom")
+
+# A range is unfit for the data if it clips this share of the values, or is this many times too wide.
+_CLIPS, _TOO_WIDE = 0.05, 32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis:
+    """Where a quantized model's error comes from. docs/workbench.md explains each column.
+
+    Attributes:
+        tensors: a row for each input, quantized weight and activation, in the order that they run.
+        layers: a row for each layer when it alone is quantized, the most harmful first.
+        warnings: absurd ranges, dead channels and flattened inputs, by name.
+        examples: how many were measured.
+    """
+
+    tensors: pd.DataFrame
+    layers: pd.DataFrame
+    warnings: list[str]
+    examples: int
+    _reference: Model
+    _data: Batches
+
+    def plot_errors(self) -> "Figure":
+        """Each layer's local and accumulated SQNR, beside its sensitivity."""
+        from qjax.views import plots
+
+        return plots.errors(self.tensors, self.layers)
+
+    def plot_histograms(self, tensors: str | Sequence[str] | None = None) -> "Figure":
+        """The float values of some tensors, with their ranges. By default, the six with most local error."""
+        from qjax.views import plots
+
+        return plots.histograms(self.tensors, self._reference, self._data, tensors)
+
+    def _repr_html_(self) -> str:
+        from qjax.views.tables import diagnosis_html
+
+        return diagnosis_html(self)
+
+    def __repr__(self) -> str:
+        tensors = self.tensors[["scheme", "local_sqnr", "sqnr", "clipped", "codes_used", "headroom"]]
+        frames = [frame for frame in (self.layers.head(10), tensors) if len(frame)]
+        return "\n\n".join(
+            [*(frame.to_string(float_format="{:.3g}".format) for frame in frames), *self.warnings]
+        )
+
+
+def diagnose(sim: SimulatedModel, data: Any, *, sensitivity: bool = True) -> Diagnosis:
+    """Measures a simulated model against the float model that it was made from.
+
+    Args:
+        data: some dozens of examples are enough, and labels are not needed.
+        sensitivity: whether to also quantize each layer alone, which costs a float pass for each.
+    """
+    if not isinstance(sim, SimulatedModel):
+        raise QjaxError(f"diagnose takes the SimulatedModel from qjax.quantize, not {type(sim).__name__}.")
+    batches = Batches.of(sim.graph, data, "data to diagnose on")
+    batches.keep()
+    reference = Model(sim.graph, sim.params["weights"] | (sim.original_weights or {}))
+    statistics, examples = measure(sim, reference, batches)
+    qparams = sim.qparams
+    tensors = _table(sim, qparams, statistics)
+    rows = sensitivities(sim, reference, batches) if sensitivity else []
+    layers = pd.DataFrame(rows, columns=["layer", "sqnr", "agreement"]).set_index("layer")
+    seen = {name: (row.float_lo, row.float_hi) for name, row in tensors.iterrows()}
+    warnings = [*cautions(sim, qparams, seen), *_warnings(sim, tensors)]
+    return Diagnosis(
+        tensors, layers.sort_values("sqnr", kind="stable"), warnings, examples, reference, batches
+    )
+
+
+def _table(sim: SimulatedModel, qparams: ParamsByTensor, statistics: Statistics) -> pd.DataFrame:
+    def row(name: str, layer: str, role: str) -> dict[str, Any]:
+        return {"tensor": name, "layer": layer, "role": role} | _cells(statistics[name], qparams.get(name))
+
+    accumulators = accumulator_bounds(sim.plan, *encode_weights(sim))
+    rows = [row(name, name, "input") for name in sim.inputs if name in statistics]
+    for node in sim.graph.live_nodes:
+        constants = filter(sim.graph.is_constant, node.inputs)
+        rows += [row(name, node.name, "weight") for name in constants if name in statistics]
+        if node.output not in statistics:
+            continue
+        rows.append(row(node.output, node.name, "activation"))
+        if isinstance(node.op, WeightedOp):
+            own = statistics[node.output]
+            varies = own["float_lo"] < own["float_hi"]
+            rows[-1]["dead_channels"] = (~varies).sum()
+            rows[-1]["flattened_channels"] = (varies & (own["lo"] == own["hi"])).sum()
+        if node.name in accumulators:
+            _, bits = accumulators[node.name]
+            width = min(sim.plan.target.accumulator_bits(sim.plan.site(node)), 32 if bits <= 32 else 64)
+            width = min(width, sim.plan.accumulator_limits.get(node.name, width))
+            rows[-1] |= {"accumulator_bits": bits, "headroom": width - bits}
+    frame = pd.DataFrame(rows, columns=_COLUMNS).set_index("tensor")
+    return frame.astype(dict.fromkeys(_COUNTS, "Int64"))
+
+
+def _cells(found: Mapping[str, Any], params: Any) -> dict[str, Any]:
+    cells = {
+        "scheme": "float",
+        "float_lo": float(found["float_lo"].min()),
+        "float_hi": float(found["float_hi"].max()),
+        "local_sqnr": decibels(*found["local"]),
+        "sqnr": decibels(*found["accumulated"]),
+    }
+    if params is None:
+        return cells
+    return cells | {
+        "scheme": params.scheme.name,
+        **dict(zip(("lo", "hi"), bounds(params), strict=True)),
+        "clipped": float(found["clipped"][0] / found["clipped"][1]),
+        "codes_used": np.count_nonzero(found["used"]),
+        "codes": len(found["used"]),
+    }
+
+
+def _warnings(sim: SimulatedModel, tensors: pd.DataFrame) -> Iterator[str]:
+    tensors = tensors[tensors.role != "weight"]
+    owns = tensors.index.isin(list(sim.plan.schemes))
+    # A name that is too long to read gives way to its layer's.
+    tensors = tensors.set_axis([n if shortened(n) == n else layer for n, layer in tensors.layer.items()])
+    owned = tensors[owns]
+    needed = owned.float_hi.clip(lower=0) - owned.float_lo.clip(upper=0)
+    excess = ((owned.hi - owned.lo) / needed)[needed > 0]
+    if named := _worst(excess[excess > _TOO_WIDE], "{:,.0f}×"):
+        yield f"ParamsByTensor are far wider than the data in {named}. Calibrate them on data like this."
+    if named := _worst(owned.clipped[owned.clipped > _CLIPS], "{:.0%}"):
+        yield f"ParamsByTensor clip much of the data in {named}. Calibrate them on data like this."
+    if named := _worst(tensors.flattened_channels, "{}"):
+        yield (
+            f"Channels that vary in float are stuck on one code in {named}. "
+            "Try more bits there, or the method 'equalize'."
+        )
+    if named := _worst(tensors.dead_channels, "{}"):
+        yield f"Channels are dead on this data, in the float model too, in {named}."
+    if named := _worst(-tensors.headroom, "by {} bits"):
+        yield f"The accumulator can overflow in {named}. Give those layers fewer bits."
+    if sim.original_weights is None:
+        yield (
+            "This model did not come straight from qjax.quantize, so it is measured against its own float "
+            "weights. What a method or training changed in them does not count as error."
+        )
+
+
+def _worst(values: pd.Series, style: str) -> str:
+    """The tensors with the largest positive values, as text."""
+    values = values.dropna()
+    values = values[values > 0].sort_values(ascending=False, kind="stable")
+    named = ", ".join(f"{name!r} ({style.format(value)})" for name, value in values.head(5).items())
+    return named + (f" and {len(values) - 5} more" if len(values) > 5 else "")

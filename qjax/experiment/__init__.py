@@ -1,0 +1,1 @@
+"""Comparisons of recipes, the configs that describe them, and their reports."""

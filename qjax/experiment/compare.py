@@ -1,0 +1,230 @@
+"""`compare`: several recipes on one model, sharing the float pass and the calibration statistics."""
+
+import itertools
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+
+from qjax.batching.batches import Batches
+from qjax.data.dataset import labelled_for
+from qjax.errors import QjaxError, QjaxWarning
+from qjax.experiment.cost import bit_operations
+from qjax.experiment.report import Report, Row
+from qjax.graph.graph import Graph
+from qjax.health import is_ruin
+from qjax.metrics.definitions import Metric, metric_name, tally
+from qjax.metrics.evaluation import Evaluation
+from qjax.pipeline import prepare, quantize, ruin
+from qjax.progress import track
+from qjax.ranges.calibrated import Clipping, MinMax
+from qjax.ranges.learned import Learned
+from qjax.readings.integer import IntegerModel
+from qjax.readings.lowering import lower
+from qjax.readings.model import Model
+from qjax.readings.simulated import SimulatedModel
+from qjax.recipe import Recipe
+from qjax.training.losses import objective
+
+# How much of the calibration and training data is read ahead, to find a bad value before the long work.
+_CHECKED_BATCHES = 1000
+
+
+def compare(
+    model: Model,
+    recipes: Mapping[str, Recipe | Mapping[str, Any]],
+    *,
+    calibration: Any = None,
+    evaluation: Any = None,
+    train: Any = None,
+    metric: Metric | None = None,
+    seeds: Sequence[int] = (0,),
+) -> Report:
+    """Quantizes, lowers and evaluates a float model with each recipe and seed.
+
+    A recipe that fails once the work has begun gets a row with its `error`, and the others go on.
+
+    Args:
+        recipes: each a `Recipe`, or its fields, by name.
+        calibration, train: as for `quantize`.
+        evaluation: the data to measure on.
+        metric: as for `evaluate`. By default accuracy, or mse for real-valued labels; without labels,
+            agreement with the float model, or sqnr if it is no classifier.
+    """
+    if not isinstance(recipes, Mapping) or not recipes:
+        raise QjaxError("compare takes recipes by name, such as {'w8a8': qjax.Recipe()}.")
+    seeds = list(seeds) if hasattr(seeds, "__iter__") else []
+    if (
+        not seeds
+        or len(set(seeds)) < len(seeds)
+        or not all(isinstance(s, Integral) and 0 <= int(s) < 2**32 for s in seeds)
+    ):
+        raise QjaxError("seeds must be a list of distinct whole numbers from 0, such as [0, 1, 2].")
+    if isinstance(model, Model):
+        splits = calibration, evaluation, train
+        evaluation = labelled_for(evaluation, model, *splits, needed=metric not in ("agreement", "sqnr"))
+        calibration, train = (labelled_for(data, model, *splits, needed=False) for data in splits[::2])
+    comparison = Comparison(model, calibration, evaluation, train, metric)
+    named = {}
+    for name, recipe in recipes.items():
+        with blaming(str(name)):
+            named[str(name)] = Recipe(**recipe) if isinstance(recipe, Mapping) else recipe
+            comparison.check(named[str(name)])
+    comparison.start()
+    results = [comparison.run(name, named[name], int(seed)) for name in named for seed in seeds]
+    if all(result.error for result in results):
+        raise results[0].error  # type: ignore[misc]
+    first = {result.row["recipe"]: result for result in reversed(results) if not result.error}
+    report = Report(
+        [result.row for result in results],
+        model=model,
+        simulated={name: first[name].simulated for name in named if name in first},  # type: ignore[misc]
+        integer={name: first[name].integer for name in named if name in first},  # type: ignore[misc]
+        data=comparison.sample,
+    )
+    failures = [f"{row['recipe']} failed: {row['error']}" for row in report.rows if row["error"]]
+    for message in (*report.warnings, *failures):
+        warnings.warn(message, QjaxWarning, stacklevel=2)
+    return report
+
+
+class Result(NamedTuple):
+    """A row, with either its models or the error that stopped it."""
+
+    row: Row
+    simulated: SimulatedModel | None = None
+    integer: IntegerModel | None = None
+    error: Exception | None = None
+
+
+class Comparison:
+    """What the rows share. `check` each recipe, then `start`, then `run` any number of rows."""
+
+    def __init__(
+        self, model: Model, calibration: Any, evaluation: Any, train: Any, metric: Metric | None
+    ) -> None:
+        if not isinstance(model, Model):
+            raise QjaxError(f"Recipes are compared on a float Model, not on {type(model).__name__}.")
+        if evaluation is None:
+            raise QjaxError("There is nothing to measure on. Pass evaluation data.")
+        if metric is not None:
+            tally(metric, model.graph)
+        self.model, self.metric = model, metric
+        wrapped: dict[int, Batches | None] = {id(None): None}  # one iterator may be given for two uses
+        for what, data in {"evaluation": evaluation, "calibration": calibration, "training": train}.items():
+            if id(data) not in wrapped:
+                wrapped[id(data)] = Batches.of(model.graph, data, f"{what} data")
+        self.calibration, self.train = wrapped[id(calibration)], wrapped[id(train)]
+        self._evaluated = Batches.of(model.graph, wrapped[id(evaluation)], "evaluation data")
+        self._kinds: dict[str, str] = {}
+        self._used: dict[Batches, None] = {}
+
+    @property
+    def sample(self) -> Batches:
+        """The data to diagnose on."""
+        return self.calibration or self._evaluated
+
+    def check(self, recipe: Recipe) -> None:
+        """Raises what can be known of a recipe without running it."""
+        task = prepare(self.model, recipe)
+        self._declare(task.model.graph)
+        calibration, training = self.calibration or self.train, self.train or self.calibration
+        if calibration is None or training is None:
+            if recipe.train or isinstance(recipe.ranges, MinMax | Clipping | Learned):
+                raise QjaxError("It needs calibration data. Give some, or use ranges='static'.")
+            return
+        self._used[calibration] = None
+        if isinstance(recipe.ranges, Learned):
+            objective(task.model, calibration, recipe.ranges)
+        if recipe.train:
+            objective(task.model, training, recipe.train)
+            self._used[training] = None
+
+    def _declare(self, graph: Graph) -> None:
+        """All rows are scored alike, so what one recipe says of an output holds for all."""
+        kinds = {name: kind for name in graph.outputs if (kind := graph.kind_of(name))}
+        for name, kind in kinds.items():
+            if self._kinds.setdefault(name, kind) != kind:
+                raise QjaxError(f"It declares {name!r} as {kind}, and another recipe as {self._kinds[name]}.")
+
+    def start(self) -> None:
+        """Checks the data, and makes the float pass."""
+        for data in self._used:
+            data.keep()
+            count = data.count and min(data.count, _CHECKED_BATCHES)
+            for _ in track(itertools.islice(data, _CHECKED_BATCHES), f"Checking the {data.what}", count):
+                pass
+        self._evaluation = Evaluation(self.model.declare(self._kinds), self._evaluated, self.metric)
+        self._float = self._evaluation.float_score()
+
+    def run(self, name: str, recipe: Recipe, seed: int) -> Result:
+        started = time.perf_counter()
+        row: Row = {
+            "recipe": name,
+            "seed": seed,
+            "metric": metric_name(self._evaluation.metric),
+            "float": self._float,
+            "float_bytes": sum(weight.nbytes for weight in jax.tree.leaves(self.model)),
+            "settings": recipe.to_config(),
+        }
+        result = Result(row)
+        with noting_warnings(row):
+            try:
+                train = self.train if recipe.train else None
+                sim = quantize(self.model, recipe, self.calibration or self.train, train, seed)
+                integer = lower(sim)
+                row |= self._evaluation.measure(sim, integer, f"Evaluating {name}")
+                row |= {"bytes": integer.nbytes, "bops": bit_operations(sim)}
+                row["float_ops"] = list(integer.float_ops)
+                _warn_of_formats(integer)
+                result = Result(row, sim, integer)
+            except Exception as error:  # whatever stops one recipe must not lose the others
+                row["error"], result = describe(error), Result(row, error=error)
+        # A model that is ruined on its calibration data has been reported by now.
+        if result.simulated and not any(map(is_ruin, row["warnings"])):
+            row["warnings"] += filter(
+                None, [ruin(result.simulated, self.model, recipe, self._evaluated, False)]
+            )
+        row["seconds"] = round(time.perf_counter() - started, 2)
+        return result
+
+
+def _warn_of_formats(integer: IntegerModel) -> None:
+    schemes = (*integer.plan.schemes.values(), *integer.plan.dynamic.values())
+    if names := sorted({scheme.name for scheme in schemes if not scheme.uniform}):
+        warnings.warn(
+            f"There is no integer reading of {', '.join(names)}: the integer column is the stored codes, "
+            "multiplied in float.",
+            QjaxWarning,
+            stacklevel=2,
+        )
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, QjaxError) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def blaming(recipe: str) -> Iterator[None]:
+    """Puts the recipe's name before the message of an error."""
+    try:
+        yield
+    except QjaxError as error:
+        raise QjaxError(f"Recipe {recipe!r}: {error}") from None
+
+
+@contextmanager
+def noting_warnings(row: Row) -> Iterator[None]:
+    """Moves qjax's warnings into the row, and passes on any others."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", QjaxWarning)
+        yield
+    ours = [str(warning.message) for warning in caught if issubclass(warning.category, QjaxWarning)]
+    row["warnings"] = list(dict.fromkeys([*row.get("warnings", ()), *ours]))
+    for other in caught:
+        if not issubclass(other.category, QjaxWarning):
+            warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)

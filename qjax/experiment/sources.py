@@ -1,0 +1,97 @@
+"""Opens the model and the data that a config names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import jax
+
+from qjax import sharding, zoo
+from qjax.data.classes import KnownClasses
+from qjax.data.dataset import Dataset, labelled_for
+from qjax.data.source import described
+from qjax.errors import QjaxError
+from qjax.experiment import fingerprint
+from qjax.experiment.config import Config, Zoo
+from qjax.experiment.store import Store
+from qjax.experiment.user_code import Python
+from qjax.formats import is_hub_model, load, save
+from qjax.importers.hub import preprocessing
+from qjax.importers.hub.transformer import IDS
+from qjax.metrics.definitions import Metric
+from qjax.readings.model import Model
+
+
+class Sources(NamedTuple):
+    """What recipes are tried on. A zoo model is not trained yet, and only has the right graph."""
+
+    model: Model
+    data: dict[str, Dataset]
+    metric: Metric | None
+
+
+def open_sources(config: Config) -> Sources:
+    choice = config.model
+    if isinstance(choice, Zoo):
+        if config.data.train is None:
+            raise QjaxError(f"The zoo model {choice.zoo!r} is trained on the spot. Give data.train.")
+        model = zoo.outline(choice.zoo)
+    elif isinstance(choice, Python):
+        model = choice.function()()
+    else:
+        model = load(choice, as_float=config.as_float, signature=config.signature)
+    if not isinstance(choice, str) and (config.as_float or config.signature):
+        raise QjaxError("as_float and signature say how to read a model's file, and this model has none.")
+    if not isinstance(model, Model):
+        again = " To quantize the file again, add as_float: true." * isinstance(choice, str)
+        raise QjaxError(f"The config's model must be a float Model, but is {type(model).__name__}.{again}")
+    model = model.declare(config.output_kinds)
+    data = _open_data(config, model)
+    metric = config.metric.function() if isinstance(config.metric, Python) else config.metric
+    return Sources(model, data, metric)
+
+
+def trained(choice: Zoo, sources: Sources, data_hash: str, store: Store | None) -> Model:
+    """The zoo model, from the results folder if an earlier run left it there."""
+    key = fingerprint.of_values(choice, data_hash, fingerprint.of_code("zoo"), repr(sources.model.graph))
+    model = sources.model
+    if store is not None:
+        file = store.state / f"float-{key}.safetensors"
+        with store.lock(file.stem):
+            with suppress(QjaxError):  # missing or damaged
+                model = load(file)
+            if model is sources.model:
+                with sharding.data_parallel(jax.local_devices()[:1]):
+                    options = choice.train.changed_fields()
+                    model = zoo.build(choice.zoo, sources.data["train"], seed=choice.seed, **options)
+                save(model, file)
+    return sources.model.replace(params=jax.device_put(sharding.from_first_process(model.params)))
+
+
+def _open_data(config: Config, model: Model) -> dict[str, Dataset]:
+    """Every split is labelled alike, since one may lack a class that another has."""
+    inputs, sources = model.graph.input_shapes, {use: source for use, source in config.data if source}
+    hub_model = config.model if isinstance(config.model, str) and is_hub_model(config.model) else None
+    # A zoo model learns whatever numbers its data gives the classes.
+    classifier = None if isinstance(config.model, Zoo) else model
+    listed = tuple(filter(None, (source.listed_classes() for source in sources.values())))
+    known, data = KnownClasses(classifier, listed, if_unclear="ignore"), {}
+    for use, source in sources.items():
+        with _blaming(use):
+            if source.preprocess is None and hub_model and IDS not in inputs:
+                source = described(dict(source) | {"preprocess": preprocessing(hub_model)})
+            data[use] = source.open(inputs, hub_model if IDS in inputs else None, known)
+    # A recipe that trains on labels says so itself if its data has none.
+    needed = {"evaluation": config.metric not in ("agreement", "sqnr"), "train": classifier is None}
+    for use in sources:
+        with _blaming(use):
+            data[use] = labelled_for(data[use], classifier, *data.values(), needed=needed.get(use, False))
+    return data
+
+
+@contextmanager
+def _blaming(use: str) -> Iterator[None]:
+    try:
+        yield
+    except QjaxError as error:
+        raise QjaxError(f"data.{use}: {error}") from error

@@ -1,0 +1,77 @@
+"""`load` and `save`: the format follows from the file's name."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from qjax.errors import QjaxError, unknown
+from qjax.files import as_path, checked_file
+from qjax.readings.reading import Reading
+
+# Imported on use because most formats need an optional package.
+_READERS = {
+    ".onnx": "qjax.importers.onnx.reader:read",
+    ".safetensors": "qjax.storage.model_file:read",
+    ".tflite": "qjax.importers.tflite.reader:read",
+}
+_WRITERS = {
+    ".onnx": "qjax.targets.onnxruntime.export.writer:write",
+    ".safetensors": "qjax.storage.model_file:write",
+    ".tflite": "qjax.targets.litert.export.writer:write",
+}
+
+# The target whose arithmetic runs each format that a model can be exported to.
+EXPORT_TARGETS = {"onnx": "onnxruntime", "tflite": "litert"}
+
+
+def load(source: str | os.PathLike[str], *, as_float: bool = False, signature: str | None = None) -> Any:
+    """The `Model`, `SimulatedModel` or `IntegerModel` in a file. Loading never runs code from it.
+
+    "hf:owner/name" is a model on the Hugging Face hub, and a folder is a copy of one.
+
+    Args:
+        as_float: gives a float `Model` whatever the file holds, with its weights dequantized and its
+            activations no longer rounded. It can be quantized again.
+        signature: which one to read of a .tflite file that has several.
+    """
+    path = as_path(source, "model")
+    if signature is not None and path.suffix.lower() != ".tflite":
+        raise QjaxError(f"Only a .tflite file has signatures. Load {source} without signature=.")
+    options = {} if signature is None else {"signature": signature}
+    try:
+        if is_hub_model(source):
+            return resolve_name("qjax.importers.hub:read")(source)
+        return _handler(_READERS, path)(checked_file(path, "model"), as_float=as_float, **options)
+    except MemoryError as error:
+        raise QjaxError(f"There is not enough memory to load the model {source}.") from error
+
+
+def is_hub_model(source: str | os.PathLike[str]) -> bool:
+    return os.fspath(source).startswith("hf:") or os.path.isdir(os.path.expanduser(source))
+
+
+def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
+    """Writes a model, replacing any file of that name only once the new one is complete."""
+    if not isinstance(path, str | os.PathLike):
+        raise QjaxError(f"save takes a model and then a path, but the path is a {type(path).__name__}.")
+    path = as_path(path, "model")
+    write = writer(path)
+    known = list(inspect.signature(write).parameters)[2:]
+    for option in options:
+        if option not in known:
+            raise unknown(f"option for a {path.suffix} file:", option, known)
+    write(model, path, **options)
+
+
+def writer(path: Path) -> Callable[..., Any]:
+    """The function that writes such a file. Asking for it checks the suffix and any optional package."""
+    return _handler(_WRITERS, path)
+
+
+def _handler(handlers: Mapping[str, str], path: Path) -> Callable[..., Any]:
+    if path.suffix.lower() not in handlers:
+        raise unknown(f"model format of {str(path)!r}:", path.suffix, handlers)
+    return resolve_name(handlers[path.suffix.lower()])

@@ -1,0 +1,76 @@
+"""Imports a quantized ONNX model as a float one: weights are dequantized, and activations are not rounded."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from qjax.importers.onnx.context import OPERATORS, Context
+from qjax.importers.onnx.reader import import_model
+from qjax.importers.onnx.strip import MOVING, Stripped
+from qjax.importers.onnx.values import Value
+from qjax.ops.elementwise import Elementwise
+from qjax.readings.model import Model
+
+# Their results hold only values of their first input.
+_SELECTING = MOVING - {"Concat", "Pad"}
+
+
+def import_dequantized(stripped: Stripped) -> Model:
+    clips = _clips(stripped)
+
+    def round_(g: Context, x: Value) -> Value:
+        name = g.node.output[0]
+        if x.constant:
+            return rounded_constant(stripped, name, x)
+        return g.function(x, "clip", *clips[name]) if name in clips else x
+
+    return import_model(stripped.proto, OPERATORS | {"qjax.Round": round_, "qjax.Lookup": look_up})
+
+
+def rounded_constant(stripped: Stripped, name: str, x: Value) -> Value:
+    return Value.known(np.asarray(stripped.grids[name].params().fake_quantize(np.asarray(x.data))))
+
+
+def look_up(g: Context, x: Value, *, start: float, step: float, values: list[float]) -> Value:
+    return g.add(Elementwise.of("lookup", start, step, *values), x)
+
+
+def rounds_activations(stripped: Stripped) -> bool:
+    """Whether the file has codes that follow from its inputs, other than entries picked from its weights."""
+    live = {info.name for info in stripped.proto.graph.input}
+    for node in stripped.proto.graph.node:
+        if not live.isdisjoint(node.input) or node.op_type == "If":
+            if _rounds(node) and node.output[0] not in stripped.moved:
+                return True
+            live.update(node.output)
+    return False
+
+
+def _rounds(node: onnx.NodeProto) -> bool:
+    return (node.domain, node.op_type) == ("qjax", "Round")
+
+
+def _clips(stripped: Stripped) -> dict[str, tuple[float, float]]:
+    """The range of each quantizer that may stand for a clip.
+
+    Quantizers drop a ReLU or a Clip and let the next range do its work, and the file does not say where they
+    did. So a range stays, unless it is an input's or a softmax's, or the values lie within it already.
+    """
+    clips: dict[str, tuple[float, float]] = {}
+    within: dict[str, Any] = {info.name: (np.inf, -np.inf) for info in stripped.proto.graph.input}
+    for node in stripped.proto.graph.node:
+        x, y = (node.input or [""])[0], node.output[0]
+        if _rounds(node):
+            grid = stripped.grids[y]
+            lo, hi = stripped.clips.get(y) or (float(grid.value(c)) for c in grid.scheme.format.code_range)
+            least, most = within.get(x, (-np.inf, np.inf))
+            # A softmax has the range 0 to 255/256.
+            if y not in stripped.moved and (least < lo or most > hi + grid.scale[0]):
+                clips[y] = lo, hi
+            within[y] = lo, hi
+        elif node.op_type == "Softmax":
+            within[y] = 0, 1
+        elif node.op_type in _SELECTING and x in within:
+            within |= dict.fromkeys(node.output, within[x])
+    return clips

@@ -1,1 +1,0 @@
-"""Experiments: metrics, comparisons, configs and their reports."""

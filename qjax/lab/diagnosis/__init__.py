@@ -1,5 +1,0 @@
-"""Which layer cost the accuracy? A simulated model measured against its float form."""
-
-from qjax.lab.diagnosis.result import Diagnosis, diagnose
-
-__all__ = ["Diagnosis", "diagnose"]

@@ -1,0 +1,130 @@
+"""Cuts a graph into layers or blocks, and runs one with fake quantization."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import jax
+from jax import Array
+
+from qjax.graph.graph import Graph, Node
+from qjax.graph.op import ForwardingOp, WeightedOp
+from qjax.readings.encoding import ParamsByTensor
+from qjax.readings.plan import Plan
+from qjax.readings.reading import Tensors
+from qjax.schemes import QuantParams
+from qjax.schemes.params import fake_quantize
+
+# A skip connection over more layers than this is cut, so that a U-Net is not one block.
+_MAX_BLOCK_LAYERS = 8
+
+# Takes a tensor's name, its parameters and its value to the value that nodes read.
+Quantizer = Callable[[str, QuantParams, Array], Array]
+
+
+def is_layer(graph: Graph, node: Node) -> bool:
+    """Whether the node is a dense layer or a convolution whose weight and bias are constants."""
+    return isinstance(node.op, WeightedOp) and all(map(graph.is_constant, node.inputs[1:]))
+
+
+def layers(graph: Graph) -> list[Node]:
+    return [node for node in graph.live_nodes if is_layer(graph, node)]
+
+
+def blocks(graph: Graph, *, single_layers: bool = False) -> list[tuple[Node, ...]]:
+    """The live nodes in runs that end where the fewest computed tensors are still needed.
+
+    That is one tensor after a residual block. Tensors that no layer has touched, such as masks, do not count.
+    """
+    nodes = graph.live_nodes
+    last_read = {name: index for index, node in enumerate(nodes) for name in node.inputs}
+    waiting: set[str] = set()
+    gaps: list[tuple[int, int]] = []  # after each layer: the narrowest place before the next, and its width
+    for index, node in enumerate(nodes):
+        if is_layer(graph, node):
+            gaps.append((index + 1, len(nodes)))
+        if is_layer(graph, node) or waiting.intersection(node.inputs):
+            waiting.add(node.output)
+        waiting = {name for name in waiting if last_read.get(name, 0) > index}
+        if gaps and len(waiting) <= gaps[-1][1]:
+            gaps[-1] = index + 1, len(waiting)
+    cuts = [0]
+    while gaps:
+        widths = [max(width, 1) for _, width in gaps[: 1 if single_layers else _MAX_BLOCK_LAYERS]]
+        chosen = widths.index(min(widths))
+        cuts.append(gaps[chosen][0])
+        gaps = gaps[chosen + 1 :]
+    return [nodes[start:stop] for start, stop in pairwise(cuts)]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some nodes under numbered names, so that pieces which are built alike share one compilation.
+
+    A tensor is quantized where it is read, not where it is made. The range of a piece's output can then be
+    learned by the piece that has to work with it.
+    """
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    owners: tuple[tuple[str, str], ...]  # each quantized tensor that is read, with the owner of its range
+    forwarded: frozenset[str]  # outputs of nodes that only move codes, and so commute with rounding
+
+    def run(
+        self,
+        constants: Tensors,
+        ranges: ParamsByTensor | None,
+        inputs: Tensors,
+        quantizer: Quantizer = lambda _, params, x: fake_quantize(params, x),
+    ) -> Tensors:
+        """The outputs for one example, before their own quantizers. Without `ranges`, the float model's."""
+        tensors, owners = constants | inputs, dict(self.owners)
+        rounded: Tensors = {}
+        for node in self.nodes:
+            if ranges is None or node.output in self.forwarded:
+                tensors[node.output] = node.apply(tensors)
+                continue
+            for name in node.inputs:
+                if name in owners and name not in rounded:
+                    rounded[name] = quantizer(name, ranges[owners[name]], tensors[name])
+            tensors[node.output] = node.apply(tensors | rounded)
+        return {name: tensors[name] for name in self.outputs}
+
+
+@jax.jit(static_argnums=0)
+def run_examples(piece: Piece, constants: Tensors, ranges: ParamsByTensor | None, inputs: Tensors) -> Tensors:
+    return jax.vmap(lambda example: piece.run(constants, ranges, example))(inputs)
+
+
+class Cut:
+    """A piece of a plan, with the way between the graph's names and the piece's."""
+
+    def __init__(self, plan: Plan, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+        forwarded = {n.output for n in nodes if isinstance(n.op, ForwardingOp) and n.output in plan.shared}
+        self.owners = {
+            name: plan.owner(name)
+            for node in nodes
+            for name in node.inputs
+            if node.output not in forwarded and plan.scheme(name) and not plan.graph.is_constant(name)
+        }
+        used = [*(name for node in nodes for name in (*node.reads, node.output)), *self.owners.values()]
+        self.read = {name for node in nodes for name in node.reads}
+        self.names = {name: str(index) for index, name in enumerate(dict.fromkeys(used))}
+        self.piece = Piece(
+            tuple(node.renamed(self.names).replace(name=node.op.kind) for node in nodes),
+            tuple(self.names[name] for name in outputs),
+            tuple((self.names[name], self.names[owner]) for name, owner in self.owners.items()),
+            frozenset(self.names[name] for name in forwarded),
+        )
+
+    def inward(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `values` that the piece reads, under its names."""
+        return {self.names[name]: value for name, value in values.items() if name in self.read}
+
+    def ranges(self, qparams: ParamsByTensor) -> ParamsByTensor:
+        """The ranges of the activations that the piece reads, under its names."""
+        return {self.names[owner]: qparams[owner] for owner in self.owners.values()}
+
+    def outward(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: values[own] for name, own in self.names.items() if own in values}

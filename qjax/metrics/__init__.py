@@ -1,0 +1,1 @@
+"""How good a reading is on evaluation data."""

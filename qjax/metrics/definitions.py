@@ -1,0 +1,301 @@
+"""Metrics, tallied batch by batch on the host. Each keeps at most a number for each example."""
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from qjax.analysis.output_kinds import kind_of
+from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.graph.graph import Graph
+from qjax.metrics.tokens import Tokens, is_by_token, surprisals
+
+# Each output has one row for each example.
+Outputs = tuple[np.ndarray, ...]
+Metric = str | Callable[[Any, np.ndarray | None], Any]
+
+NAMES = ("accuracy", "top-5", "agreement", "sqnr", "mse", "mae", "perplexity")
+
+# A user's metric sees all the outputs at once, up to this size.
+HELD_BYTES = 2**28
+_JACKKNIFE_GROUPS = 20
+# A language model's logits are too large to copy whole into float64.
+_VALUES_AT_ONCE = 2**18
+
+
+class Score(NamedTuple):
+    """A metric's value, and independent samples whose mean estimates it, if there are any."""
+
+    value: float
+    samples: np.ndarray | None = None
+
+
+class Tally:
+    """The mean of a measure over the examples or, if the output is by token, over the real tokens."""
+
+    def __init__(self, measure: Callable[[Outputs, Any, Any], np.ndarray]) -> None:
+        self.measure = measure
+        self.values: list[np.ndarray] = []
+
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        values = self.measure(outputs, floats, labels)
+        if tokens and is_by_token(outputs[0], tokens.real.shape) and values.shape[:2] == tokens.real.shape:
+            self._count(values.reshape(*tokens.real.shape, -1).mean(axis=-1), tokens.real)
+        else:
+            self._count(_row_means(values)[:, None], np.ones((len(values), 1), bool))
+
+    def score(self) -> Score:
+        totals, counts = np.concatenate(self.values, axis=1)
+        if not counts.any():
+            raise QjaxError("There is no token to score: the rows are all padding, or too short.")
+        mean = float(totals.sum() / counts.sum())
+        if (counts == counts[0]).all():
+            return Score(mean, totals / counts)
+        # A ratio of sums, linearized so that each example gives one sample (the delta method).
+        return Score(mean, mean + (totals - mean * counts) / counts.mean())
+
+    def _count(self, values: np.ndarray, counted: np.ndarray) -> None:
+        self.values.append(np.stack([values.sum(1, np.float64, where=counted), counted.sum(1)]))
+
+
+class _Decisions(Tally):
+    """A lone score turns to class 1 at 0 if it is a logit, and at 0.5 if it is a probability."""
+
+    def __init__(self, measure: Callable[..., np.ndarray], output: str, kind: str | None) -> None:
+        super().__init__(partial(measure, kind))
+        self.output, self.ambiguous = output, kind is None
+
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        super().add(outputs, floats, labels, tokens)
+        scores = outputs[0] if floats is None else floats[0]
+        lone = scores.dtype.kind == "f" and _is_lone(scores, labels)
+        self.ambiguous &= lone and scores.min() >= 0 and scores.max() <= 1
+
+    def score(self) -> Score:
+        if self.ambiguous:
+            raise QjaxError(
+                f"Every value of the output {self.output!r} lies between 0 and 1: is it a probability or a "
+                "logit? Say which with model.declare('probabilities'), or with output_kinds in a recipe or "
+                "a config."
+            )
+        return super().score()
+
+
+class _Perplexity(Tally):
+    """exp(mean(−log p(next token))), over the real tokens that follow a real token."""
+
+    def __init__(self) -> None:
+        self.values = []
+
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        self._count(*surprisals(outputs[0], tokens))
+
+    def score(self) -> Score:
+        mean, samples = super().score()
+        assert samples is not None
+        with np.errstate(over="ignore", invalid="ignore"):
+            return Score(float(np.exp(mean)), np.exp(mean) * (1 + samples - mean))
+
+
+class _Sqnr(Tally):
+    """10 log10(sum(float²) / sum((output − float)²)) in dB, of the noisiest output."""
+
+    def __init__(self) -> None:
+        self.values = []
+
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        pairs = list(zip(outputs, floats, strict=True))
+        # Class indices count only if there is nothing else.
+        pairs = [pair for pair in pairs if pair[1].dtype.kind == "f"] or pairs
+        self.values.append(np.array([_powers(*pair, tokens) for pair in pairs]))
+
+    def score(self) -> Score:
+        signal, noise = np.sum(self.values, axis=0).T
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return Score(float(np.where(noise == 0, np.inf, 10 * np.log10(signal / noise)).min()))
+
+
+class _Own(Tally):
+    """The user's `function(outputs, labels)`: one number for the whole data set, or one for each example."""
+
+    def __init__(self, function: Callable[[Any, np.ndarray | None], Any]) -> None:
+        self.function = function
+        self.held: list[tuple[np.ndarray, ...]] = []
+        self.labelled, self.bytes = False, 0
+        self.parts: list[tuple[np.ndarray, int]] = []
+
+    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+        arrays = outputs if labels is None else (*outputs, labels)
+        reshaped = self.held and [x.shape[1:] for x in arrays] != [x.shape[1:] for x in self.held[0]]
+        if reshaped or self.bytes > HELD_BYTES:
+            self._flush()
+        self.labelled, self.bytes = labels is not None, self.bytes + sum(x.nbytes for x in arrays)
+        self.held.append(arrays)
+
+    def score(self) -> Score:
+        arrays = self._flush()
+        values, counts = zip(*self.parts, strict=True)
+        if values[0].ndim:
+            samples = np.concatenate(values)
+            return Score(float(samples.mean()), samples)
+        if len(values) == 1:
+            return Score(float(values[0]), self._jackknife(arrays, float(values[0])))
+        warnings.warn(
+            "The outputs are too large or too varied in shape for one call of the metric, so it is averaged "
+            "over parts of the data. To be exact, have it return one value for each example.",
+            QjaxWarning,
+            stacklevel=2,
+        )
+        return Score(float(np.average(values, weights=counts)))
+
+    def _flush(self) -> list[np.ndarray]:
+        arrays = [np.concatenate(column) for column in zip(*self.held, strict=True)]
+        self.parts.append((self._call(arrays), len(arrays[0])))
+        self.held, self.bytes = [], 0
+        return arrays
+
+    def _call(self, arrays: list[np.ndarray]) -> np.ndarray:
+        outputs, labels = (arrays[:-1], arrays[-1]) if self.labelled else (arrays, None)
+        result = np.asarray(self.function(outputs[0] if len(outputs) == 1 else tuple(outputs), labels))
+        if result.dtype.kind not in "fiub" or result.shape[:1] not in ((), (len(arrays[0]),)):
+            raise QjaxError(f"A metric must return a number, or one for each example, not {result!r:.60}.")
+        return _row_means(result) if result.ndim else result
+
+    def _jackknife(self, arrays: list[np.ndarray], whole: float) -> np.ndarray | None:
+        """Tukey's pseudo-values, from leaving out one group of examples at a time."""
+        count = _JACKKNIFE_GROUPS
+        if len(arrays[0]) < 2 * count:
+            return None
+        group = np.arange(len(arrays[0])) % count
+        try:
+            others = [self._call([x[group != index] for x in arrays]) for index in range(count)]
+        except (ValueError, TypeError, IndexError):  # a metric with labels of its own needs every example
+            return None
+        return count * whole - (count - 1) * np.array(others, np.float64)
+
+
+def tally(metric: Metric, graph: Graph) -> Tally:
+    """An empty tally. All metrics but `sqnr` and the user's own look at the first output."""
+    if callable(metric):
+        return _Own(metric)
+    if metric not in NAMES:
+        raise unknown("metric", metric, NAMES)
+    if metric == "sqnr":
+        return _Sqnr()
+    if metric == "perplexity":
+        return _Perplexity()
+    if metric in ("mse", "mae"):
+        return Tally(partial(_error, np.square if metric == "mse" else np.abs))
+    measure = _agreement if metric == "agreement" else partial(_top, 1 if metric == "accuracy" else 5)
+    return _Decisions(measure, graph.outputs[0], kind_of(graph, graph.outputs[0]))
+
+
+def metric_name(metric: Metric) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+
+
+def looks_like_classes(output: np.ndarray) -> bool:
+    """Whether an output holds class indices, or scores for each example or token."""
+    return output.dtype.kind != "f" or _squeezed(output).ndim in (2, 3)
+
+
+def paired_interval(ours: Score, theirs: Score) -> tuple[float | None, float | None]:
+    """The 95% interval of the difference, by Student's t on the paired samples.
+
+    Right-or-wrong samples get half an example in each cell of their 2×2 table (Agresti and Min 2005), so that
+    full agreement on few examples does not pass for certainty.
+    """
+    if ours.samples is None or theirs.samples is None or len(ours.samples) < 2:
+        return None, None
+    differences, centre = ours.samples - theirs.samples, ours.value - theirs.value
+    count = len(differences)
+    variance = differences.var(ddof=1) / count
+    if np.isin([ours.samples, theirs.samples], (0, 1)).all():
+        changed, net = np.abs(differences).sum() + 1, differences.sum()
+        centre, variance = net / (count + 2), (changed - net**2 / (count + 2)) / (count + 2) ** 2
+    margin = special.stdtrit(count - 1, 0.975) * math.sqrt(variance)
+    return float(centre - margin), float(centre + margin)
+
+
+def _squeezed(x: np.ndarray) -> np.ndarray:
+    return x.reshape(len(x), *(size for size in x.shape[1:] if size != 1))
+
+
+def _row_means(x: np.ndarray) -> np.ndarray:
+    return x.reshape(len(x), -1).mean(axis=1, dtype=np.float64)
+
+
+def _is_lone(output: np.ndarray, labels: np.ndarray | None) -> bool:
+    """Whether each decision has one score, and not one for each class."""
+    scores, wanted = _squeezed(output), None if labels is None else _squeezed(labels).shape
+    return scores.ndim == 1 or (output.shape[-1] == 1 and scores.shape == wanted)
+
+
+def _class_scores(output: np.ndarray, labels: np.ndarray | None, kind: str | None) -> np.ndarray:
+    """The output with the classes on its last axis. The labels' shape tells a channels-first one."""
+    scores, wanted = _squeezed(output), None if labels is None else _squeezed(labels).shape
+    if _is_lone(output, labels):
+        return np.stack([np.full_like(scores, 0.5 if kind == "probabilities" else 0), scores], axis=-1)
+    moved = np.moveaxis(scores, 1, -1)
+    return moved if scores.shape[:-1] != wanted and moved.shape[:-1] == wanted else scores
+
+
+def _top(k: int, kind: str | None, outputs: Outputs, _: Any, labels: np.ndarray) -> np.ndarray:
+    """Whether the label is among the k best scores. Of equal scores the first wins, as in argmax."""
+    output, classes = outputs[0], _squeezed(labels)
+    decided = output.dtype.kind != "f" or kind == "indices"
+    scores = _squeezed(output)[..., None] if decided else _class_scores(output, labels, kind)
+    if classes.shape != scores.shape[:-1] or (classes.dtype.kind == "f" and (classes % 1).any()):
+        raise QjaxError(
+            f"Accuracy needs a class index for each prediction, but the labels are {labels.dtype} of shape "
+            f"{labels.shape[1:]} and the output has shape {output.shape[1:]}. Take the argmax of one-hot "
+            "labels; for regression, use the metric 'mse'."
+        )
+    if decided:
+        if k > 1:
+            raise QjaxError(f"Top-{k} accuracy needs scores, but the model gives class indices.")
+        return scores[..., 0] == classes
+    classes, count = classes.astype(np.int64)[..., None], scores.shape[-1]
+    if (outside := classes[(classes < 0) | (classes >= count)]).size:
+        raise QjaxError(
+            f"The label {outside[0]} is out of range: the model has the classes 0 to {count - 1}."
+        )
+    own = np.take_along_axis(scores, classes, axis=-1)
+    ahead = (scores > own) | ((scores == own) & (np.arange(count) < classes))
+    return (ahead.sum(axis=-1) < k) & ~np.isnan(own[..., 0])
+
+
+def _agreement(kind: str | None, outputs: Outputs, floats: Outputs, labels: np.ndarray | None) -> np.ndarray:
+    ours, theirs = (
+        _class_scores(x, labels, kind).argmax(axis=-1) if x.dtype.kind == "f" and kind != "indices" else x
+        for x in (outputs[0], floats[0])
+    )
+    return ours == theirs
+
+
+def _error(size: Any, outputs: Outputs, floats: Outputs, labels: np.ndarray | None) -> np.ndarray:
+    """Against the labels or, without any, against the float model."""
+    ours, wanted = _squeezed(outputs[0]), _squeezed(floats[0] if labels is None else labels)
+    if ours.shape != wanted.shape:
+        raise QjaxError(
+            f"This metric needs labels of the output's shape {ours.shape[1:]}, not {wanted.shape[1:]}. "
+            "To measure the error against the float model, use 'sqnr'."
+        )
+    return size(ours.astype(np.float64) - wanted)
+
+
+def _powers(ours: np.ndarray, theirs: np.ndarray, tokens: Tokens | None) -> np.ndarray:
+    """The sums of signal² and noise², without padding and infinite values."""
+    by_token = tokens is not None and is_by_token(theirs, tokens.real.shape)
+    counted = tokens.real.ravel() if tokens and by_token else np.ones(len(theirs), bool)
+    ours, theirs = ours.reshape(len(counted), -1), theirs.reshape(len(counted), -1)
+    rows, step, powers = np.flatnonzero(counted), _VALUES_AT_ONCE // (theirs.shape[1] + 1) + 1, np.zeros(2)
+    for part in np.split(rows, range(step, len(rows), step)):
+        finite = np.isfinite(theirs[part])
+        signal = theirs[part][finite].astype(np.float64)
+        powers += np.square(signal).sum(), np.square(ours[part][finite] - signal).sum()
+    return powers

@@ -1,0 +1,58 @@
+"""Dense layers that find the scales of their input on each call: per token, or per group within a token."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qjax.graph.graph import Node
+from qjax.graph.op import WeightedOp
+from qjax.graph.target import Codes
+from qjax.promotion import lifted
+from qjax.readings.plan import Plan, multiplies_codes
+from qjax.schemes import QuantParams, Scheme
+from qjax.schemes.estimators import straight_through
+from qjax.schemes.params import decode, encode
+
+
+def execute_dynamic(
+    plan: Plan, node: Node, values: Mapping[str, Array], weight: QuantParams | None, codes: Array
+) -> Array:
+    """`Σ (x - zx)(w - zw) · sx · sw + bias`, with an exact integer sum (ZeroQuant, arXiv 2206.01861).
+
+    `weight` and `codes` are those of the layer's weight. Without integer kernels, the product is in float.
+    """
+    scheme, op = plan.dynamic[node.name], node.op
+    assert isinstance(op, WeightedOp)
+    # As around any float node, the barriers make XLA compile this alike whatever program it stands in.
+    x, *bias = lax.optimization_barrier([values[name] for name in node.inputs[::2]])
+    if weight is None or not multiplies_codes(scheme, weight.scheme):
+        rounded = lax.optimization_barrier((round_tokens(scheme, x), values[node.inputs[1]]))
+        return lax.optimization_barrier(node.clipped(op.apply(*rounded, *bias)))
+    tokens = lax.optimization_barrier(_token_params(scheme, x))
+    weight, codes = lax.optimization_barrier((weight, codes))
+    site = dataclasses.replace(plan.site(node), inputs=(scheme, weight.scheme))
+    operands = (
+        Codes(encode(tokens, x), tokens.zero_point.astype(jnp.int32)),
+        Codes(codes, weight.zero_point.astype(jnp.int32)),
+    )
+    with jax.enable_x64(True), jax.named_scope(node.name):
+        total = op.accumulate_per_token(site, *operands).astype(jnp.float32)
+    y = total * (tokens.scale * lifted(weight.scale, total.ndim))
+    return lax.optimization_barrier(node.clipped(y + lifted(bias[0], y.ndim) if bias else y))
+
+
+def round_tokens(scheme: Scheme, x: Array) -> Array:
+    """Fake quantization of `x [..., channels]` with scales found from `x` itself, so that nothing clips."""
+    channels = x.shape[-1]
+    size = min(scheme.group_size or channels, channels)
+    padded = jnp.pad(lax.stop_gradient(x), [*((0, 0),) * (x.ndim - 1), (0, -channels % size)])
+    groups = padded.reshape(*x.shape[:-1], -1, size)
+    params = _token_params(scheme.replace(granularity="token", group_size=None), groups)
+    return straight_through(decode(params, encode(params, groups)).reshape(padded.shape)[..., :channels], x)
+
+
+def _token_params(scheme: Scheme, x: Array) -> QuantParams:
+    return scheme.params(*scheme.observe(x))

@@ -1,0 +1,111 @@
+"""From float weights and ranges to codes, multipliers and tables.
+
+The simulation does this on every call and `lower` does it once, with these same functions.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qjax.graph.graph import Node
+from qjax.graph.op import WeightedOp
+from qjax.graph.target import Constants, Operand
+from qjax.readings.accumulators import fit_accumulator
+from qjax.readings.plan import Plan
+from qjax.readings.reading import Tensors
+from qjax.schemes import QuantParams, scaling
+from qjax.schemes.params import encode, make_valid
+
+ParamsByTensor = dict[str, QuantParams]
+
+
+def biased_nodes(plan: Plan) -> list[tuple[Node, WeightedOp]]:
+    """The nodes whose bias is added to an integer accumulator."""
+    return [
+        (node, node.op)
+        for node in plan.graph.live_nodes
+        if isinstance(node.op, WeightedOp) and len(node.inputs) == 3 and node.name in plan.integer_nodes
+    ]
+
+
+def operands(node: Node, qparams: Mapping[str, QuantParams], data: Mapping[str, Array]) -> list[Operand]:
+    return [Operand(qparams.get(name), data.get(name)) for name in node.inputs]  # type: ignore[arg-type]
+
+
+def derive_qparams(plan: Plan, ranges: ParamsByTensor, floats: Tensors) -> ParamsByTensor:
+    """The parameters in force for every quantized tensor; differentiable in `ranges`.
+
+    They are the stored ones, unless those are invalid, the target prescribes others, or a weight's scale is
+    so small that the bias, or under a limit the whole sum, would not fit its accumulator.
+    """
+    ranges = {name: lax.stop_gradient(own) if name in plan.pinned else own for name, own in ranges.items()}
+    qparams = {name: make_valid(ranges[name]) for name in plan.schemes}
+    for node in plan.graph.live_nodes:
+        scheme = plan.schemes.get(node.output)
+        if scheme and (fixed := plan.site(node).form.fixed_output(node.op, scheme)):
+            qparams[node.output] = QuantParams(scheme, *fixed)
+    qparams |= {name: qparams[owner] for name, owner in plan.shared.items()}
+    for node, op in biased_nodes(plan):
+        weight = node.inputs[1]
+        known = lax.stop_gradient(operands(node, qparams, floats))
+        floor = op.min_weight_scale(plan.site(node), known, floats[weight].shape)
+        per_tensor = ranges[weight].scale.ndim == 0
+        qparams[weight] = make_valid(ranges[weight], floor.max() if per_tensor else floor)
+    for node in plan.graph.live_nodes:
+        if (bits := plan.accumulator_limits.get(node.name)) and isinstance(node.op, WeightedOp):
+            known = operands(node, qparams, floats)
+            qparams[node.inputs[1]] = fit_accumulator(node.op, plan.site(node), known, bits)
+    return qparams
+
+
+def encode_constants(
+    plan: Plan, qparams: ParamsByTensor, floats: Tensors, keys: Mapping[str, Array]
+) -> Tensors:
+    """Each constant that a node reads, as an integer model holds it: codes, a bias's integers, or floats."""
+    qparams, floats = lax.stop_gradient((qparams, floats))
+    read = [*(name for node in plan.graph.live_nodes for name in node.reads), *plan.graph.outputs]
+    stored = {
+        name: encode(qparams[name], floats[name], keys.get(name)) if name in qparams else floats[name]
+        for name in read
+        if plan.graph.is_constant(name)
+    }
+    for node, op in biased_nodes(plan):
+        with jax.enable_x64(True):
+            stored[node.inputs[2]] = op.encode_bias(plan.site(node), operands(node, qparams, stored))
+    return stored
+
+
+def derive_constants(plan: Plan, qparams: ParamsByTensor, stored: Tensors) -> dict[str, Constants]:
+    """What each integer node needs beside its inputs, by node name."""
+    qparams = lax.stop_gradient(qparams)
+    constants = {}
+    for node in plan.graph.live_nodes:
+        if node.name not in plan.integer_nodes:
+            continue
+        site, output = plan.site(node), qparams.get(node.output)
+        with jax.enable_x64(True):
+            own = site.form.prepare(site, operands(node, qparams, stored), output)  # type: ignore[arg-type]
+        if output is not None and node.clip is not None:
+            own["limits"] = encode(output, jnp.asarray(node.clip, jnp.float32))
+        # Without the barrier, XLA recomputes a table or a multiplier for every element that uses it.
+        constants[node.name] = lax.optimization_barrier(own)
+    return constants
+
+
+def integer_zero_points(qparams: ParamsByTensor) -> Tensors:
+    """The zero points that vary, as integers. Those of symmetric schemes follow from the scheme."""
+    return {
+        name: lax.stop_gradient(params.zero_point).astype(params.scheme.dtype)
+        for name, params in qparams.items()
+        if not params.scheme.symmetric
+    }
+
+
+def zero_point(plan: Plan, zero_points: Tensors, tensor: str) -> Array:
+    """A tensor's zero point as int32; 0 if it is not quantized."""
+    scheme = plan.scheme(tensor)
+    if scheme is None or scheme.symmetric:
+        return jnp.asarray(scaling.centre(scheme) if scheme else 0, jnp.int32)
+    return zero_points[plan.owner(tensor)].astype(jnp.int32)

@@ -1,0 +1,244 @@
+"""`IntegerModel`: integer tensors, run by jitted kernels."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from qjax.devices import check_devices
+from qjax.errors import QjaxError
+from qjax.graph.graph import Graph, Node
+from qjax.graph.op import WeightedOp
+from qjax.graph.target import Constants
+from qjax.readings import encoding
+from qjax.readings.dynamic import execute_dynamic
+from qjax.readings.encoding import ParamsByTensor
+from qjax.readings.execute import execute_float, execute_integer
+from qjax.readings.float_weights import float_weights
+from qjax.readings.model import is_float
+from qjax.readings.plan import Plan
+from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
+from qjax.readings.tiles import in_tiles
+from qjax.schemes import QuantParams, scaling
+from qjax.schemes.packed import Packed, unpacked
+from qjax.schemes.packing import packed_size
+from qjax.schemes.params import decode, encode
+
+
+@jax.tree_util.register_pytree_node_class
+class IntegerModel(Reading):
+    """A quantized network as it is deployed.
+
+    Attributes:
+        weights: each constant's codes by tensor name; biases in accumulator units; floats where unquantized.
+            Narrow codes that no integer node reads are `Packed`; `numpy.asarray` unpacks them.
+        scales, zero_points: those of the tensors in `plan.schemes`. Symmetric schemes store no zero point.
+        constants: multipliers, tables and offsets by node name.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        weights: Tensors,
+        scales: Tensors,
+        zero_points: Tensors,
+        constants: dict[str, Constants],
+    ) -> None:
+        self.plan = plan
+        self.weights = weights
+        self.scales = scales
+        self.zero_points = zero_points
+        self.constants = constants
+
+    @property
+    def graph(self) -> Graph:
+        return self.plan.graph
+
+    @property
+    def float_ops(self) -> tuple[str, ...]:
+        """The names of the nodes that compute in float."""
+        return tuple(self.plan.float_ops)
+
+    @property
+    def float_reasons(self) -> dict[str, str]:
+        """Why each of `float_ops` has no integer form."""
+        return dict(self.plan.float_ops)
+
+    @property
+    def float_weights(self) -> tuple[str, ...]:
+        """The names of the matrices, kernels and tables that are stored in float."""
+        return tuple(float_weights(self.plan, self.weights))
+
+    @property
+    def accumulator_bits(self) -> dict[str, int]:
+        """The width that each layer's sum needs on the worst input, as `lower` proved it."""
+        return dict(self.plan.accumulator_bits)
+
+    @property
+    def qparams(self) -> ParamsByTensor:
+        """The scale and zero point of each quantized tensor."""
+        return {name: self._params(name) for name in (*self.plan.schemes, *self.plan.shared)}
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all that a saved file holds beside its header, with codes packed."""
+        weights = sum(self.weight_bytes(name) for name in self.weights)
+        scales = sum(
+            x.size if has_byte_scales(self.plan, name) else x.nbytes for name, x in self.scales.items()
+        )
+        return weights + scales + sum(x.nbytes for x in jax.tree.leaves((self.zero_points, self.constants)))
+
+    def weight_bytes(self, tensor: str) -> int:
+        scheme, weight = self.plan.scheme(tensor), self.weights[tensor]
+        return weight.nbytes if scheme is None else packed_size(weight.size, scheme.bits)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Floats in and out; or codes, if the recipe had `preserve_type=False`."""
+        return (super().__call__ if self.plan.preserve_type else self.run_codes)(*args, **kwargs)
+
+    def run_codes(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Codes in and out. Inputs and outputs that are not quantized keep their own type."""
+        return unwrap(self._run_codes(args, kwargs, self.outputs))
+
+    def capture_codes(self, /, *args: Any, **kwargs: Any) -> Tensors:
+        """Like `run_codes`, but returns every input and computed tensor by name."""
+        names = tuple(self.graph.activations)
+        return dict(zip(names, self._run_codes(args, kwargs, names), strict=True))
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        return _RealValues(self, self.execute({name: self._encode(name, x) for name, x in inputs.items()}))  # type: ignore[return-value]
+
+    def execute(self, inputs: Tensors) -> Tensors:
+        """Every tensor as it is stored, from inputs that are stored likewise."""
+        tensors = self.weights | inputs
+        for node in self.graph.live_nodes:
+            if node.name in self.plan.integer_nodes:
+                tensors[node.output] = self._execute_integer(node, tensors)
+            elif node.name in self.plan.dynamic:
+                weight = node.inputs[1]
+                params = self._params(weight) if self.plan.scheme(weight) else None
+                values, codes = _RealValues(self, tensors), unpacked(tensors[weight])
+                tensors[node.output] = self._encode(
+                    node.output, execute_dynamic(self.plan, node, values, params, codes)
+                )
+            else:
+                # Codes have the shape of their values, and need no scale to be measured.
+                real = _RealValues(self, tensors)
+                read = {name: (real if name in node.inputs else tensors)[name] for name in node.reads}
+                tensors[node.output] = self._encode(node.output, execute_float(node, read))
+        return tensors
+
+    def _execute_integer(self, node: Node, tensors: Tensors) -> Array:
+        first, constants = node.inputs[0], self.constants.get(node.name, {})
+
+        def run(tensors: Tensors) -> Array:
+            return execute_integer(self.plan, node, constants, self.zero_points, tensors)[0]
+
+        with jax.enable_x64(True):
+            if isinstance(node.op, WeightedOp):
+                return in_tiles(lambda x: run(tensors | {first: x}), tensors[first])
+            return run(tensors)
+
+    def _run_codes(self, args: Any, kwargs: Any, names: tuple[str, ...]) -> tuple[Array, ...]:
+        check_devices(self, args, kwargs)
+        quantized = {name: scheme for name in self.inputs if (scheme := self.plan.scheme(name))}
+        inputs = bind(self.graph, args, kwargs, dict.fromkeys(quantized))
+        for name, scheme in quantized.items():
+            codes = inputs[name]
+            wanted = f"Input {name!r} takes {scheme.dtype} codes from {scheme.qmin} to {scheme.qmax}"
+            if not jnp.issubdtype(codes.dtype, jnp.integer):
+                raise QjaxError(f"{wanted}, not {codes.dtype}. Make them with qparams[{name!r}].quantize(x).")
+            if not isinstance(codes, jax.core.Tracer) and codes.size:
+                lowest, highest = np.min(np.asarray(codes)), np.max(np.asarray(codes))
+                if lowest < scheme.qmin or highest > scheme.qmax:
+                    raise QjaxError(f"{wanted}, but got {lowest} to {highest}.")
+            inputs[name] = codes.astype(scheme.dtype)
+        floats = self.plan.float_ops or any(is_float(x) for x in inputs.values())
+        return _execute(self if floats else self._without_floats(), inputs, names)
+
+    def _without_floats(self) -> "IntegerModel":
+        """Integer nodes read no scale and no float parameter, so the program need not hold any."""
+        nodes = (node for node in self.graph.live_nodes if node.name not in self.plan.integer_nodes)
+        read = {*self.outputs, *(name for node in nodes for name in node.reads)}
+        weights = {name: w for name, w in self.weights.items() if not is_float(w) or name in read}
+        return IntegerModel(self.plan, weights, {}, self.zero_points, self.constants)
+
+    def _params(self, tensor: str) -> QuantParams:
+        owner = self.plan.owner(tensor)
+        scheme, scale = self.plan.schemes[owner], self.scales[owner]
+        if scheme.symmetric:
+            zero_point = jnp.full_like(scale, scaling.centre(scheme))
+        else:
+            zero_point = self.zero_points[owner].astype(jnp.float32)
+        return QuantParams.tree_unflatten(scheme, (scale, zero_point))
+
+    def _encode(self, tensor: str, x: Array) -> Array:
+        return encode(lax.optimization_barrier(self._params(tensor)), x) if self.plan.scheme(tensor) else x
+
+    def __repr__(self) -> str:
+        facts = f"{self.plan.target.name}, {self.nbytes:,} bytes, {len(self.float_ops)} float ops"
+        return f"IntegerModel({list(self.inputs)} -> {list(self.outputs)}, {facts})"
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Plan]:
+        return (self.weights, self.scales, self.zero_points, self.constants), self.plan
+
+    @classmethod
+    def tree_unflatten(cls, plan: Plan, children: tuple[Any, ...]) -> "IntegerModel":
+        return cls(plan, *children)
+
+
+class _RealValues(Mapping[str, Array]):
+    """Stored tensors, each dequantized only if it is asked for."""
+
+    def __init__(self, model: IntegerModel, stored: Tensors) -> None:
+        self.model, self.stored = model, stored
+
+    def __getitem__(self, name: str) -> Array:
+        if self.model.plan.scheme(name) is None:
+            return self.stored[name]
+        return decode(lax.optimization_barrier(self.model._params(name)), unpacked(self.stored[name]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+
+@partial(jax.jit, static_argnames="names")
+def _execute(model: IntegerModel, inputs: Tensors, names: tuple[str, ...]) -> tuple[Array, ...]:
+    return over_batch(model.graph, model.execute, inputs, names)
+
+
+@partial(jax.jit, static_argnames="plan")
+def assemble(plan: Plan, qparams: ParamsByTensor, weights: Tensors) -> IntegerModel:
+    """An integer model from its codes and the parameters of each tensor in `plan.schemes`."""
+    owned = {name: qparams[name] for name in plan.schemes}
+    constants = encoding.derive_constants(
+        plan, owned | {name: owned[o] for name, o in plan.shared.items()}, weights
+    )
+    scales = {name: params.scale for name, params in owned.items()}
+    return IntegerModel(
+        plan, pack_weights(plan, weights), scales, encoding.integer_zero_points(owned), constants
+    )
+
+
+def has_byte_scales(plan: Plan, tensor: str) -> bool:
+    """Whether a file holds each of its scales as one byte: a constant's powers of two, as MXFP4's are."""
+    return bool(plan.schemes[tensor].power_of_two) and plan.graph.is_constant(tensor)
+
+
+def pack_weights(plan: Plan, weights: Tensors) -> dict[str, Any]:
+    """Packs the weights that are dequantized to be used. Integer kernels need a byte for each code."""
+    as_bytes = {
+        name for node in plan.graph.live_nodes if node.name in plan.integer_nodes for name in node.inputs
+    }
+    return weights | {
+        name: Packed.of(weights[name], scheme.bits)
+        for name, scheme in plan.schemes.items()
+        if name in weights and scheme.bits < 8 and name not in (*as_bytes, *plan.graph.outputs)
+    }

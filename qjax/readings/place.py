@@ -1,0 +1,134 @@
+"""Places quantizers: decides which tensor gets which scheme, and which tensors share parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from qjax.errors import QjaxError
+from qjax.graph.graph import Node, claim_name
+from qjax.graph.op import FloatOp, Op, Role, WeightedOp
+from qjax.graph.target import Target
+from qjax.ops.movement import Identity
+from qjax.ops.requantize import Requantize
+from qjax.readings.model import Model, infer_specs, is_float
+from qjax.readings.plan import Plan, has_integer_kernels, make_plan
+from qjax.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The schemes of one node or model input. None means float."""
+
+    weights: Scheme | None
+    activations: Scheme | None  # of the output, and of any input that arrives in float
+    constants: Scheme | None  # of constant operands that are not weights
+    parameters: Scheme | None = None  # of vectors such as batch norm's, which need none
+    reads: Scheme | None = None  # of a product's live inputs, whatever they arrive as
+    requantize: bool = False  # `activations` holds even if the op could keep its input's parameters
+    keep_params: bool = False  # the output takes its input's parameters even though the op computes
+    skipped: str | None = None  # why the node was left in float
+
+
+def place(
+    model: Model, settings: Mapping[str, Settings], inputs: Mapping[str, Settings], target: Target
+) -> tuple[Model, Plan]:
+    """The model with any nodes that quantizers need, and its plan. `settings` is by node name."""
+    placer = _Placer(model, target)
+    for name in model.inputs:
+        readers = [settings[node.name] for node in model.graph.consumers(name)]
+        wanted = any((reader.activations or reader.reads) and not reader.skipped for reader in readers)
+        if inputs[name].requantize or not readers or wanted:
+            placer.own(name, inputs[name].activations)
+    for node in model.graph.nodes:
+        if model.graph.is_constant(node.output):
+            placer.nodes.append(node)
+        else:
+            placer.add(node, settings[node.name])
+    placed = Model(model.graph.replace(placer.nodes), model.params)
+    skipped = {name: own.skipped for name, own in settings.items() if own.skipped}
+    return placed, make_plan(placed, target, placer.schemes, placer.shared, skipped, placer.dynamic)
+
+
+class _Placer:
+    def __init__(self, model: Model, target: Target) -> None:
+        self.graph, self.target = model.graph, target
+        self.real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
+        self.taken = self.graph.names()
+        self.nodes: list[Node] = []
+        self.schemes: dict[str, Scheme] = {}
+        self.shared: dict[str, str] = {}
+        self.dynamic: dict[str, Scheme] = {}
+        self.quantized_copies: dict[tuple[str, Scheme], str] = {}
+
+    def scheme(self, tensor: str) -> Scheme | None:
+        return self.schemes.get(self.shared.get(tensor, tensor))
+
+    def own(self, tensor: str, scheme: Scheme | None, default: str = "tensor") -> None:
+        if scheme is None or tensor not in self.real:
+            return
+        if scheme.granularity == "token" or (scheme.group_size and default == "tensor"):
+            raise QjaxError(
+                f"{scheme.name} cannot quantize {tensor!r}: only weights have groups, and the inputs of "
+                "dense layers groups or tokens."
+            )
+        self.schemes[tensor] = scheme.replace(granularity=default) if scheme.granularity == "auto" else scheme
+
+    def fresh(self, wanted: str) -> str:
+        name = claim_name(wanted, self.taken)
+        self.real.add(name)
+        return name
+
+    def insert(self, op: Op, source: str, wanted: str) -> str:
+        name = self.fresh(wanted)
+        self.nodes.append(Node(name, op, (source,), name))
+        return name
+
+    def add(self, node: Node, settings: Settings) -> None:
+        form = self.target.form(node.op)
+        keeps = (form.keeps_params(node.op) or settings.keep_params) and not settings.skipped
+        inputs = tuple(self.operand(node, index, settings, keeps) for index in range(len(node.inputs)))
+        node, incoming = node.replace(inputs=inputs), self.scheme(inputs[0]) if inputs else None
+        if node.output not in self.real or (keeps and incoming is None and inputs[0] in self.real):
+            self.nodes.append(node)
+        elif keeps and incoming is not None and has_integer_kernels(incoming):
+            wanted = settings.activations and settings.activations.replace(granularity=incoming.granularity)
+            requantized = settings.requantize and wanted not in (None, incoming)
+            kept = self.fresh(f"{node.output}:kept") if requantized else node.output
+            self.nodes.append(node.replace(output=kept))
+            self.shared[kept] = self.shared.get(inputs[0], inputs[0])
+            if requantized:
+                self.nodes.append(
+                    Node(self.fresh(f"{node.name}:requantize"), Requantize(), (kept,), node.output)
+                )
+                self.own(node.output, settings.activations)
+        else:
+            self.nodes.append(node)
+            self.own(node.output, settings.activations)
+
+    def operand(self, node: Node, index: int, settings: Settings, keeps: bool) -> str:
+        """The tensor that the node reads in place of an input, with its scheme set."""
+        name, role = node.inputs[index], node.op.role(index)
+        if name not in self.real:
+            return name
+        if self.graph.is_constant(name):
+            if self.graph.uses(name) > 1:  # each use has its own scale, though all train the one weight
+                name = self.insert(Identity(), name, f"{name}@{node.name}")
+            if role is Role.WEIGHT:
+                self.own(name, settings.weights, "channel")
+            elif role is not Role.BIAS:
+                self.own(name, settings.parameters if role is Role.PARAMETER else settings.constants)
+            return name
+        if settings.reads and settings.reads.dynamic:
+            self.dynamic[node.name] = settings.reads
+            return name
+        scheme, arriving = settings.reads or settings.activations, self.scheme(name)
+        runs_in_float = isinstance(node.op, FloatOp) or (
+            isinstance(node.op, WeightedOp) and not settings.weights
+        )
+        if scheme is None or keeps or runs_in_float or settings.skipped:
+            return name
+        if arriving and (not settings.reads or arriving == scheme.replace(granularity=arriving.granularity)):
+            return name
+        if (name, scheme) not in self.quantized_copies:
+            self.quantized_copies[name, scheme] = self.insert(Requantize(), name, f"{name}:quantize")
+            self.own(self.quantized_copies[name, scheme], scheme)
+        return self.quantized_copies[name, scheme]

@@ -1,0 +1,156 @@
+"""`Plan`: a graph with its quantizers placed. The static half of a simulated or an integer model."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from qjax.errors import QjaxError
+from qjax.graph.graph import Graph, Node, by_fields
+from qjax.graph.masks import mask_logic
+from qjax.graph.op import Role
+from qjax.graph.target import Site, Target
+from qjax.readings.model import Model, infer_specs, is_float
+from qjax.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which tensors are quantized and how, and which nodes therefore run on codes.
+
+    Attributes:
+        schemes: the tensors that have a scale and zero point of their own, weights included.
+        shared: tensors that take another's, each with that owner.
+        integer_nodes: the names of the nodes that run in their integer form.
+        float_ops: the other nodes that touch real values, each with the reason.
+        pinned: tensors whose range the user gave, so that training leaves it alone.
+        accumulator_bits: the width that `lower` proved for each weighted node.
+        accumulator_limits: the width that the recipe allows a weighted node, if it sets one.
+        dynamic: the dense layers that quantize their input on each call, each with that scheme.
+        exact: whether the simulation runs the integer forms, or the textbook float ops.
+        preserve_type: whether the integer model takes and returns floats, or codes.
+    """
+
+    graph: Graph
+    target: Target
+    schemes: Mapping[str, Scheme]
+    shared: Mapping[str, str]
+    integer_nodes: frozenset[str] = frozenset()
+    float_ops: Mapping[str, str] = field(default_factory=dict)
+    pinned: frozenset[str] = frozenset()
+    accumulator_bits: Mapping[str, int] = field(default_factory=dict)
+    exact: bool = True
+    preserve_type: bool = True
+    accumulator_limits: Mapping[str, int] = field(default_factory=dict)
+    dynamic: Mapping[str, Scheme] = field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return by_fields(self)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.graph, self.target, frozenset(self.schemes.items()), self.exact))
+
+    def owner(self, tensor: str) -> str:
+        return self.shared.get(tensor, tensor)
+
+    def scheme(self, tensor: str) -> Scheme | None:
+        return self.schemes.get(self.owner(tensor))
+
+    def site(self, node: Node, tensors: Mapping[str, Any] | None = None) -> Site:
+        """The static facts about a node. Given the tensors so far, its op has concrete sizes."""
+        return Site(
+            name=node.name,
+            op=node.op if tensors is None else node.sized_op(tensors),
+            inputs=tuple(map(self.scheme, node.inputs)),
+            constant=tuple(map(self.graph.is_constant, node.inputs)),
+            output=self.scheme(node.output),
+            clip=node.clip,
+            target=self.target,
+            accumulator_bits=self.accumulator_bits.get(node.name),
+        )
+
+    def replace(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, **changes)
+
+
+def make_plan(
+    model: Model,
+    target: Target,
+    schemes: Mapping[str, Scheme],
+    shared: Mapping[str, str],
+    skipped: Mapping[str, str] | None = None,
+    dynamic: Mapping[str, Scheme] | None = None,
+) -> Plan:
+    """Decides which nodes run on codes, and refuses what the target cannot run.
+
+    Each quantized constant and each bias must have a single use. `skipped` gives the reason for nodes that
+    are to stay in float.
+    """
+    plan = Plan(model.graph, target, dict(schemes), dict(shared), dynamic=dict(dynamic or {}))
+    real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
+    integer_nodes, float_ops = set(), {}
+    for node in model.graph.live_nodes:
+        if not real.intersection((*node.inputs, node.output)) or _reads_float_mask(model.graph, node, real):
+            continue
+        site = plan.site(node)
+        if scheme := plan.dynamic.get(node.name):
+            float_ops[node.name] = _why_dynamic(node, scheme, site)
+            continue
+        if objection := target.objection(site):
+            raise QjaxError(f"The {target.name} target cannot run {node.name!r}: {objection}")
+        reason = (skipped or {}).get(node.name) or _why_float(node, site, real)
+        source = model.graph.producers.get(node.inputs[0]) if node.op.kind == "requantize" else None
+        if reason is None:
+            integer_nodes.add(node.name)
+        elif source is None or source.name not in float_ops:  # quantizing a float op's result is part of it
+            float_ops[node.name] = reason
+    return plan.replace(integer_nodes=frozenset(integer_nodes), float_ops=float_ops)
+
+
+def has_integer_kernels(scheme: Scheme, role: Role = Role.ACTIVATION) -> bool:
+    """Integer forms need an even grid, and only a weight may have more than one scale."""
+    return scheme.uniform and (role is Role.WEIGHT or scheme.granularity == "tensor")
+
+
+def multiplies_codes(tokens: Scheme, weights: Scheme | None) -> bool:
+    """Whether a layer with dynamic scales has an integer product."""
+    return all(scheme and scheme.uniform and not scheme.group_size for scheme in (tokens, weights))
+
+
+def _reads_float_mask(graph: Graph, node: Node, real: set[str]) -> bool:
+    """A mask that arrives as floats is made boolean at the model's edge, as other inputs are quantized."""
+    logic = mask_logic(graph)
+    floats = [name for name in node.inputs if name in real and not graph.is_constant(name)]
+    return node.output in logic and bool(floats) and logic.issuperset(floats)
+
+
+def _why_dynamic(node: Node, scheme: Scheme, site: Site) -> str:
+    if not site.target.unrestricted:
+        raise QjaxError(
+            f"The {site.target.name} target cannot run {node.name!r}: it has no {scheme.name} activations. "
+            "Use one scale per tensor, or target='generic'."
+        )
+    if multiplies_codes(scheme, site.inputs[1]):
+        return "its product is in integers, but its scales are found and applied in float"
+    return f"{scheme.name} times {site.inputs[1].name if site.inputs[1] else 'float'} has no integer kernels"
+
+
+def _why_float(node: Node, site: Site, real: set[str]) -> str | None:
+    if not site.form.supports(dataclasses.replace(site, output=site.output or site.target.activations)):
+        return f"{node.op.kind} has no integer form"
+    for index, (name, scheme) in enumerate(zip(node.inputs, site.inputs, strict=True)):
+        role = node.op.role(index)
+        if name not in real or (role in (Role.BIAS, Role.PARAMETER) and site.constant[index]):
+            continue
+        if scheme is None:
+            return f"its input {name!r} is not quantized"
+        if not has_integer_kernels(scheme, role):
+            return f"{scheme.name} has no integer kernels"
+    if site.output is not None and not has_integer_kernels(site.output):
+        return f"{site.output.name} has no integer kernels"
+    return None if site.form.supports(site) else "its output is not quantized"

@@ -1,0 +1,180 @@
+"""What the three readings of a graph share: how they are called."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qjax.devices import check_devices
+from qjax.errors import QjaxError, unknown
+from qjax.graph.graph import Graph, Input
+from qjax.readings.summary import summary_html
+
+Tensors = dict[str, Array]
+
+
+class Reading:
+    """A graph and a pytree of arrays. Subclasses are pytrees and define `forward`."""
+
+    @property
+    def graph(self) -> Graph:
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        """Every activation by name, as real values, from inputs that have been checked."""
+        raise NotImplementedError
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the input tensors."""
+        return self.graph.input_names
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of the output tensors."""
+        return self.graph.outputs
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        """The names of the nodes that depend on the inputs, in the order that they run."""
+        return tuple(node.name for node in self.graph.live_nodes)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The output, or a tuple of several. Inputs go by position or by name."""
+        check_devices(self, args, kwargs)
+        return unwrap(compute(self, bind(self.graph, args, kwargs), self.outputs))
+
+    def capture(self, /, *args: Any, **kwargs: Any) -> Tensors:
+        """Every input and computed tensor by name, as real values."""
+        check_devices(self, args, kwargs)
+        names = tuple(self.graph.activations)
+        return dict(zip(names, compute(self, bind(self.graph, args, kwargs), names), strict=True))
+
+    def declare(self, output_kinds: Mapping[str, str] | str) -> Self:
+        """The same model, with outputs stated to hold "logits", "probabilities" or "indices"."""
+        children, static = self.tree_flatten()  # type: ignore[attr-defined]
+        graph = self.graph.declare(output_kinds)
+        static = graph if static is self.graph else static.replace(graph=graph)
+        return self.tree_unflatten(static, children)  # type: ignore[attr-defined]
+
+    def _repr_html_(self) -> str:
+        return summary_html(self)
+
+
+@partial(jax.jit, static_argnames="names")
+def compute(reading: Reading, inputs: Tensors, names: tuple[str, ...]) -> tuple[Array, ...]:
+    """Some tensors of any reading, as real values. What they do not depend on is not run."""
+    return over_batch(reading.graph, reading.forward, inputs, names)
+
+
+def unwrap(outputs: tuple[Array, ...]) -> Any:
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def over_batch(
+    graph: Graph, forward: Callable[[Tensors], Tensors], inputs: Tensors, names: Sequence[str]
+) -> tuple[Array, ...]:
+    """Runs `forward`. A graph written for a fixed batch size is mapped over multiples of it."""
+
+    def select(inputs: Tensors) -> tuple[Array, ...]:
+        tensors = forward(inputs)
+        return tuple(tensors[name] for name in names)
+
+    try:
+        return _mapped(graph, select, inputs)
+    except (TypeError, ValueError) as error:
+        usual = all(inputs[spec.name].shape == spec.example for spec in graph.inputs)
+        if usual or isinstance(error, QjaxError):
+            raise
+        shapes = ", ".join(f"{name} {inputs[name].shape}" for name in graph.input_names)
+        raise QjaxError(
+            f"The sizes of the inputs do not fit the model or each other: {shapes}. {error}"
+        ) from error
+
+
+def _mapped(
+    graph: Graph, select: Callable[[Tensors], tuple[Array, ...]], inputs: Tensors
+) -> tuple[Array, ...]:
+    fixed = [
+        spec for spec in graph.inputs if spec.shape and spec.shape[0] not in (None, len(inputs[spec.name]))
+    ]
+    if not fixed:
+        return select(inputs)
+    stacked = {
+        spec.name: inputs[spec.name].reshape(-1, spec.example[0], *inputs[spec.name].shape[1:])
+        for spec in fixed
+    }
+    results = jax.vmap(lambda part: select(inputs | part))(stacked)
+    return tuple(result.reshape(-1, *result.shape[2:]) for result in results)
+
+
+def bind(
+    graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any], dtypes: Mapping[str, Any] | None = None
+) -> Tensors:
+    """Matches a call's arguments to the graph's inputs, checking their shapes and casting them."""
+    if len(args) == 1 and isinstance(args[0], Mapping):
+        kwargs = {**args[0], **kwargs}
+        args = ()
+    names = graph.input_names
+    for name in kwargs:
+        if name not in names:
+            raise unknown("input", name, names)
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    if len(given) != len(names) or len(args) + len(kwargs) != len(names):
+        raise QjaxError(
+            f"The model takes the inputs {list(names)}, each once, but got {len(args) + len(kwargs)}."
+        )
+    for spec in graph.inputs:
+        value = given[spec.name]
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        if not isinstance(value, Array):
+            given[spec.name] = value = (
+                jnp.asarray(value) if traced else real_array(value, f"Input {spec.name!r}")
+            )
+        check_shape(spec, value.shape)
+        if not traced:
+            check_whole(spec, value)
+    return {
+        spec.name: jnp.asarray(given[spec.name], (dtypes or {}).get(spec.name, spec.dtype))
+        for spec in graph.inputs
+    }
+
+
+def real_array(value: Any, what: str) -> np.ndarray:
+    """Whatever NumPy reads as one array of real numbers. `what` leads the error."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise QjaxError(f"{what} must be an array with rows of one shape: {error}") from None
+    if array.dtype.kind in "OSUcmM":
+        raise QjaxError(f"{what} must be an array of real numbers, not {value!r:.60}.")
+    return array
+
+
+def check_whole(spec: Input, value: Any) -> None:
+    """Raises if the cast to an integer input would cut fractions off, or wrap around."""
+    if np.dtype(spec.dtype).kind not in "iu":
+        return
+    array, limits = np.asarray(value), np.iinfo(spec.dtype)
+    if array.dtype.kind == "f" and (array != np.rint(array)).any():
+        raise QjaxError(f"Input {spec.name!r} takes whole numbers ({spec.dtype}), but got fractions.")
+    if array.size and not limits.min <= array.min().item() <= array.max().item() <= limits.max:
+        raise QjaxError(
+            f"Input {spec.name!r} takes {spec.dtype}, from {limits.min} to {limits.max}, but got "
+            f"{array.min()} to {array.max()}."
+        )
+
+
+def check_shape(spec: Input, shape: tuple[int, ...], where: str = "", any_batch: bool = False) -> None:
+    """Raises unless the graph can run on an input of this shape."""
+    fits = len(shape) == len(spec.shape) and all(
+        wanted is None or size == wanted or (axis == 0 and (any_batch or size % wanted == 0))
+        for axis, (wanted, size) in enumerate(zip(spec.shape, shape, strict=True))
+    )
+    if not fits:
+        wanted = ", ".join("any" if size is None else str(size) for size in spec.shape)
+        raise QjaxError(f"Input {spec.name!r} must have the shape ({wanted}), but has {shape}{where}.")

@@ -1,0 +1,213 @@
+"""Our own file: one .safetensors for any of the three readings. docs/file-format.md specifies it."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from qjax.devices import check_devices
+from qjax.errors import QjaxError, unknown
+from qjax.files import atomic_write
+from qjax.limits import check_nodes
+from qjax.readings.integer import IntegerModel, has_byte_scales, pack_weights
+from qjax.readings.model import Model
+from qjax.readings.reading import Reading
+from qjax.readings.simulated import SimulatedModel
+from qjax.schemes import QuantParams
+from qjax.schemes.packing import BitOrder, pack, unpack
+from qjax.schemes.scaling import exponent_bytes, from_exponent_bytes
+from qjax.storage.consistency import check_model
+from qjax.storage.dequantize import float_model
+from qjax.storage.description import describe, from_description
+from qjax.storage.own_schemes import with_plain_schemes
+
+# The newest. Format 2 added scales of one byte, and a file without any is still written as format 1.
+FORMAT = 2
+
+# All the metadata is under one key: safetensors orders several at random, and equal models should give
+# equal files.
+_KEY = "qjax"
+# Each reading, with the other keys of its description.
+_READINGS = {"float": {"graph"}, "simulated": {"plan"}, "integer": {"plan", "packed", "bit_order"}}
+# What JSON of the wrong structure raises when it is used.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+
+Arrays = dict[str, np.ndarray]
+
+
+def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
+    """Saves a model. `bit_order` is that of packed codes: "little" or "mindspore"."""
+    _check_bit_order(bit_order)
+    if isinstance(model, SimulatedModel | IntegerModel):
+        model = with_plain_schemes(model)
+    description, groups = _take_apart(model, bit_order)
+    check_nodes(len(model.graph.nodes))
+    tensors = {
+        f"{group}/{name}": np.asarray(array, order="C")
+        for group, arrays in groups.items()
+        for name, array in arrays.items()
+    }
+    version = 2 if any(scale.dtype == np.uint8 for scale in groups.get("scales", {}).values()) else 1
+    header = {"format": version, "sha256": _checksum(description, tensors), "model": description}
+    try:
+        content = safetensors.numpy.save(tensors, {_KEY: _json(header)})
+    except safetensors.SafetensorError as error:
+        raise QjaxError(f"Cannot write {path}: {error}.") from error
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def read(path: Path, as_float: bool = False) -> Reading:
+    """The model in a file, once its checksum has been verified and its parts are known to fit."""
+    description, tensors = _verified(path)
+    check_devices()  # codes are packed there
+    try:
+        model = _put_together(description, tensors)
+        check_model(model)
+    except MemoryError:
+        raise
+    except Exception as error:  # JAX has no one type for an op that cannot take its arguments.
+        raise QjaxError(
+            f"The model {path} is intact, but describes something that cannot be built "
+            f"({_cause(error)}). "
+            "If a newer qjax wrote it, upgrade qjax-quant."
+        ) from error
+    return float_model(model) if as_float and not isinstance(model, Model) else model
+
+
+def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
+    """The description, and the arrays by group and name."""
+    if isinstance(model, Model):
+        return {"reading": "float", "graph": describe(model.graph)}, {"weights": model.params}
+    if isinstance(model, SimulatedModel):
+        ranges = model.params["ranges"]
+        return {"reading": "simulated", "plan": describe(model.plan)}, {
+            "weights": model.params["weights"],
+            "scales": {name: params.scale for name, params in ranges.items()},
+            "zero_points": {name: params.zero_point for name, params in ranges.items()},
+        }
+    if not isinstance(model, IntegerModel):
+        raise QjaxError(f"save takes a model from qjax and then a path, not a {type(model).__name__}.")
+    packed = {
+        name: pack(np.asarray(codes), scheme.bits, bit_order)
+        for name, codes in model.weights.items()
+        if (scheme := model.plan.scheme(name)) and scheme.bits not in (8, 16)
+    }
+    description = {
+        "reading": "integer",
+        "plan": describe(model.plan),
+        "packed": {name: list(model.weights[name].shape) for name in sorted(packed)},
+        "bit_order": bit_order,
+    }
+    constants = {f"{node}/{key}": x for node, own in model.constants.items() for key, x in own.items()}
+    return description, {
+        "weights": model.weights | packed,
+        "scales": {name: _stored_scale(model, name) for name in model.scales},
+        "zero_points": model.zero_points,
+        "constants": constants,
+    }
+
+
+def _stored_scale(model: IntegerModel, tensor: str) -> np.ndarray:
+    scale = np.asarray(model.scales[tensor])
+    if not has_byte_scales(model.plan, tensor):
+        return scale
+    if not np.array_equal(from_exponent_bytes(exponents := exponent_bytes(scale)), scale):
+        raise QjaxError(f"The scheme of {tensor!r} has powers of two as scales, but its scales are others.")
+    return exponents
+
+
+def _put_together(description: dict[str, Any], tensors: Arrays) -> Model | SimulatedModel | IntegerModel:
+    groups: dict[str, Any] = {"weights": {}, "scales": {}, "zero_points": {}, "constants": {}}
+    for key, array in tensors.items():
+        group, name = key.split("/", 1)
+        groups[group][name] = array
+    weights, scales, zero_points, flat_constants = groups.values()
+    if description.keys() != {"reading", *_READINGS[description["reading"]]}:
+        raise ValueError(f"the {description['reading']} reading does not have the keys {list(description)}")
+    if description["reading"] == "float":
+        return jax.device_put(Model(from_description(description["graph"]), weights))
+    plan = from_description(description["plan"])
+    if description["reading"] == "simulated":
+        ranges = {
+            name: QuantParams.tree_unflatten(scheme, (scales[name], zero_points[name]))
+            for name, scheme in plan.schemes.items()
+        }
+        return jax.device_put(SimulatedModel(plan, {"weights": weights, "ranges": ranges}))
+    _check_bit_order(description["bit_order"])
+    for name, shape in description["packed"].items():
+        scheme = plan.scheme(name)
+        codes = unpack(weights[name], scheme.bits, math.prod(shape), scheme.dtype, description["bit_order"])
+        weights[name] = codes.reshape(shape)
+    scales |= {
+        name: from_exponent_bytes(scale)
+        for name, scale in scales.items()
+        if scale.dtype == np.uint8 and has_byte_scales(plan, name)
+    }
+    constants: dict[str, Any] = {node: {} for node in plan.integer_nodes}
+    for key, array in flat_constants.items():
+        node, name = key.rsplit("/", 1)
+        constants[node][name] = array
+    return jax.device_put(IntegerModel(plan, pack_weights(plan, weights), scales, zero_points, constants))
+
+
+def _verified(path: Path) -> tuple[dict[str, Any], Arrays]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            header = _header(path, file.metadata() or {})
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if header["sha256"] != _checksum(header["model"], tensors):
+            raise ValueError("its checksum does not match")
+    except QjaxError:
+        raise
+    except (safetensors.SafetensorError, *_MALFORMED) as error:
+        raise QjaxError(
+            f"The model {path} is truncated or damaged ({_cause(error)}). Copy or save it again."
+        ) from error
+    return header["model"], tensors
+
+
+def _header(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    if _KEY not in metadata:
+        raise QjaxError(
+            f"{path} holds tensors but no graph: qjax.save did not write it. If it is a checkpoint from the "
+            "hub, load the folder that holds it and its config.json."
+        )
+    header = json.loads(metadata[_KEY])
+    if header["format"] > FORMAT:
+        raise QjaxError(
+            f"The model {path} has format {header['format']}, and this qjax reads up to {FORMAT}. "
+            "Upgrade qjax-quant."
+        )
+    if header["format"] not in range(1, FORMAT + 1):
+        raise ValueError(f"there is no format {header['format']}")
+    return header
+
+
+def _check_bit_order(bit_order: str) -> None:
+    if bit_order not in get_args(BitOrder):
+        raise unknown("bit_order", bit_order, get_args(BitOrder))
+
+
+def _cause(error: Exception) -> str:
+    cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+    return cause.partition("\n")[0][:300].rstrip(".")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def _checksum(description: dict[str, Any], tensors: Arrays) -> str:
+    digest = hashlib.sha256(_json(description).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(_json([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,58 @@
+"""Replaces a user's subclass of `Scheme` by the plain grid or codebook that it stands for."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.errors import QjaxError
+from qjax.readings.integer import IntegerModel
+from qjax.readings.simulated import SimulatedModel
+from qjax.schemes import Scheme
+from qjax.schemes.packed import unpacked
+
+
+def with_plain_schemes(model: SimulatedModel | IntegerModel) -> SimulatedModel | IntegerModel:
+    """A model that computes the same values, and whose plan holds none of the user's classes."""
+    plan, lowered = model.plan, isinstance(model, IntegerModel)
+    schemes = {
+        name: _plain(name, scheme, rounds_again=not (lowered and plan.graph.is_constant(name)))
+        for name, scheme in plan.schemes.items()
+    }
+    plain = plan.replace(schemes=schemes)
+    if isinstance(model, SimulatedModel):
+        return SimulatedModel(plain, model.params)
+    weights = dict(model.weights)
+    for name, codes in model.weights.items():
+        own, stored = plan.scheme(name), plain.scheme(name)
+        if own and stored and stored.levels and own != stored:
+            values = np.asarray(own.format.decode(unpacked(codes)))
+            weights[name] = jnp.asarray(
+                np.searchsorted(np.array(stored.levels, np.float32), values), stored.dtype
+            )
+    return IntegerModel(plain, weights, model.scales, model.zero_points, model.constants)
+
+
+def _plain(tensor: str, own: Scheme, rounds_again: bool) -> Scheme:
+    plain = Scheme(**{field.name: getattr(own, field.name) for field in dataclasses.fields(Scheme)})
+    if plain.format == own.format:
+        return plain
+    values = np.unique(np.asarray(own.format.decode(jnp.arange(own.qmin, own.qmax + 1))))
+    if own.uniform:
+        plain = plain.replace(limits=(own.qmin, own.qmax), levels=None)
+    else:
+        plain = plain.replace(limits=None, levels=tuple(values.tolist()))
+    if plain.symmetric != own.symmetric or (rounds_again and not _round_alike(own, plain, values)):
+        raise QjaxError(
+            f"A file holds no code, and the scheme {type(own).__name__} of {tensor!r} does not round as "
+            "a grid or a symmetric codebook of its values would. Give it as Scheme(levels=...)."
+        )
+    return plain
+
+
+def _round_alike(own: Scheme, plain: Scheme, values: np.ndarray) -> bool:
+    """Tries each value, and points near both ends and on both sides of the middle of each gap."""
+    fractions = np.array([0, 0.01, 0.49, 0.51, 0.99, 1], np.float32)[:, None]
+    probe, zero = jnp.asarray(values[:-1] * (1 - fractions) + values[1:] * fractions), jnp.float32(0)
+    first, second = (s.format.decode(s.format.encode(probe, zero, s.rounding, None)) for s in (own, plain))
+    return np.array_equal(first, second)

@@ -1,0 +1,1 @@
+"""Writes an integer model as LiteRT's operators, one family a file."""

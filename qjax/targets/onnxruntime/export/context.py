@@ -1,0 +1,283 @@
+"""The tensors of an integer model inside an ONNX graph: their types, their layouts and their quantizers.
+
+A tensor of at most 8 bits is held as codes. An op that computes reads them through DequantizeLinear and ends
+in QuantizeLinear, which is the pattern that ONNX Runtime fuses; one that only moves values runs on the codes.
+A tensor of one of ONNX's 4- or 16-bit types is held as the real values of its codes.
+
+Our ops are channels-last and ONNX's channels-first, so each tensor is held with its axes in whichever order
+its producer left them, and is transposed only for a reader that needs another.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.analysis.axes import ONE, extents
+from qjax.errors import QjaxError
+from qjax.graph.graph import Node
+from qjax.graph.op import Role
+from qjax.graph.size import Size
+from qjax.passes.axis_orders import Order
+from qjax.readings.integer import IntegerModel
+from qjax.readings.model import Model, infer_specs
+from qjax.schemes import Scheme
+from qjax.schemes.params import encode
+from qjax.targets.exporting import constant_specs
+from qjax.targets.onnxruntime import SAFE_INT8
+from qjax.targets.onnxruntime.forms import byte_shift
+from qjax.targets.onnxruntime.onnx_graph import Argument, Emitter, int64s
+from qjax.targets.onnxruntime.ports import CODES_SUFFIX
+
+_SIZE_OPS = {
+    "add": "Add",
+    "sub": "Sub",
+    "mul": "Mul",
+    "floordiv": "Div",
+    "mod": "Mod",
+    "max": "Max",
+    "min": "Min",
+}
+
+
+class Held(NamedTuple):
+    name: str
+    order: Order
+
+
+class Storage(NamedTuple):
+    """The type of a tensor's codes in the file, and what is added to ours to get them."""
+
+    dtype: np.dtype
+    shift: int = 0
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return int(jnp.iinfo(self.dtype).min), int(jnp.iinfo(self.dtype).max)
+
+    def of(self, codes: Any) -> np.ndarray:
+        return (np.asarray(codes).astype(np.int32) + self.shift).astype(self.dtype)
+
+
+def channels_first(rank: int) -> Order:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+class Exporter(Emitter):
+    def __init__(self, model: IntegerModel, types: str, edges: Iterable[str]) -> None:
+        """`edges` are the names of the file's inputs and outputs."""
+        graph = model.graph.replace(model.graph.live_nodes)
+        self.edges = {*graph.outputs, *edges}
+        super().__init__({*graph.activations, *self.edges, *(node.name for node in graph.nodes)})
+        self.model, self.plan = model, model.plan
+        self.native_types, self.vnni = types == "native", types == "vnni"
+        self.qparams = jax.device_get(model.qparams)
+        self.weights = {node.inputs[1] for node in graph.nodes if node.op.role(1) is Role.WEIGHT}
+        floats = Model(graph, constant_specs(model))
+        self.specs, self.shapes = infer_specs(floats), extents(floats)
+        self.held: dict[str, Held] = {}
+        self.needs_opset_21 = False
+        self.copies: dict[tuple[str, Order], str] = {}
+        self._quantizers: dict[str, tuple[str, str]] = {}
+
+    def is_integer(self, node: Node) -> bool:
+        return node.name in self.plan.integer_nodes
+
+    def has_integer_bias(self, node: Node) -> bool:
+        return self.is_integer(node) and len(node.inputs) == 3 and node.op.role(2) is Role.BIAS
+
+    def rank(self, tensor: str) -> int:
+        return len(self.shapes[tensor])
+
+    def order(self, tensor: str) -> Order:
+        return self.held[tensor].order if tensor in self.held else tuple(range(self.rank(tensor)))
+
+    def storage(self, tensor: str) -> Storage:
+        scheme = self.qparams[tensor].scheme
+        if scheme.bits > 8 and not self.native_types:
+            raise QjaxError(
+                f"{tensor!r} is {scheme.name}, and ONNX Runtime computes 16-bit types in float. Use 8 bits "
+                'or fewer for an exact file, or pass types="native" for an inexact one.'
+            )
+        if self.native_types and not 4 < scheme.bits <= 8:
+            self.needs_opset_21 = True
+            return Storage(
+                scheme.dtype if scheme.bits > 8 else np.dtype(jnp.int4 if scheme.signed else jnp.uint4)
+            )
+        is_weight = tensor in self.weights and self.plan.graph.is_constant(tensor)
+        if is_weight and (max(-scheme.qmin, scheme.qmax) <= SAFE_INT8 or (self.vnni and scheme.signed)):
+            return Storage(np.dtype(np.int8))
+        return Storage(np.dtype(np.uint8), byte_shift(scheme))
+
+    def is_coded(self, tensor: str) -> bool:
+        """Whether a tensor is held as codes, on which ONNX's operators can run."""
+        scheme = self.plan.scheme(tensor)
+        plain = scheme is not None and scheme.uniform and scheme.granularity == "tensor"
+        return plain and self.storage(tensor).dtype.name in ("uint8", "int8")
+
+    def quantizer(self, tensor: str) -> tuple[str, str]:
+        """The initializers that hold a tensor's scale and zero point."""
+        owner = self.plan.owner(tensor)
+        if owner not in self._quantizers:
+            params = self.qparams[owner]
+            self._quantizers[owner] = (
+                self.constant(params.scale, f"{owner}/scale"),
+                self.constant(self.storage(owner).of(params.zero_point), f"{owner}/zero_point"),
+            )
+        return self._quantizers[owner]
+
+    def zero(self, tensor: str) -> str | None:
+        """What to pad a held tensor with; None for the default, which is a real zero."""
+        return self.quantizer(tensor)[1] if self.is_coded(tensor) else None
+
+    def stored(self, tensor: str, order: Order | None = None) -> str:
+        """A tensor as it is held, with its axes in `order`. Missing leading axes are added."""
+        order = tuple(range(self.rank(tensor))) if order is None else order
+        if (tensor, order) not in self.copies:
+            arranged = self._arranged if tensor in self.held else self._initializer
+            self.copies[tensor, order] = arranged(tensor, order)
+        return self.copies[tensor, order]
+
+    def _arranged(self, tensor: str, order: Order) -> str:
+        x, held = self.held[tensor]
+        if missing := len(order) - len(held):
+            if order == tuple(sorted(order)) == tuple(range(missing)) + tuple(a + missing for a in held):
+                return x  # broadcasting adds the axes
+            x = self.op("Unsqueeze", x, int64s(range(missing)))
+            held = (*range(missing), *(axis + missing for axis in held))
+        return x if held == order else self.op("Transpose", x, perm=[held.index(axis) for axis in order])
+
+    def _initializer(self, tensor: str, order: Order) -> str:
+        value, scheme = np.asarray(self.model.weights[tensor]), self.plan.scheme(tensor)
+        attributes = {} if scheme is None else self._scale_axis(scheme, order)
+        if attributes is None:  # ONNX cannot describe this scheme
+            value, scheme = np.asarray(self.qparams[tensor].dequantize(value)), None
+        if value.ndim and order != tuple(sorted(order)):
+            value = value.reshape((1,) * (len(order) - value.ndim) + value.shape).transpose(order)
+        if scheme is None:
+            return self.constant(value, tensor)
+        codes = self.constant(self.storage(tensor).of(value), tensor)
+        if self.is_coded(tensor):
+            return codes
+        if attributes and "axis" in attributes and order == tuple(sorted(order)) and not scheme.group_size:
+            attributes = {"axis": value.ndim - 1}
+        return self.op("DequantizeLinear", codes, *self.quantizer(tensor), **attributes or {})
+
+    def _scale_axis(self, scheme: Scheme, order: Order) -> dict[str, int] | None:
+        if not scheme.uniform or (scheme.group_size and order != (0, 1)):
+            return None
+        if scheme.group_size:
+            self.needs_opset_21 = True
+            return {"axis": 0, "block_size": scheme.group_size}
+        return {"axis": order.index(len(order) - 1)} if scheme.granularity == "channel" and order else {}
+
+    def dequantized(self, tensor: str, x: str) -> str:
+        """The real values of `x`, which is held as `tensor` is."""
+        return self.op("DequantizeLinear", x, *self.quantizer(tensor)) if self.is_coded(tensor) else x
+
+    def real(self, tensor: str, order: Order | None = None) -> str:
+        return self.dequantized(tensor, self.stored(tensor, order))
+
+    def quantized(self, tensor: str, x: str, clip: tuple[float, float] | None = None) -> str:
+        """Real values, clipped and then held as `tensor` is."""
+        scheme = self.plan.scheme(tensor)
+        if scheme is None:
+            return x if clip is None else self._clip(x, np.asarray(clip, np.float32), (-np.inf, np.inf))
+        if not scheme.uniform or scheme.granularity != "tensor":
+            raise QjaxError(
+                f"ONNX has no {scheme.name} activations, as {tensor!r} is. Use activations='uint8'."
+            )
+        if self.is_coded(tensor):
+            # A float Clip before QuantizeLinear would keep the runtime from fusing.
+            return self.clamped(tensor, self.op("QuantizeLinear", x, *self.quantizer(tensor)), clip)
+        limits = self._limits(tensor, clip)
+        if tuple(limits) != self.storage(tensor).limits:
+            x = self._clip(x, np.asarray(self.qparams[tensor].dequantize(limits)), (-np.inf, np.inf))
+        return self.op(
+            "DequantizeLinear", self.op("QuantizeLinear", x, *self.quantizer(tensor)), *self.quantizer(tensor)
+        )
+
+    def clamped(self, tensor: str, codes: str, clip: tuple[float, float] | None) -> str:
+        storage = self.storage(tensor)
+        return self._clip(codes, storage.of(self._limits(tensor, clip)), storage.limits)
+
+    def _limits(self, tensor: str, clip: tuple[float, float] | None) -> np.ndarray:
+        params = self.qparams[tensor]
+        return np.asarray(encode(params, jnp.float32(clip)) if clip else params.scheme.format.code_range)
+
+    def _clip(self, x: str, bounds: Any, whole: tuple[float, float]) -> str:
+        if tuple(bounds) == whole:
+            return x
+        return self.op("Clip", x, *(bound if np.isfinite(bound) else None for bound in bounds))
+
+    def keep(self, node: Node, x: str, order: Order | None = None) -> None:
+        """Records `x`, which is already in the form to be held, as a node's result."""
+        if (
+            x == next(reversed(self.nodes), None)
+            and x.startswith(f"{self.scope}/")
+            and x not in self.copies.values()
+        ):
+            is_edge = node.output in self.edges
+            x = self.rename(x, self.fresh(node.output + CODES_SUFFIX) if is_edge else node.output)
+        self.held[node.output] = Held(x, self.order(node.output) if order is None else order)
+
+    def named(self, node: Node, x: str) -> str:
+        """Gives the operator that made `x` the node's name, which the runtime's profiles then show."""
+        if x in self.nodes and x.startswith(f"{self.scope}/"):
+            self.nodes[x].name = node.name
+        return x
+
+    def finish(self, node: Node, real: str, order: Order | None = None) -> None:
+        """Records real values as a node's result."""
+        self.keep(node, self.quantized(node.output, self.named(node, real), node.clip), order)
+
+    def moves_codes(self, node: Node) -> bool:
+        return node.output in self.plan.shared and self.is_coded(node.output)
+
+    def movable(self, node: Node, order: Order | None = None) -> str:
+        """The first input of an op that only moves values: its codes if it can, else its real values."""
+        return (self.stored if self.moves_codes(node) else self.real)(node.inputs[0], order)
+
+    def moved(self, node: Node, x: str, order: Order | None = None) -> None:
+        """Records what such an op made of `movable`."""
+        if not self.moves_codes(node):
+            self.finish(node, x, order)
+            return
+        self.named(node, x)
+        self.keep(node, self.clamped(node.output, x, node.clip) if node.clip else x, order)
+
+    def row_major_order(self, tensor: str) -> Order | None:
+        """The order that a tensor is held in, if only axes of length 1 are out of place."""
+        longer = [axis for axis in self.order(tensor) if self.shapes[tensor][axis] != ONE]
+        return self.order(tensor) if longer == sorted(longer) else None
+
+    def size(self, tensor: str, axis: int) -> int | Size:
+        extent = self.shapes[tensor][axis]
+        return extent.example if extent.fixed else Size.of(tensor, axis)
+
+    def sizes(self, tensor: str, axes: Sequence[int] | None = None) -> list[int | Size]:
+        return [self.size(tensor, axis) for axis in (range(self.rank(tensor)) if axes is None else axes)]
+
+    def vector(self, sizes: Sequence[int | Size]) -> Argument:
+        """An int64 vector, computed from shapes at run time where it has to be."""
+        if not any(isinstance(size, Size) for size in sizes):
+            return int64s(sizes)
+        return self.op("Concat", *map(self._entry, sizes), axis=0)
+
+    def _entry(self, size: int | Size) -> Argument:
+        if not isinstance(size, Size):
+            return int64s([size])
+        if size.function != "axis":
+            return self.op(_SIZE_OPS[size.function], *map(self._entry, size.arguments))
+        tensor, axis = size.arguments
+        if self.shapes[tensor][axis].fixed:
+            return int64s([self.shapes[tensor][axis].example])
+        place = self.order(tensor).index(axis % self.rank(tensor))
+        return self.op("Shape", self.held[tensor].name, start=place, end=place + 1)
+
+    def reshape(self, x: str, sizes: Sequence[int | Size]) -> str:
+        if sum(isinstance(size, Size) or size == -1 for size in sizes) == 1:
+            sizes = [-1 if isinstance(size, Size) else size for size in sizes]
+        return self.op("Reshape", x, self.vector(sizes))

@@ -1,0 +1,1 @@
+"""Runs an exported file in its real runtime, beside the integer model."""
