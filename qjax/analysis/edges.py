@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from qjax.graph.graph import Graph, Node
+from qjax.graph.loops import Carry, Scan
 from qjax.graph.op import WeightedOp
 from qjax.graph.target import Target
 
@@ -14,14 +15,14 @@ def edge_layers(graph: Graph) -> tuple[set[str], set[str]]:
     for node in graph.live_nodes:
         if not behind.intersection(node.inputs):
             head.add(node.name)
-        if node.name not in head or isinstance(node.op, WeightedOp):
+        if node.name not in head or isinstance(node.op, WeightedOp | Carry):
             behind.add(node.output)
     ahead: set[str] = set()
     tail = set()
     for node in reversed(graph.live_nodes):
         if node.output not in ahead:
             tail.add(node.name)
-        if node.name not in tail or isinstance(node.op, WeightedOp):
+        if node.name not in tail or isinstance(node.op, WeightedOp | Scan):
             ahead.update(node.inputs)
     return head, tail
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from qjax.graph.graph import Graph, Node
+from qjax.graph.loops import Carry
 from qjax.graph.op import ForwardingOp, Range
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.pooling import Averaging
@@ -44,7 +45,7 @@ def squashing(graph: Graph, output: str) -> Node | None:
 
 def _passes_on(node: Node) -> bool:
     return isinstance(node.op, Requantize) or (
-        isinstance(node.op, ForwardingOp) and node.op.keeps_params(node.op)
+        isinstance(node.op, ForwardingOp) and node.op.keeps_params(node.op) and not isinstance(node.op, Carry)
     )
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from qjax.graph.graph import Graph, Node
+from qjax.graph.loops import Carry
 from qjax.graph.op import FloatOp, RankingOp
+from qjax.graph.shapes import Specs
 from qjax.ops.elementwise import Elementwise
-from qjax.readings.model import Model, Specs, is_float
+from qjax.readings.model import Model, is_float
 
 ROUNDING = frozenset({"floor", "ceil", "round"})
 PERIODIC = frozenset({"sin", "cos"})
@@ -106,6 +108,8 @@ def _upstream(graph: Graph, ends: Iterable[str], within: Callable[[str], bool]) 
 def _is_plain(node: Node) -> bool:
     """Whether a node moves values or does arithmetic on them, as opposed to a layer, which blends many."""
     op = node.op
+    if isinstance(op, Carry):  # it starts as whole numbers, such as zeros, but does not stay so
+        return False
     return op.pointwise or op.keeps_params(op) or isinstance(op, FloatOp) or op.kind in ("concat", "sum")
 
 

@@ -12,17 +12,63 @@ from jax import Array
 from qjax.errors import QjaxError, unknown
 from qjax.graph.interface import OUTPUT_KINDS, Interface
 from qjax.graph.op import Op, clip_values
-from qjax.graph.size import map_sizes, measured_tensors
+from qjax.graph.size import Dim, Size, map_sizes, measured_tensors
+
+BATCH = "batch"
 
 
 @dataclass(frozen=True)
 class Input:
-    """An input tensor. `shape` has None on free axes; `example` is one shape that is known to work."""
+    """An input tensor.
+
+    Attributes:
+        sizes: ints, and on free axes variables or multiples of them. A name stands for that variable, and None
+            for "batch" on the batch axis and for a variable of its own elsewhere.
+        example: one shape that is known to work.
+        batch_axis: None if all the examples of a call share the input, as they do a scalar.
+    """
 
     name: str
-    shape: tuple[int | None, ...]
+    sizes: tuple[Any, ...]
     example: tuple[int, ...]
     dtype: str = "float32"
+    batch_axis: int | None = 0
+
+    def __post_init__(self) -> None:
+        def dim(axis: int, size: Dim | str | None) -> Dim:
+            unnamed = BATCH if axis == self.batch_axis else f"{self.name}_{axis}"
+            return Size.named(size or unnamed) if isinstance(size, str | None) else size
+
+        object.__setattr__(self, "sizes", tuple(dim(*pair) for pair in enumerate(self.sizes)))
+        if not self.sizes:
+            object.__setattr__(self, "batch_axis", None)
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """`sizes`, with None on the free axes."""
+        return tuple(None if isinstance(size, Size) else size for size in self.sizes)
+
+    @property
+    def batch(self) -> Dim | None:
+        return None if self.batch_axis is None else self.sizes[self.batch_axis]
+
+    def replace(self, **changes: Any) -> "Input":
+        return dataclasses.replace(self, **changes)
+
+
+def first_axis_if_batch(spec: Input, earlier: Iterable[Input]) -> Input:
+    """For a source that names no batch: the first input's first axis, and the others' where they match it."""
+    first = next((other for other in earlier if other.batch_axis is not None), spec)
+    matches = first.batch_axis is not None and spec.shape[:1] == (first.shape[first.batch_axis],)
+    return spec.replace(batch_axis=0 if matches else None)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the inputs' shapes must satisfy: `slack`, a size that measures them, is not negative."""
+
+    text: str
+    slack: Size
 
 
 @dataclass(frozen=True)
@@ -54,6 +100,10 @@ class Node:
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
 
+    def forward_only(self) -> "Node":
+        op = self.op.forward_only()
+        return self if op == self.op else self.replace(op=op, inputs=self.inputs[:1])
+
     def renamed(self, names: Mapping[str, str]) -> "Node":
         """This node with some of the tensors that it reads or writes called otherwise."""
         return self.replace(
@@ -77,6 +127,8 @@ class Graph:
     """Nodes in the order that they run. A tensor that is no input and no node's output is a stored weight.
 
     `output_kinds` is empty, or has for each output one of `OUTPUT_KINDS` if the user declared it, else None.
+    `output_axes` is empty if each output has the batch first, or else has each one's batch axis or None.
+    `state` pairs each input that is fed by an output of the call before with that output.
     """
 
     inputs: tuple[Input, ...]
@@ -85,6 +137,9 @@ class Graph:
     origins: tuple[Origin, ...] = ()
     interface: Interface | None = None
     output_kinds: tuple[str | None, ...] = ()
+    output_axes: tuple[int | None, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    state: tuple[tuple[str, str], ...] = ()
 
     def __hash__(self) -> int:
         return self._hash
@@ -107,6 +162,16 @@ class Graph:
     @property
     def input_shapes(self) -> dict[str, tuple[int | None, ...]]:
         return {spec.name: spec.shape for spec in self.inputs}
+
+    def batch_axis(self, edge: str) -> int | None:
+        """The axis of an input or an output that holds the examples, if it has one."""
+        axes = dict(zip(self.outputs, self.output_axes, strict=False))
+        return (axes | {spec.name: spec.batch_axis for spec in self.inputs}).get(edge, 0)
+
+    @property
+    def fixed_batch(self) -> int | None:
+        """The number of examples that the graph is written for, unless that is free."""
+        return next((spec.batch for spec in self.inputs if isinstance(spec.batch, int)), None)
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -133,7 +198,7 @@ class Graph:
         """The tensors that depend on an input, in order. All others are constant."""
         names = dict.fromkeys(self.input_names)
         for node in self.nodes:
-            if any(name in names for name in node.reads):
+            if node.op.varies or any(name in names for name in node.reads):
                 names[node.output] = None
         return names
 
@@ -170,6 +235,10 @@ class Graph:
     @cached_property
     def tensors(self) -> frozenset[str]:
         return frozenset((*self.input_names, *self.producers, *self._consumers, *self.outputs))
+
+    def forward_only(self) -> "Graph":
+        """The graph without what only shapes its derivatives."""
+        return self.replace(node.forward_only() for node in self.nodes)
 
     def names(self) -> set[str]:
         """Those of all tensors and nodes, as a new set for `claim_name`."""

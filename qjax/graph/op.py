@@ -1,13 +1,17 @@
 """What every op defines: its float form, static range rule, role in quantization and integer form."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qjax.graph.axes import Along, Axes, Order, aligned, with_axis
+from qjax.graph.size import Shape
 from qjax.graph.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 from qjax.promotion import lifted
 from qjax.schemes import QuantParams
@@ -28,6 +32,7 @@ class Role(Enum):
     BIAS = "bias"  # to the unit of the accumulator
     PARAMETER = "parameter"  # not at all: it ends up in the node's multipliers
     MASK = "mask"  # not at all, and neither is what only serves to compute it
+    PASSIVE = "passive"  # not on this op's account, since the op computes no value from it
 
 
 class Op(IntegerForm):
@@ -42,6 +47,7 @@ class Op(IntegerForm):
     pointwise: ClassVar[bool] = False  # it treats all axes alike, and broadcasts its inputs
     along_axis: ClassVar[bool] = False  # it does so but for its field `axis`
     takes_clip: ClassVar[bool] = False  # it rounds to a grid of its own, which can span a clipped range alone
+    varies: ClassVar[bool] = False  # its result is no constant, even if all its inputs are
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -57,6 +63,45 @@ class Op(IntegerForm):
     def surrogate(self, *inputs: Array) -> Array:
         """The float form whose gradients stand for the integer form's. Its inputs have been rounded."""
         return self.apply(*inputs)
+
+    def forward_only(self) -> "Op":
+        """The op that gives the same values, for a model that is never differentiated."""
+        return self
+
+    def spec(self, *inputs: Any, **named: Any) -> Any:
+        """The shape and dtype of the result."""
+        return jax.eval_shape(self.apply, *inputs)
+
+    def result_axes(self, *shapes: Any, **named: Any) -> Axes | None:
+        """What the result's axes are, for inputs of these shapes. None leaves it to JAX to work them out."""
+        if not self.pointwise and not self.along_axis:
+            return None
+        axes, axis = aligned(*shapes), getattr(self, "axis", 0)
+        return with_axis(axes, axis, shapes[0][axis]) if self.along_axis else axes
+
+    def batched(
+        self, shapes: Sequence[Shape], result: Shape, axes: Mapping[int, int]
+    ) -> "tuple[Op, int] | None":
+        """The op for inputs that hold several examples, and the axis of its result that holds them.
+
+        `axes` has that axis of each such input by position. None if the op may mix the examples.
+        """
+        for place, axis in enumerate(self.result_axes(*shapes) or ()):
+            if isinstance(axis, Along) and axes.items() <= set(axis.sources):
+                fits = (
+                    shapes[i][own] == result[place] if i in axes else axis.broadcasts and shapes[i][own] == 1
+                    for i, own in axis.sources
+                )
+                return (self, place) if all(fits) else None
+        return None
+
+    def reordered(self, order: Order, result_rank: int) -> "tuple[Op, Order] | None":
+        """The op for a first input whose axes are stored in `order`, and its result's order; if there is one."""
+        return None
+
+    def along(self: Any, order: Order) -> "Op":
+        """An op with a field `axis`, for inputs whose axes are stored in `order`."""
+        return dataclasses.replace(self, axis=order.index(self.axis % len(order)))
 
     def static_range(self, *inputs: Range) -> Range | None:
         """The output's range without data, given the inputs'. None means that there is no rule."""
@@ -98,6 +143,9 @@ class NormalizingOp(Op):
 
     def static_range(self, *inputs: Range) -> Range:
         return DEFAULT_RANGE
+
+    def result_axes(self, x: Shape, *vectors: Shape) -> Axes:
+        return with_axis(aligned(x), -1, x[-1])
 
     def supports(self, site: Site) -> bool:
         return site.output is not None and all(site.constant[1:])

@@ -1,15 +1,18 @@
 """Builds a float model node by node, keeping names unique and shapes known."""
 
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import jax
 import numpy as np
 
-from qjax.graph.graph import Graph, Input, Node, Origin, unique_name
+from qjax.graph.graph import Graph, Input, Node, Origin, first_axis_if_batch, unique_name
 from qjax.graph.op import Op
+from qjax.graph.shapes import Shapes, infer_shape, infer_spec
+from qjax.graph.size import Dim, Shape
 from qjax.limits import check_nodes, check_tensor
-from qjax.readings.model import Model, infer_spec
+from qjax.readings.model import Model
 
 
 class Builder:
@@ -21,19 +24,36 @@ class Builder:
         self.params: dict[str, np.ndarray] = {}
         self.origins: list[Origin] = []
         self.specs: dict[str, jax.ShapeDtypeStruct] = {}
+        self._shapes: Shapes = {}
 
     def input(
         self,
         name: str,
-        shape: Sequence[int | None],
+        shape: Sequence[Dim | str | None],
         dtype: Any = "float32",
         example: Sequence[int] | None = None,
+        batch_axis: int | EllipsisType | None = ...,
     ) -> str:
-        sizes = tuple(2 if size is None else size for size in shape) if example is None else tuple(example)
+        """`shape` is as `Input.sizes`. Unless it is given, the batch axis is found by `first_axis_if_batch`."""
+        sizes = tuple(
+            (size if isinstance(size, int) else 2 for size in shape) if example is None else example
+        )
         check_tensor(f"The input {name!r}", sizes)
-        self.inputs.append(Input(name, tuple(shape), sizes, _working_dtype(dtype).name))
+        spec = Input(
+            name, tuple(shape), sizes, _working_dtype(dtype).name, 0 if batch_axis is ... else batch_axis
+        )
+        self.inputs.append(first_axis_if_batch(spec, self.inputs) if batch_axis is ... else spec)
         self.specs[name] = jax.ShapeDtypeStruct(sizes, _working_dtype(dtype))
         return name
+
+    def shape(self, tensor: str) -> Shape:
+        """A tensor's shape in the variables of the inputs' shapes."""
+        if tensor not in self._shapes:
+            self._shapes |= {name: value.shape for name, value in self.params.items()}
+            self._shapes |= {spec.name: spec.sizes for spec in self.inputs}
+            for node in (node for node in self.nodes.values() if node.output not in self._shapes):
+                self._shapes[node.output] = infer_shape(node, self._shapes, self.specs)
+        return self._shapes[tensor]
 
     def constant(self, name: str, value: Any) -> str:
         name, array = unique_name(name, self.specs), np.asarray(value)

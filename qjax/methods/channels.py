@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, field
 
 from qjax.graph.graph import Node
+from qjax.graph.shapes import Specs
 from qjax.methods.blocks import is_layer
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Pad, Reshape, Transpose
 from qjax.ops.pooling import Reduction
-from qjax.readings.model import Model, Specs, infer_specs
+from qjax.readings.model import Model, infer_specs
 
 _CHANNELWISE = frozenset({"identity", "requantize", "max_pool", "average_pool", "add", "subtract", "maximum"})
 

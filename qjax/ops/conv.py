@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qjax.errors import QjaxError
+from qjax.graph.axes import Axes, aligned
 from qjax.graph.op import DEFAULT_RANGE, Range
+from qjax.graph.size import Shape
 from qjax.kernels import wide
 from qjax.kernels.conv import conv_float, conv_int8
 from qjax.ops.weighted import Product
-from qjax.ops.window import Padding, explicit_padding, spans
+from qjax.ops.window import Padding, explicit_padding, spans, window_counts
 from qjax.promotion import lifted
 
 
@@ -58,6 +60,10 @@ class Conv(Product):
         x, geometry = self.geometry(x, w.shape[:-2], 0.0)
         y = conv_float(x, w, **geometry)
         return y if bias is None else y + lifted(bias, y.ndim)
+
+    def result_axes(self, x: Shape, w: Shape, *bias: Shape) -> Axes:
+        sizes, reach = spans(x[1:-1], self.input_dilation or ()), spans(w[:-2], self.dilation or ())
+        return [aligned(x)[0], *window_counts(self.padding, sizes, reach, self.strides), w[-1]]
 
     def static_range(self, *inputs: Range) -> Range | None:  # type: ignore[override]
         return None if self.transposed else DEFAULT_RANGE

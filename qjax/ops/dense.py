@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from qjax.errors import QjaxError
+from qjax.graph.axes import Along, Axes, aligned, with_axis
 from qjax.graph.op import AccumulatingOp
+from qjax.graph.size import Shape
 from qjax.graph.target import Codes, Constants, Site
 from qjax.kernels import wide
 from qjax.kernels.dot import matmul
@@ -25,6 +27,9 @@ class Dense(Product):
     def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         y = jnp.matmul(x, w, precision="highest")
         return y if bias is None else y + lifted(bias, y.ndim)
+
+    def result_axes(self, x: Shape, w: Shape, *bias: Shape) -> Axes:
+        return with_axis(aligned(x), -1, w[-1])
 
     def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
         if len(w) <= wide.MAX_TERMS:
@@ -48,6 +53,10 @@ class MatMul(AccumulatingOp):
 
     def apply(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")
+
+    def result_axes(self, a: Shape, b: Shape) -> Axes:
+        rows, columns = Along(((0, len(a) - 2),)), Along(((1, len(b) - 1),))
+        return [*aligned(a[:-2], b[:-2]), *[rows] * (len(a) > 1), *[columns] * (len(b) > 1)]
 
     def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         a, b = inputs

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.graph.op import FloatOp, RankingOp
+from qjax.graph.axes import Axes, Order, aligned, with_axis, without
+from qjax.graph.op import FloatOp, Op, RankingOp
+from qjax.graph.size import Shape
 from qjax.graph.target import Codes, Constants, Operand, Site, with_zero_point
 from qjax.ops.elementwise import FUNCTIONS
 from qjax.promotion import elementwise
@@ -42,6 +44,12 @@ class ArgMax(RankingOp):
         # jnp.argmax would ask for int64 where integer forms run, and then fail to compile.
         indices = (lax.argmin if self.minimum else lax.argmax)(x, self.axis % x.ndim, jnp.int32)
         return jnp.expand_dims(indices, self.axis) if self.keepdims else indices
+
+    def result_axes(self, x: Shape) -> Axes:
+        return with_axis(aligned(x), self.axis, *[1] * self.keepdims)
+
+    def reordered(self, order: Order, result_rank: int) -> tuple[Op, Order]:
+        return self.along(order), order if self.keepdims else without(order, [self.axis % len(order)])
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "gelu": lambda x: 0.5 * x * _erfc(-x * math.sqrt(0.5)),
     "gelu_tanh": _gelu_tanh,
     "lookup": _lookup,
+    "stop_gradient": lax.stop_gradient,
 }
 
 _BOOLEAN = ("gt", "ge", "lt", "le", "eq", "ne", "and", "or", "not")
@@ -135,6 +136,16 @@ class Elementwise(Op):
             x = elementwise(FUNCTIONS[function], *(results[o] if isinstance(o, str) else o for o in operands))
             results[f"t{index}"] = x
         return x
+
+    def forward_only(self) -> "Elementwise":
+        names: dict[Any, Any] = {}
+        steps: list[Step] = []
+        for index, (function, *operands) in enumerate(self.steps):
+            operands = [names.get(operand, operand) for operand in operands]
+            if function != "stop_gradient":
+                steps.append((function, *operands))
+            names[f"t{index}"] = operands[0] if function == "stop_gradient" else f"t{len(steps) - 1}"
+        return Elementwise(tuple(steps))
 
     def as_clip(self) -> tuple[float, float] | None:
         """The bounds, if this only clips, as ReLU does. Such a node can be fused into the one before."""

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from qjax.errors import QjaxError
+from qjax.graph.axes import Axes, aligned, with_axis
 from qjax.graph.op import FloatOp, ForwardingOp, RankingOp
-from qjax.graph.size import Size
+from qjax.graph.size import Shape, Size, largest, smallest
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,14 @@ class Arange(FloatOp):
         # Not from a list, so that the shape is known, and held to the limits, before anything is allocated.
         return steps.start + steps.step * jnp.arange(len(steps), dtype=jnp.int32)
 
+    def result_axes(self) -> Axes:
+        return [largest(-((self.start - self.stop) // self.step), 0)]
+
 
 @dataclass(frozen=True)
 class CumulativeSum(FloatOp):
     kind = "cumulative_sum"
+    along_axis = True
 
     axis: int = -1
 
@@ -59,6 +64,9 @@ class TopIndices(RankingOp):
         order = jnp.argsort(x, self.axis, stable=True, descending=self.largest).astype(jnp.int32)
         return order[(*(slice(None),) * (self.axis % x.ndim), slice(self.count))]
 
+    def result_axes(self, x: Shape) -> Axes:
+        return with_axis(aligned(x), self.axis, smallest(self.count, x[self.axis]))
+
 
 @dataclass(frozen=True)
 class GatherElements(ForwardingOp):
@@ -71,3 +79,6 @@ class GatherElements(ForwardingOp):
     def apply(self, x: Array, indices: Array) -> Array:
         indices = jnp.where(indices < 0, indices + x.shape[self.axis], indices)
         return jnp.take_along_axis(x, indices, self.axis, mode="clip")
+
+    def result_axes(self, x: Shape, indices: Shape) -> Axes:
+        return with_axis(aligned(x, indices), self.axis, indices[self.axis])

@@ -10,6 +10,7 @@ from jax import Array
 
 from qjax.graph.op import Op
 
+MARK = "qjax_"
 _MARKED: dict[str, tuple[Op, tuple[int, ...]]] = {}
 
 
@@ -30,6 +31,6 @@ def _jitted(op: Op, ranks: tuple[int, ...]) -> Callable[..., Array]:
         return op.apply(*inputs)
 
     # The name is the same in every process, as JAX's persistent compilation cache needs.
-    run.__name__ = f"qjax_{op.kind}_{hashlib.sha256(repr((op, ranks)).encode()).hexdigest()[:12]}"
+    run.__name__ = f"{MARK}{op.kind}_{hashlib.sha256(repr((op, ranks)).encode()).hexdigest()[:12]}"
     _MARKED[run.__name__] = op, ranks
     return jax.jit(run)

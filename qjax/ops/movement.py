@@ -1,19 +1,25 @@
 """Ops that rearrange values. Their output keeps the input's scale and zero point."""
 
-from collections.abc import Sequence
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from qjax.graph.op import ForwardingOp, Range
-from qjax.graph.size import Size
+from qjax.graph.axes import Along, Axes, Order, aligned, broadcast_size, picked, with_axis
+from qjax.graph.graph import BATCH
+from qjax.graph.op import ForwardingOp, Op, Range
+from qjax.graph.size import Dim, Shape, Size, at_least, largest, smallest
 from qjax.graph.target import Codes, Constants, Operand, Site
 from qjax.limits import check_pad_copies
 from qjax.ops.requantize import prepare_each, rescale_one, union
 from qjax.schemes import QuantParams
 from qjax.schemes.params import encode
+
+_WHOLE = (None, None, None)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,30 @@ class Reshape(ForwardingOp):
     def apply(self, x: Array) -> Array:
         return x.reshape(self.shape)
 
+    def result_axes(self, x: Shape) -> Axes:
+        if -1 not in self.shape:
+            return list(self.shape)
+        # Equal factors cancel first, since a quotient of products need not simplify.
+        given, taken = list(x), [size for size in self.shape if size != -1]
+        for size in list(taken):
+            if size in given:
+                given.remove(size), taken.remove(size)  # type: ignore[func-returns-value]
+        return [math.prod(given) // math.prod(taken) if size == -1 else size for size in self.shape]
+
+    def batched(
+        self, shapes: Sequence[Shape], result: Shape, axes: Mapping[int, int]
+    ) -> tuple[Op, int] | None:
+        """In row-major order, the batch stays the outermost part of an axis with as many values before it."""
+        before = math.prod(shapes[0][: axes[0]])
+        for place in (place for place in range(len(result)) if math.prod(result[:place]) == before):
+            sizes = [
+                new if isinstance(new, int) else old for old, new in zip(self.shape, result, strict=True)
+            ]
+            if -1 not in (others := (*sizes[:place], *sizes[place + 1 :])):
+                return Reshape((*others[:place], -1, *others[place:])), place
+            return Reshape((*sizes[:place], sizes[place] * Size.named(BATCH), *sizes[place + 1 :])), place
+        return None
+
 
 @dataclass(frozen=True)
 class Transpose(ForwardingOp):
@@ -53,6 +83,9 @@ class Transpose(ForwardingOp):
 
     def apply(self, x: Array) -> Array:
         return x.transpose(self.permutation)
+
+    def result_axes(self, x: Shape) -> Axes:
+        return list(picked(aligned(x), self.permutation))
 
 
 @dataclass(frozen=True)
@@ -67,6 +100,28 @@ class Broadcast(ForwardingOp):
         shape: Any = self.shape
         return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, shape))
 
+    def _sizes(self, rank: int) -> Shape:
+        return (*(1,) * (rank - len(self.shape)), *self.shape)
+
+    def result_axes(self, x: Shape) -> Axes:
+        rank = max(len(x), len(self.shape))
+        kept = zip(
+            [1] * (rank - len(x)) + aligned(x), (*(1,) * rank, *x)[-rank:], self._sizes(rank), strict=False
+        )
+        return [axis if wanted == 1 else broadcast_size(size, wanted) for axis, size, wanted in kept]
+
+    def batched(
+        self, shapes: Sequence[Shape], result: Shape, axes: Mapping[int, int]
+    ) -> tuple[Op, int] | None:
+        place, sizes = axes[0] + len(result) - len(shapes[0]), self._sizes(len(result))
+        op = Broadcast((*sizes[:place], 1, *sizes[place + 1 :]))
+        return (op, place) if result[place] == shapes[0][axes[0]] else None
+
+    def reordered(self, order: Order, result_rank: int) -> tuple[Op, Order] | None:
+        return (
+            (Broadcast(picked(self._sizes(result_rank), order)), order) if result_rank == len(order) else None
+        )
+
 
 @dataclass(frozen=True)
 class Slice(ForwardingOp):
@@ -78,6 +133,40 @@ class Slice(ForwardingOp):
 
     def apply(self, x: Array) -> Array:
         return x[tuple(slice(*triple) for triple in self.bounds)]
+
+    def _all_bounds(self, rank: int) -> list[Any]:
+        return [*self.bounds, *(_WHOLE,) * (rank - len(self.bounds))]
+
+    def result_axes(self, x: Shape) -> Axes:
+        rows = zip(aligned(x), x, self._all_bounds(len(x)), strict=True)
+        return [axis if bounds == _WHOLE else _slice_length(size, *bounds) for axis, size, bounds in rows]
+
+    def batched(
+        self, shapes: Sequence[Shape], result: Shape, axes: Mapping[int, int]
+    ) -> tuple[Op, int] | None:
+        axis, bounds = axes[0], self._all_bounds(len(result))
+        if result[axis] != shapes[0][axis] or bounds[axis][2] not in (None, 1):
+            return None
+        bounds[axis] = _WHOLE
+        return Slice(tuple(bounds[: len(self.bounds)])), axis
+
+    def reordered(self, order: Order, result_rank: int) -> tuple[Op, Order]:
+        return Slice(picked(self._all_bounds(len(order)), order)), order
+
+
+def _slice_length(size: Dim, start: Dim | None, stop: Dim | None, step: int | None) -> Dim | None:
+    """`len(range(size)[start:stop:step])`, or None if a bound may have either sign."""
+    step = step or 1
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+    ends = [lowest, highest][:: 1 if step > 0 else -1]
+    for index, bound in enumerate((start, stop)):
+        if bound is not None and at_least(bound, 0):
+            ends[index] = smallest(bound, highest)
+        elif bound is not None and at_least(-1, bound):
+            ends[index] = largest(bound + size, lowest)
+        elif bound is not None:
+            return None
+    return largest(-((ends[0] - ends[1]) // step), 0)
 
 
 @dataclass(frozen=True)
@@ -93,6 +182,14 @@ class Gather(ForwardingOp):
         return jnp.take(
             x, jnp.where(indices < 0, indices + x.shape[self.axis], indices), self.axis, mode="clip"
         )
+
+    def result_axes(self, x: Shape, indices: Shape) -> Axes:
+        return with_axis(aligned(x), self.axis, *(Along(((1, axis),)) for axis in range(len(indices))))
+
+    def reordered(self, order: Order, result_rank: int) -> tuple[Op, Order]:
+        taken, added = self.axis % len(order), result_rank - len(order)
+        grown = (range(axis + added * (axis > taken), axis + added * (axis >= taken) + 1) for axis in order)
+        return self.along(order), tuple(axis for axes in grown for axis in axes)
 
 
 @dataclass(frozen=True)
@@ -125,6 +222,13 @@ class Pad(ForwardingOp):
         if self.mode != "constant":
             return jnp.pad(x, widths, self.mode)
         return jnp.pad(x, widths, constant_values=jnp.asarray(fill).astype(x.dtype))
+
+    def result_axes(self, x: Shape) -> Axes:
+        rows = zip(aligned(x), x, self.widths, strict=True)
+        return [axis if widths == (0, 0) else size + sum(widths) for axis, size, widths in rows]
+
+    def reordered(self, order: Order, result_rank: int) -> tuple[Op, Order]:
+        return dataclasses.replace(self, widths=picked(self.widths, order)), order
 
     def keeps_params(self, op: Any) -> bool:
         return self.mode != "constant" or self.value == 0

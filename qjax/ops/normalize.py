@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax.graph.axes import Axes, aligned, with_axis
 from qjax.graph.op import FloatOp, Role
+from qjax.graph.size import Shape
 from qjax.promotion import same_rank
 
 
@@ -28,6 +30,9 @@ class InstanceNorm(FloatOp):
         variance = jnp.square(centred).mean(spatial, keepdims=True)
         return centred * lax.rsqrt(variance + self.epsilon) * gamma + beta
 
+    def result_axes(self, x: Shape, *vectors: Shape) -> Axes:
+        return [aligned(x)[0], *x[1:]]
+
 
 @dataclass(frozen=True)
 class LocalResponseNorm(FloatOp):
@@ -48,3 +53,6 @@ class LocalResponseNorm(FloatOp):
         padding = [*((0, 0) for _ in ones), ((self.size - 1) // 2, self.size // 2)]
         energy = lax.reduce_window(jnp.square(x), 0.0, lax.add, (*ones, self.size), (*ones, 1), padding)
         return x * (self.bias + self.alpha * energy) ** -self.beta
+
+    def result_axes(self, x: Shape) -> Axes:
+        return with_axis(aligned(x), -1, x[-1])

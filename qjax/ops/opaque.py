@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from jax import Array
 
+from qjax.graph.axes import Axes
 from qjax.graph.op import FloatOp
-from qjax.graph.size import Size
+from qjax.graph.size import Shape
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,11 @@ class Opaque(FloatOp):
 
     primitive: str
     function: Callable[..., Array]
-    sizes: tuple[int | Size, ...] = ()
+    sizes: Shape = ()
+    shape: Shape | None = None  # of the result
 
     def apply(self, *inputs: Array) -> Array:
         return self.function(self.sizes, *inputs)
+
+    def result_axes(self, *shapes: Shape) -> Axes | None:
+        return None if self.shape is None else list(self.shape)

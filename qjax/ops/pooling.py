@@ -1,5 +1,6 @@
 """Pooling over windows of `[batch, *spatial, channels]`, and reductions over whole axes."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.graph.op import AccumulatingOp, ForwardingOp, Range
+from qjax.graph.axes import Axes, Order, aligned, places, without
+from qjax.graph.op import AccumulatingOp, ForwardingOp, Op, Range
+from qjax.graph.size import Shape, largest, smallest
 from qjax.graph.target import Codes, Constants, Operand, Site
 from qjax.kernels import fixed_point
 from qjax.kernels.windows import pad_codes, pad_spatial, window_slices
 from qjax.limits import check_tensor
 from qjax.ops.elementwise import quotient
 from qjax.ops.weighted import code_span
-from qjax.ops.window import Padding, Pads, explicit_padding, spans
+from qjax.ops.window import Padding, Pads, explicit_padding, spans, window_counts
 from qjax.promotion import lifted
 
 # Shifted slices beat reduce_window, but each adds to the program's size.
@@ -52,6 +55,17 @@ class Pool:
             last -= last * stride >= size + before  # a window may not start in the padding
             extended.append((before, max(after, last * stride + span - size - before)))
         return tuple(extended)
+
+    def result_axes(self, x: Shape) -> Axes:
+        sizes, reach = x[1:-1], spans(self.window, self.gaps)
+        counts = window_counts(self.padding, sizes, reach, self.strides)
+        if self.ceil_mode and self.padding not in ("SAME", "SAME_LOWER"):
+            pads = ((0, 0),) * len(sizes) if isinstance(self.padding, str) else self.padding
+            for axis, ((before, after), stride) in enumerate(zip(pads, self.strides, strict=True)):
+                last = -((reach[axis] - sizes[axis] - before - after) // stride)
+                counts[axis] = largest(counts[axis], smallest(last, (sizes[axis] + before - 1) // stride) + 1)
+        batch, *_, channels = aligned(x)
+        return [batch, *counts, channels]
 
     def reduce(self, x: Array, combine: Any, identity: Any) -> Array:
         """Combines each window with `lax.add` or `lax.max`, padding with `identity`."""
@@ -141,8 +155,18 @@ class Reduction:
     axes: tuple[int, ...]
     keepdims: bool = False
 
-    def terms(self, shape: tuple[int, ...]) -> int:
+    def terms(self, shape: tuple[Any, ...]) -> Any:
         return math.prod(shape[axis] for axis in self.axes)
+
+    def result_axes(self, x: Shape) -> Axes:
+        reduced = {axis % len(x) for axis in self.axes}
+        kept = enumerate(aligned(x))
+        return [1 if axis in reduced else own for axis, own in kept if self.keepdims or axis not in reduced]
+
+    def reordered(self: Any, order: Order, result_rank: int) -> tuple[Op, Order]:
+        axes = [axis % len(order) for axis in self.axes]
+        moved = dataclasses.replace(self, axes=tuple(sorted(places(axes, order))))
+        return moved, order if self.keepdims else without(order, axes)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
+from qjax.graph.axes import Axes, aligned, with_axis
 from qjax.graph.op import AccumulatingOp, Op, Range
+from qjax.graph.size import Shape
 from qjax.graph.target import Codes, Constants, Operand, Site, with_zero_point
 from qjax.schemes import QuantParams
 
@@ -66,6 +68,11 @@ class Concat(Merging):
 
     def apply(self, *inputs: Array) -> Array:
         return jnp.concatenate(inputs, axis=self.axis)
+
+    def result_axes(self, *shapes: Shape) -> Axes:
+        return with_axis(
+            aligned(*shapes, broadcasts=False), self.axis, sum(shape[self.axis] for shape in shapes)
+        )
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         assert site.output is not None

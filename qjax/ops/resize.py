@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 
 from qjax.errors import unknown
+from qjax.graph.axes import Axes, aligned
 from qjax.graph.op import Op, Range
-from qjax.graph.size import Size
+from qjax.graph.size import Dim, Shape, Size
 from qjax.graph.target import Codes, Constants, Operand, Site, with_zero_point
 from qjax.kernels import fixed_point
 from qjax.limits import check_tensor
@@ -111,6 +112,10 @@ class Resize(Op):
                 x = before * (1 - share).astype(x.dtype) + after * share.astype(x.dtype)
         return x
 
+    def result_axes(self, x: Shape) -> Axes:
+        batch, *_, channels = aligned(x)
+        return [batch, *(self.sizes or map(_scaled, x[1:-1], self.scales or ())), channels]
+
     def static_range(self, *inputs: Range) -> Range:
         return inputs[0]
 
@@ -134,6 +139,14 @@ class Resize(Op):
             total = before * (one - weight) + after * weight
             x = fixed_point.round_to_odd(total >> _FRACTION_BITS, total & (one - 1)).astype(jnp.int32)
         return with_zero_point(site.rescaler.apply(x, constants, site.rounding), constants)
+
+
+def _scaled(size: Dim, scale: float) -> Dim | None:
+    """A free size has a formula where its product with the scale is exact in float32."""
+    numerator, denominator = float(scale).as_integer_ratio()
+    if isinstance(size, int):
+        return int(np.float32(scale) * np.float32(size))
+    return size * numerator // denominator if numerator <= 256 else None
 
 
 def _take(x: Array, indices: np.ndarray, axis: int) -> Array:

@@ -1,8 +1,11 @@
 """The geometry that convolutions and pooling share. Tensors are `[batch, *spatial, channels]`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jax import lax
+
+from qjax.graph.size import Dim
 
 Pads = tuple[tuple[int, int], ...]
 
@@ -10,7 +13,7 @@ Pads = tuple[tuple[int, int], ...]
 Padding = str | Pads
 
 
-def spans(window: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
+def spans(window: Sequence[Any], dilation: Sequence[int]) -> tuple[Any, ...]:
     """How far a dilated window reaches on each axis."""
     return tuple((size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True))
 
@@ -24,3 +27,14 @@ def explicit_padding(
     return tuple(
         (int(before), int(after)) for before, after in lax.padtype_to_pads(sizes, reach, strides, padding)
     )
+
+
+def window_counts(
+    padding: Padding, sizes: Sequence[Dim], reach: Sequence[Dim], strides: Sequence[int]
+) -> list[Dim]:
+    """How many windows fit on each spatial axis."""
+    if padding in ("SAME", "SAME_LOWER"):
+        return [-(-size // stride) for size, stride in zip(sizes, strides, strict=True)]
+    added = [0] * len(sizes) if isinstance(padding, str) else map(sum, padding)
+    rows = zip(sizes, added, reach, strides, strict=True)
+    return [(size + extra - span) // stride + 1 for size, extra, span, stride in rows]

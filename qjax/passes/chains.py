@@ -20,6 +20,7 @@ _AS_FUNCTION = {
     "maximum": "max",
     "minimum": "min",
     "where": "where",
+    "stop_gradient": "stop_gradient",
 }
 # Longer programs are split, which bounds the work on a graph that is one long chain.
 _MAX_STEPS = 64
@@ -47,7 +48,7 @@ def merge_chains(model: Model) -> list[Node]:
             same_shape = specs[node.output].shape == specs[chain.root].shape
             if same_shape and is_float(specs[chain.root]):
                 chains[node.output] = chain
-                if is_float(specs[node.output]):
+                if is_float(specs[node.output]) and node.op.kind != "stop_gradient":
                     node = node.replace(op=_program(chain), inputs=(chain.root,))
                 if _ends_chain(model, node):
                     del chains[node.output]

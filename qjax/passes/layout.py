@@ -5,19 +5,18 @@ An op that can work in any order of axes works on the viewed tensor, and its res
 op that needs a particular order, or an output, makes a view real.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qjax.analysis.axes import ONE, Extent, extents, reshape_groups
+from qjax.graph.axes import Order, picked, places, reshape_groups
 from qjax.graph.graph import Node, claim_name
 from qjax.graph.op import Op
-from qjax.graph.size import Size, map_sizes
+from qjax.graph.shapes import Shapes
+from qjax.graph.size import Dim, Shape, Size, substituted
 from qjax.ops.dense import Dense
 from qjax.ops.movement import Pad, Reshape, Slice, Transpose
-from qjax.passes.axis_orders import Order, along, picked, places, reordered
 from qjax.passes.tidy import drop_identities, fold_constants, rebuild
-from qjax.readings.model import Model
+from qjax.readings.model import Model, infer_shapes, infer_specs
 
 
 class _View(NamedTuple):
@@ -40,11 +39,12 @@ def channels_last(model: Model) -> Model:
 class _Walk:
     def __init__(self, model: Model) -> None:
         self.graph = model.graph
-        self.shapes: dict[str, tuple[Extent, ...]] = extents(model)
+        self.shapes: Shapes = infer_shapes(model)
+        self.specs = infer_specs(model)
         self.views: dict[str, _View] = {}
         self.nodes: dict[str, Node] = {}
         self.copies: dict[tuple[str, Order], str] = {}
-        self.row_orders: dict[str, tuple[tuple[Extent, ...], Order]] = {}
+        self.row_orders: dict[str, tuple[Shape, Order]] = {}
         self.taken = self.graph.names()
 
     def run(self) -> list[Node]:
@@ -95,23 +95,23 @@ class _Walk:
         self.nodes[node.output] = node
         return node.output
 
-    def add(self, op: Op, tensor: str, shape: Sequence[Extent]) -> str:
+    def add(self, op: Op, tensor: str, shape: Sequence[Dim]) -> str:
         name = self.fresh(f"{tensor}:{op.kind}")
         self.shapes[name] = tuple(shape)
         return self.append(Node(self.fresh(op.kind), op, (tensor,), name))
 
-    def stored_shape(self, tensor: str) -> tuple[Extent, ...]:
+    def stored_shape(self, tensor: str) -> Shape:
         view = self.view(tensor)
         return picked(self.shapes[tensor], view.order) if view.tensor == tensor else self.shapes[tensor]
 
     def sizes(self, tensor: str) -> list[int | Size]:
         shape = self.stored_shape(tensor)
-        return [size[0] if size.fixed else Size.of(tensor, axis) for axis, size in enumerate(shape)]
+        return [size if isinstance(size, int) else Size.of(tensor, axis) for axis, size in enumerate(shape)]
 
     def reordering(self, tensor: str, permutation: Order) -> Op:
         """A transpose; or a reshape, if only axes of length 1 move."""
         shape = self.stored_shape(tensor)
-        moved = [axis for axis in permutation if shape[axis] != ONE]
+        moved = [axis for axis in permutation if shape[axis] != 1]
         if moved != sorted(moved):
             return Transpose(permutation)
         return Reshape(picked(self.sizes(tensor), permutation))
@@ -121,18 +121,18 @@ class _Walk:
         tensor, stored = self.view(name)
         order = tuple(sorted(stored)) if order is None else order
         if missing := len(order) - len(stored):
-            if all(size == ONE for size in self.shapes[name]):
+            if all(size == 1 for size in self.shapes[name]):
                 return tensor
             if (tensor, (-missing,)) not in self.copies:
                 op, shape = Reshape((*(1,) * missing, *self.sizes(tensor))), self.stored_shape(tensor)
-                self.copies[tensor, (-missing,)] = self.add(op, tensor, (*(ONE,) * missing, *shape))
+                self.copies[tensor, (-missing,)] = self.add(op, tensor, (*(1,) * missing, *shape))
             tensor = self.copies[tensor, (-missing,)]
             stored = (*range(missing), *(axis + missing for axis in stored))
         return self.transposed(tensor, places(order, stored))
 
     def transposed(self, tensor: str, permutation: Order) -> str:
         shape = self.stored_shape(tensor)
-        if all(axis == place or shape[axis] == shape[place] == ONE for place, axis in enumerate(permutation)):
+        if all(axis == place or shape[axis] == shape[place] == 1 for place, axis in enumerate(permutation)):
             return tensor
         if (tensor, permutation) not in self.copies:
             copy = self.add(self.reordering(tensor, permutation), tensor, picked(shape, permutation))
@@ -141,8 +141,6 @@ class _Walk:
         return self.copies[tensor, permutation]
 
     def measured(self, size: Size) -> Size:
-        if size.function != "axis":
-            return Size(size.function, map_sizes(size.arguments, self.measured))
         tensor, order = self.view(size.arguments[0])
         return Size.of(tensor, order.index(size.arguments[1] % len(order)))
 
@@ -154,26 +152,30 @@ class _Walk:
                 output = self.fresh(f"{output}:channels_last")
                 self.shapes[output] = picked(self.shapes[node.output], order)
             self.views[node.output] = _View(output, order)
-        self.append(node.replace(op=map_sizes(op, self.measured), inputs=tuple(inputs), output=output))
+        self.append(node.replace(op=substituted(op, self.measured), inputs=tuple(inputs), output=output))
 
     def compute(self, node: Node) -> None:
         rank = len(self.shapes[node.output])
         if node.op.pointwise or node.op.along_axis:
             order = self.common_order(node.inputs, rank)
             plain = order == tuple(range(rank))
-            op = node.op if node.op.pointwise else along(node.op, order)
+            op = node.op if node.op.pointwise else node.op.along(order)
             self.emit(node, op, [self.fetch(name, None if plain else order) for name in node.inputs], order)
-        elif node.inputs and (moved := reordered(node.op, self.view(node.inputs[0]).order, rank)):
+        elif moved := self.reordered(node, rank):
             inputs = [self.view(node.inputs[0]).tensor, *map(self.fetch, node.inputs[1:])]
             self.emit(node, moved[0], inputs, moved[1])
         else:
             self.emit(node, node.op, [self.fetch(name) for name in node.inputs], tuple(range(rank)))
 
+    def reordered(self, node: Node, rank: int) -> tuple[Op, Order] | None:
+        order = self.view(node.inputs[0]).order if node.inputs else ()
+        return None if order == tuple(sorted(order)) else node.op.reordered(order, rank)
+
     def common_order(self, inputs: Sequence[str], rank: int) -> Order:
         """That of the largest activation, preferring one that is a view."""
         plain = tuple(range(rank))
         candidates = [
-            (math.prod(size[0] for size in self.shapes[name]), self.view(name).order)
+            (self.specs[name].size, self.view(name).order)
             for name in inputs
             if not self.graph.is_constant(name) and len(self.shapes[name]) == rank
         ]
@@ -196,9 +198,9 @@ class _Walk:
         else:
             groups.sort(key=lambda group: min(map(stored.index, group[0])))
         wanted = iter(axis for axes, _ in groups for axis in axes)
-        tensor = self.fetch(source, tuple(axis if shape[axis] == ONE else next(wanted) for axis in stored))
+        tensor = self.fetch(source, tuple(axis if shape[axis] == 1 else next(wanted) for axis in stored))
         order = [axis for _, axes in groups for axis in axes]
-        ones = [axis for axis, size in enumerate(result) if size == ONE]
+        ones = [axis for axis, size in enumerate(result) if size == 1]
         batch = int(order[0] == 0)
         order = sorted(order + ones) if order == sorted(order) else [*order[:batch], *ones, *order[batch:]]
         self.emit(node, Reshape(picked(op.shape, order)), [tensor], tuple(order))
@@ -211,7 +213,7 @@ class _Walk:
         graph = self.graph
         return (
             made == [len(self.shapes[node.output]) - 1]
-            and all(self.shapes[node.inputs[0]][axis].fixed for axis in merged)
+            and all(isinstance(self.shapes[node.inputs[0]][axis], int) for axis in merged)
             and node.output not in graph.outputs
             and all(
                 type(reader.op) is Dense
@@ -225,7 +227,7 @@ class _Walk:
         """A dense layer that takes its input's last axis as it is stored."""
         (rows, permutation), weight = self.row_orders[node.inputs[0]], node.inputs[1]
         matrix = self.shapes[weight]
-        blocks = self.add(Reshape((*(size[0] for size in rows), -1)), weight, (*rows, matrix[1]))
+        blocks = self.add(Reshape((*rows, -1)), weight, (*rows, matrix[1]))
         moved = self.transposed(blocks, (*permutation, len(rows)))
-        weight = self.add(Reshape((matrix[0][0], -1)), moved, matrix)
+        weight = self.add(Reshape((matrix[0], -1)), moved, matrix)
         return node.replace(inputs=(node.inputs[0], weight, *node.inputs[2:]))

@@ -5,12 +5,13 @@ from typing import Any
 
 from qjax.graph.graph import Node, claim_name
 from qjax.graph.op import Op
+from qjax.graph.shapes import Specs
 from qjax.graph.size import Size
 from qjax.ops.conv import Conv
 from qjax.ops.dense import MatMul
 from qjax.ops.movement import Broadcast, Reshape, Transpose
 from qjax.passes.tidy import fold_constants, rebuild
-from qjax.readings.model import Model, Specs, infer_specs
+from qjax.readings.model import Model, infer_specs
 
 
 def stacked_products_to_convolutions(model: Model) -> Model:

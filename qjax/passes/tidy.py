@@ -10,6 +10,7 @@ from qjax.graph.graph import Node, unique_name
 from qjax.graph.op import WeightedOp
 from qjax.ops.arithmetic import Add
 from qjax.ops.discrete import Literal
+from qjax.ops.gradients import GradientOp
 from qjax.ops.movement import Identity, Reshape, Transpose
 from qjax.passes.chains import merge_chains
 from qjax.readings.model import Model, infer_specs, is_float
@@ -65,7 +66,7 @@ def fold_constants(model: Model) -> Model:
     origins = {origin.tensor: origin for origin in graph.origins}
     values: dict[str, jax.Array] = dict(params)
     names: dict[str, str] = {}
-    nodes = []
+    nodes, latent = [], _latent(model)
     for original in graph.nodes:
         node = original.renamed(names)
         if not graph.is_constant(original.output):
@@ -82,9 +83,30 @@ def fold_constants(model: Model) -> Model:
                 origins[source] = dataclasses.replace(origins[source], views=views)
             params[source] = values[source] = value
             names[node.output] = source
+        elif original.output in latent:
+            nodes.append(node)
         else:
             params[node.output] = value
     return rebuild(Model(graph.replace(origins=tuple(origins.values())), params), nodes)
+
+
+def _latent(model: Model) -> set[str]:
+    """The constants between the user's weights and their uses, where a gradient op lies on the way.
+
+    Folded, they would be trained as weights of their own: ±1, say, in place of the weights behind a sign.
+    """
+    graph = model.graph
+    derived = {origin.tensor for origin in graph.origins}
+    latent: set[str] = set()
+    for node in graph.constant_nodes:
+        if derived.intersection(node.inputs):
+            derived.add(node.output)
+            if isinstance(node.op, GradientOp) or latent.intersection(node.inputs):
+                latent.add(node.output)
+    for node in reversed(graph.nodes):
+        if node.output in latent or isinstance(node.op, GradientOp):
+            latent |= derived.intersection(node.inputs)
+    return latent
 
 
 def embed_indices(model: Model) -> Model:

@@ -5,8 +5,10 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from qjax.graph.graph import Node
+from qjax.graph.loops import enclosing_loops
 from qjax.graph.op import WeightedOp
-from qjax.readings.model import Model, Specs, infer_specs
+from qjax.graph.shapes import Specs
+from qjax.readings.model import Model, infer_specs
 from qjax.readings.plan import Plan
 
 _FLOAT_BITS = 32
@@ -25,13 +27,13 @@ def operation_terms(model: Model, plan: Plan, varied: Container[str] = ()) -> li
     The widths of the `varied` tensors are left out of the rates.
     """
     specs, terms = infer_specs(model), []
+    loops = enclosing_loops(model.graph.nodes)
+    examples = next((x.example[x.batch_axis] for x in model.graph.inputs if x.batch_axis is not None), 1)
     for node in model.graph.live_nodes:
         if not (isinstance(node.op, WeightedOp) or node.op.kind == "matmul"):
             continue
-        rate, factors = (
-            round(_multiplications(node, specs) / model.graph.inputs[0].example[0]),
-            node.inputs[:2],
-        )
+        steps = math.prod(model.graph.producers[index].sized_op(specs).length for index in loops[node.output])  # type: ignore[attr-defined]
+        rate, factors = round(_multiplications(node, specs) * steps / examples), node.inputs[:2]
         if tokens := plan.dynamic.get(node.name):
             rate, factors = rate * tokens.bits, factors[1:]
         owners = [plan.owner(name) for name in factors]

@@ -38,7 +38,7 @@ def execute_dynamic(
         Codes(encode(tokens, x), tokens.zero_point.astype(jnp.int32)),
         Codes(codes, weight.zero_point.astype(jnp.int32)),
     )
-    with jax.enable_x64(True), jax.named_scope(node.name):
+    with jax.enable_x64(True):
         total = op.accumulate_per_token(site, *operands).astype(jnp.float32)
     y = total * (tokens.scale * lifted(weight.scale, total.ndim))
     return lax.optimization_barrier(node.clipped(y + lifted(bias[0], y.ndim) if bias else y))

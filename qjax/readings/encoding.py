@@ -46,6 +46,7 @@ def derive_qparams(plan: Plan, ranges: ParamsByTensor, floats: Tensors) -> Param
         scheme = plan.schemes.get(node.output)
         if scheme and (fixed := plan.site(node).form.fixed_output(node.op, scheme)):
             qparams[node.output] = QuantParams(scheme, *fixed)
+    qparams |= {name: qparams[source] for name, source in plan.tied.items()}
     qparams |= {name: qparams[owner] for name, owner in plan.shared.items()}
     for node, op in biased_nodes(plan):
         weight = node.inputs[1]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,20 +26,19 @@ def execute_integer(
     inputs = [Codes(tensors.get(name), zero_point(plan, zero_points, name)) for name in node.inputs]  # type: ignore[arg-type]
     constants = {**constants, "zero_point": zero_point(plan, zero_points, node.output)}
     accumulator = None
-    with jax.named_scope(node.name):
-        if isinstance(form, AccumulatingOp):
-            accumulator = form.accumulate(site, constants, *inputs)
-            result = form.finish(site, constants, accumulator)
-        else:
-            result = form.execute(site, constants, *inputs)
-        if site.output is None:
-            return (node.clipped(result) if is_float(result) else result), accumulator
-        if result.dtype != site.output.dtype or "limits" in constants:
-            limits: Any = site.output.qmin, site.output.qmax
-            if "limits" in constants:
-                common = np.promote_types(result.dtype, site.output.dtype)
-                result, limits = result.astype(common), constants["limits"].astype(common)
-            result = jnp.clip(result, *limits).astype(site.output.dtype)
+    if isinstance(form, AccumulatingOp):
+        accumulator = form.accumulate(site, constants, *inputs)
+        result = form.finish(site, constants, accumulator)
+    else:
+        result = form.execute(site, constants, *inputs)
+    if site.output is None:
+        return (node.clipped(result) if is_float(result) else result), accumulator
+    if result.dtype != site.output.dtype or "limits" in constants:
+        limits: Any = site.output.qmin, site.output.qmax
+        if "limits" in constants:
+            common = np.promote_types(result.dtype, site.output.dtype)
+            result, limits = result.astype(common), constants["limits"].astype(common)
+        result = jnp.clip(result, *limits).astype(site.output.dtype)
     # XLA would compute a residual sum, and all the sums before it, anew for each of its readers.
     return (cpu_barrier(result) if plan.graph.uses(node.output) > 1 else result), accumulator
 
@@ -48,5 +46,4 @@ def execute_integer(
 def execute_float(node: Node, values: Mapping[str, Array]) -> Array:
     """The float form, fenced so that XLA compiles it alike whatever program it stands in."""
     inputs = lax.optimization_barrier({name: values[name] for name in node.inputs})
-    with jax.named_scope(node.name):
-        return lax.optimization_barrier(node.apply({name: values[name] for name in node.reads} | inputs))
+    return lax.optimization_barrier(node.apply({name: values[name] for name in node.reads} | inputs))

@@ -12,7 +12,9 @@ from jax import Array, lax
 from qjax.devices import check_devices
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
+from qjax.graph.interpreter import interpret
 from qjax.graph.op import WeightedOp
+from qjax.graph.shapes import Specs, specs_of
 from qjax.graph.target import Constants
 from qjax.readings import encoding
 from qjax.readings.dynamic import execute_dynamic
@@ -57,6 +59,18 @@ class IntegerModel(Reading):
     @property
     def graph(self) -> Graph:
         return self.plan.graph
+
+    @property
+    def constant_specs(self) -> Specs:
+        biases, specs = (
+            {node.inputs[2] for node, _ in encoding.biased_nodes(self.plan)},
+            specs_of(self.weights),
+        )
+        return specs | {
+            name: jax.ShapeDtypeStruct(spec.shape[:1] if name in biases else spec.shape, np.float32)
+            for name, spec in specs.items()
+            if name in biases or self.plan.scheme(name)
+        }
 
     @property
     def float_ops(self) -> tuple[str, ...]:
@@ -114,23 +128,21 @@ class IntegerModel(Reading):
 
     def execute(self, inputs: Tensors) -> Tensors:
         """Every tensor as it is stored, from inputs that are stored likewise."""
-        tensors = self.weights | inputs
-        for node in self.graph.live_nodes:
-            if node.name in self.plan.integer_nodes:
-                tensors[node.output] = self._execute_integer(node, tensors)
-            elif node.name in self.plan.dynamic:
-                weight = node.inputs[1]
-                params = self._params(weight) if self.plan.scheme(weight) else None
-                values, codes = _RealValues(self, tensors), unpacked(tensors[weight])
-                tensors[node.output] = self._encode(
-                    node.output, execute_dynamic(self.plan, node, values, params, codes)
-                )
-            else:
-                # Codes have the shape of their values, and need no scale to be measured.
-                real = _RealValues(self, tensors)
-                read = {name: (real if name in node.inputs else tensors)[name] for name in node.reads}
-                tensors[node.output] = self._encode(node.output, execute_float(node, read))
-        return tensors
+        return interpret(self.graph.live_nodes, self.weights | inputs, self._execute_node)
+
+    def _execute_node(self, node: Node, tensors: Mapping[str, Array]) -> Array:
+        if node.name in self.plan.integer_nodes:
+            return self._execute_integer(node, {name: tensors[name] for name in node.reads})
+        real = _RealValues(self, tensors)
+        if node.name in self.plan.dynamic:
+            weight = node.inputs[1]
+            params = self._params(weight) if self.plan.scheme(weight) else None
+            return self._encode(
+                node.output, execute_dynamic(self.plan, node, real, params, unpacked(tensors[weight]))
+            )
+        # Codes have the shape of their values, and need no scale to be measured.
+        read = {name: (real if name in node.inputs else tensors)[name] for name in node.reads}
+        return self._encode(node.output, execute_float(node, read))
 
     def _execute_integer(self, node: Node, tensors: Tensors) -> Array:
         first, constants = node.inputs[0], self.constants.get(node.name, {})
@@ -194,7 +206,7 @@ class IntegerModel(Reading):
 class _RealValues(Mapping[str, Array]):
     """Stored tensors, each dequantized only if it is asked for."""
 
-    def __init__(self, model: IntegerModel, stored: Tensors) -> None:
+    def __init__(self, model: IntegerModel, stored: Mapping[str, Array]) -> None:
         self.model, self.stored = model, stored
 
     def __getitem__(self, name: str) -> Array:

@@ -1,20 +1,19 @@
 """`Model`: the float reading of a graph."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from qjax.errors import QjaxError
-from qjax.graph.graph import Graph, Node
+from qjax.errors import QjaxError, unknown
+from qjax.graph.graph import Graph
 from qjax.graph.interpreter import interpret
-from qjax.graph.op import Op
+from qjax.graph.shapes import Shapes, Specs, graph_shapes, graph_specs, specs_of
+from qjax.graph.size import shape_text
 from qjax.readings.reading import Reading, Tensors
-
-Specs = dict[str, jax.ShapeDtypeStruct]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -29,6 +28,10 @@ class Model(Reading):
     def graph(self) -> Graph:
         return self._graph
 
+    @property
+    def constant_specs(self) -> Specs:
+        return specs_of(self.params)
+
     def forward(self, inputs: Tensors) -> Tensors:
         return interpret(self.graph.nodes, self.params | inputs)
 
@@ -41,6 +44,42 @@ class Model(Reading):
     def replace(self, *, params: Mapping[str, Array]) -> "Model":
         """The same graph with other weights."""
         return Model(self.graph, params)
+
+    def specialize(
+        self,
+        shapes: Mapping[str, Sequence[int | None]] | None = None,
+        constants: Mapping[str, Any] | None = None,
+    ) -> "Model":
+        """The model with some free axes pinned, and with some inputs turned into constants.
+
+        Args:
+            shapes: by input name, such as `{"x": (1, 3, 48, 192)}`. An axis that is None stays as it is.
+            constants: by input name. Whatever they decide, such as a branch, is decided now.
+        """
+        return resolve_name("qjax.passes.pinning:specialize")(self, shapes, constants)  # passes lie above
+
+    def with_state(self, state: Mapping[str, str]) -> "Model":
+        """The model with each of these inputs fed by an output of the call before: `{input: output}`.
+
+        The two get one scale and zero point, so that an integer model's codes go back in as they came out.
+        """
+        if not isinstance(state, Mapping):
+            raise QjaxError(f"with_state takes {{input: output}}, not {state!r:.60}.")
+        inputs, specs, shapes = {x.name: x for x in self.graph.inputs}, infer_specs(self), infer_shapes(self)
+        for name, output in state.items():
+            if name not in inputs:
+                raise unknown("input", name, inputs)
+            if output not in self.outputs:
+                raise unknown("output", output, self.outputs)
+            sizes = zip(shapes[name], shapes[output], strict=False)
+            differ = any(a != b for a, b in sizes if isinstance(a, int) and isinstance(b, int))
+            if differ or (specs[name].ndim, specs[name].dtype) != (specs[output].ndim, specs[output].dtype):
+                taken, given = (f"{specs[x].dtype}{shape_text(shapes[x])}" for x in (name, output))
+                raise QjaxError(
+                    f"The input {name!r} is {taken}, and cannot take {output!r}, which is {given}."
+                )
+        pairs = tuple((dict(self.graph.state) | dict(state)).items())
+        return Model(self.graph.replace(state=pairs), self.params)
 
     def __repr__(self) -> str:
         return f"Model({list(self.inputs)} -> {list(self.outputs)}, {len(self.graph.live_nodes)} nodes)"
@@ -60,28 +99,12 @@ def constant_values(model: Model) -> Tensors:
 
 def infer_specs(model: Model) -> Specs:
     """The shape and dtype of every tensor on the graph's example inputs."""
-    specs = {name: jax.ShapeDtypeStruct(value.shape, value.dtype) for name, value in model.params.items()}
-    specs |= {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in model.graph.inputs}
-    for node in model.graph.nodes:
-        specs[node.output] = infer_spec(node, specs)
-    return specs
+    return graph_specs(model.graph, model.params)
 
 
-def infer_spec(node: Node, specs: Specs) -> jax.ShapeDtypeStruct:
-    inputs = tuple(specs[name] for name in node.inputs)
-    try:
-        return _output_spec(node.sized_op(specs), inputs)
-    except (TypeError, ValueError, IndexError) as error:
-        shapes = [spec.shape for spec in inputs]
-        raise QjaxError(
-            f"Node {node.name!r} ({node.op.kind}) cannot take the shapes {shapes}: {error}"
-        ) from error
-
-
-@lru_cache(maxsize=8192)
-def _output_spec(op: Op, inputs: tuple[jax.ShapeDtypeStruct, ...]) -> jax.ShapeDtypeStruct:
-    output = jax.eval_shape(op.apply, *inputs)
-    return jax.ShapeDtypeStruct(output.shape, output.dtype)
+def infer_shapes(model: Model) -> Shapes:
+    """The shape of every tensor, with a `Size` on each axis that follows the inputs'."""
+    return graph_shapes(model.graph, infer_specs(model))
 
 
 def is_float(value: Any) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node, claim_name
+from qjax.graph.loops import Carry, fed_back
 from qjax.graph.op import FloatOp, Op, Role, WeightedOp
 from qjax.graph.target import Target
 from qjax.ops.movement import Identity
@@ -32,25 +33,24 @@ def place(
     model: Model, settings: Mapping[str, Settings], inputs: Mapping[str, Settings], target: Target
 ) -> tuple[Model, Plan]:
     """The model with any nodes that quantizers need, and its plan. `settings` is by node name."""
-    placer = _Placer(model, target)
-    for name in model.inputs:
-        readers = [settings[node.name] for node in model.graph.consumers(name)]
-        wanted = any((reader.activations or reader.reads) and not reader.skipped for reader in readers)
-        if inputs[name].requantize or not readers or wanted:
-            placer.own(name, inputs[name].activations)
-    for node in model.graph.nodes:
-        if model.graph.is_constant(node.output):
-            placer.nodes.append(node)
-        else:
-            placer.add(node, settings[node.name])
+    fed: dict[str, Scheme | None] = {}
+    # What is fed back decides the scheme of what takes it in, and so of all that only moves those values.
+    for _ in range(len(model.graph.nodes) + 2):
+        placer = _Placer(model, target, fed)
+        placer.run(settings, inputs)
+        fed = {name: placer.schemes.get(source) for name, source in placer.sources().items()}
+        if all(placer.schemes.get(name) == scheme for name, scheme in fed.items()):
+            break
     placed = Model(model.graph.replace(placer.nodes), model.params)
     skipped = {name: own.skipped for name, own in settings.items() if own.skipped}
-    return placed, make_plan(placed, target, placer.schemes, placer.shared, skipped, placer.dynamic)
+    plan = make_plan(placed, target, placer.schemes, placer.shared, skipped, placer.dynamic)
+    tied = {name: source for name, source in placer.sources().items() if fed[name] and name != source}
+    return placed, plan.replace(tied=tied)
 
 
 class _Placer:
-    def __init__(self, model: Model, target: Target) -> None:
-        self.graph, self.target = model.graph, target
+    def __init__(self, model: Model, target: Target, fed: Mapping[str, Scheme | None]) -> None:
+        self.graph, self.target, self.fed = model.graph, target, fed
         self.real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
         self.taken = self.graph.names()
         self.nodes: list[Node] = []
@@ -58,6 +58,41 @@ class _Placer:
         self.shared: dict[str, str] = {}
         self.dynamic: dict[str, Scheme] = {}
         self.quantized_copies: dict[tuple[str, Scheme], str] = {}
+
+    def run(self, settings: Mapping[str, Settings], inputs: Mapping[str, Settings]) -> None:
+        for name in self.graph.input_names:
+            readers = [settings[node.name] for node in self.graph.consumers(name)]
+            wanted = any((reader.activations or reader.reads) and not reader.skipped for reader in readers)
+            wanted |= inputs[name].requantize or not readers
+            self.own(name, self.fed.get(name, inputs[name].activations if wanted else None))
+        for node in self.graph.nodes:
+            if self.graph.is_constant(node.output):
+                self.nodes.append(node)
+            elif isinstance(node.op, Carry) and node.output in self.real:
+                self.add_carry(node, settings[node.name])
+            else:
+                self.add(node, settings[node.name])
+
+    def add_carry(self, node: Node, settings: Settings) -> None:
+        """The first value is brought to the grid that all later ones arrive on."""
+        initial = self.insert(Requantize(), node.inputs[0], f"{node.name}:initial")
+        self.own(initial, self.fed.get(initial, settings.activations))
+        self.nodes.append(node.replace(inputs=(initial, node.inputs[1])))
+        self.shared |= {node.output: initial} if initial in self.schemes else {}
+
+    def sources(self) -> dict[str, str]:
+        """For each state input and first value of a carry, the tensor whose grid it must be on."""
+        initials = {node.output: node.inputs[0] for node in self.nodes if isinstance(node.op, Carry)}
+        feeds = dict(self.graph.state) | {initials[carry]: x for carry, x in fed_back(self.nodes).items()}
+
+        def source(name: str) -> str:
+            path: list[str] = []
+            while name in feeds and name not in path:
+                path.append(name)
+                name = self.shared.get(feeds[name], feeds[name])
+            return min(path[path.index(name) :]) if name in path else name  # some only swap places
+
+        return {name: source(name) for name in feeds if name in self.real}
 
     def scheme(self, tensor: str) -> Scheme | None:
         return self.schemes.get(self.shared.get(tensor, tensor))
@@ -107,7 +142,7 @@ class _Placer:
     def operand(self, node: Node, index: int, settings: Settings, keeps: bool) -> str:
         """The tensor that the node reads in place of an input, with its scheme set."""
         name, role = node.inputs[index], node.op.role(index)
-        if name not in self.real:
+        if name not in self.real or role is Role.PASSIVE:
             return name
         if self.graph.is_constant(name):
             if self.graph.uses(name) > 1:  # each use has its own scale, though all train the one weight

@@ -22,6 +22,7 @@ class Plan:
     Attributes:
         schemes: the tensors that have a scale and zero point of their own, weights included.
         shared: tensors that take another's, each with that owner.
+        tied: tensors in `schemes` that take a later one's parameters, since that one is fed back into them.
         integer_nodes: the names of the nodes that run in their integer form.
         float_ops: the other nodes that touch real values, each with the reason.
         pinned: tensors whose range the user gave, so that training leaves it alone.
@@ -44,6 +45,7 @@ class Plan:
     preserve_type: bool = True
     accumulator_limits: Mapping[str, int] = field(default_factory=dict)
     dynamic: Mapping[str, Scheme] = field(default_factory=dict)
+    tied: Mapping[str, str] = field(default_factory=dict)
 
     def __hash__(self) -> int:
         return self._hash
@@ -95,7 +97,8 @@ def make_plan(
     real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
     integer_nodes, float_ops = set(), {}
     for node in model.graph.live_nodes:
-        if not real.intersection((*node.inputs, node.output)) or _reads_float_mask(model.graph, node, real):
+        read = (name for index, name in enumerate(node.inputs) if node.op.role(index) is not Role.PASSIVE)
+        if not real.intersection((*read, node.output)) or _reads_float_mask(model.graph, node, real):
             continue
         site = plan.site(node)
         if scheme := plan.dynamic.get(node.name):
@@ -145,7 +148,11 @@ def _why_float(node: Node, site: Site, real: set[str]) -> str | None:
         return f"{node.op.kind} has no integer form"
     for index, (name, scheme) in enumerate(zip(node.inputs, site.inputs, strict=True)):
         role = node.op.role(index)
-        if name not in real or (role in (Role.BIAS, Role.PARAMETER) and site.constant[index]):
+        if (
+            name not in real
+            or role is Role.PASSIVE
+            or (role in (Role.BIAS, Role.PARAMETER) and site.constant[index])
+        ):
             continue
         if scheme is None:
             return f"its input {name!r} is not quantized"

@@ -12,6 +12,8 @@ from jax import Array
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, Input
+from qjax.graph.shapes import Specs
+from qjax.graph.size import measured_tensors
 from qjax.readings.summary import summary_html
 
 Tensors = dict[str, Array]
@@ -26,6 +28,11 @@ class Reading:
 
     def forward(self, inputs: Tensors) -> Tensors:
         """Every activation by name, as real values, from inputs that have been checked."""
+        raise NotImplementedError
+
+    @property
+    def constant_specs(self) -> Specs:
+        """The shape and dtype of each stored tensor, as the float forms would take it."""
         raise NotImplementedError
 
     @property
@@ -56,8 +63,10 @@ class Reading:
 
     def declare(self, output_kinds: Mapping[str, str] | str) -> Self:
         """The same model, with outputs stated to hold "logits", "probabilities" or "indices"."""
+        return self._with_graph(self.graph.declare(output_kinds))
+
+    def _with_graph(self, graph: Graph) -> Self:
         children, static = self.tree_flatten()  # type: ignore[attr-defined]
-        graph = self.graph.declare(output_kinds)
         static = graph if static is self.graph else static.replace(graph=graph)
         return self.tree_unflatten(static, children)  # type: ignore[attr-defined]
 
@@ -85,7 +94,7 @@ def over_batch(
         return tuple(tensors[name] for name in names)
 
     try:
-        return _mapped(graph, select, inputs)
+        return _mapped(graph, select, inputs, names)
     except (TypeError, ValueError) as error:
         usual = all(inputs[spec.name].shape == spec.example for spec in graph.inputs)
         if usual or isinstance(error, QjaxError):
@@ -97,19 +106,32 @@ def over_batch(
 
 
 def _mapped(
-    graph: Graph, select: Callable[[Tensors], tuple[Array, ...]], inputs: Tensors
+    graph: Graph, select: Callable[[Tensors], tuple[Array, ...]], inputs: Tensors, names: Sequence[str]
 ) -> tuple[Array, ...]:
-    fixed = [
-        spec for spec in graph.inputs if spec.shape and spec.shape[0] not in (None, len(inputs[spec.name]))
-    ]
-    if not fixed:
-        return select(inputs)
     stacked = {
-        spec.name: inputs[spec.name].reshape(-1, spec.example[0], *inputs[spec.name].shape[1:])
-        for spec in fixed
+        spec.name: _in_parts(inputs[spec.name], spec.batch_axis, spec.batch)
+        for spec in graph.inputs
+        if isinstance(spec.batch, int) and spec.batch_axis is not None
+        if inputs[spec.name].shape[spec.batch_axis] != spec.batch
     }
+    if not stacked:
+        return select(inputs)
     results = jax.vmap(lambda part: select(inputs | part))(stacked)
-    return tuple(result.reshape(-1, *result.shape[2:]) for result in results)
+    shared = {spec.name for spec in graph.inputs if spec.batch_axis is None}
+    return tuple(
+        result[0] if name in shared else _joined(result, graph.batch_axis(name) or 0)
+        for name, result in zip(names, results, strict=True)
+    )
+
+
+def _in_parts(x: Array, axis: int, size: int) -> Array:
+    """`x` cut along an axis into parts of this size, which go along a new first axis."""
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
+
+
+def _joined(parts: Array, axis: int) -> Array:
+    moved = jnp.moveaxis(parts, 0, axis)
+    return moved.reshape(*moved.shape[:axis], -1, *moved.shape[axis + 2 :])
 
 
 def bind(
@@ -124,6 +146,11 @@ def bind(
         if name not in names:
             raise unknown("input", name, names)
     given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    if missing := [name for name, _ in graph.state if name not in given]:
+        raise QjaxError(
+            f"The model also takes its state, {missing}. Start it with initial_state(), and then pass the "
+            "outputs of the call before; or run a whole sequence with stream()."
+        )
     if len(given) != len(names) or len(args) + len(kwargs) != len(names):
         raise QjaxError(
             f"The model takes the inputs {list(names)}, each once, but got {len(args) + len(kwargs)}."
@@ -138,10 +165,21 @@ def bind(
         check_shape(spec, value.shape)
         if not traced:
             check_whole(spec, value)
-    return {
+    inputs = {
         spec.name: jnp.asarray(given[spec.name], (dtypes or {}).get(spec.name, spec.dtype))
         for spec in graph.inputs
     }
+    check_constraints(graph, inputs)
+    return inputs
+
+
+def check_constraints(graph: Graph, inputs: Mapping[str, Any], where: str = "") -> None:
+    """Raises unless the shapes of the inputs are such as the graph was made for."""
+    for constraint in graph.constraints:
+        if constraint.slack.evaluate(inputs) < 0:
+            names = dict.fromkeys(measured_tensors(constraint.slack))
+            shapes = " and ".join(f"{name!r} has the shape {inputs[name].shape}" for name in names)
+            raise QjaxError(f"The model only holds where {constraint.text}, but {shapes}{where}.")
 
 
 def real_array(value: Any, what: str) -> np.ndarray:
@@ -172,7 +210,7 @@ def check_whole(spec: Input, value: Any) -> None:
 def check_shape(spec: Input, shape: tuple[int, ...], where: str = "", any_batch: bool = False) -> None:
     """Raises unless the graph can run on an input of this shape."""
     fits = len(shape) == len(spec.shape) and all(
-        wanted is None or size == wanted or (axis == 0 and (any_batch or size % wanted == 0))
+        wanted in (None, size) or (axis == spec.batch_axis and (any_batch or size % (wanted or 1) == 0))
         for axis, (wanted, size) in enumerate(zip(spec.shape, shape, strict=True))
     )
     if not fits:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.op import AccumulatingOp, ForwardingOp
+from qjax.graph.shapes import Specs, specs_of
 from qjax.promotion import lifted
 from qjax.readings import encoding
 from qjax.readings.dynamic import execute_dynamic, round_tokens
@@ -50,6 +51,10 @@ class SimulatedModel(Reading):
         """The scale and zero point in force for each quantized tensor."""
         check_devices(self)
         return _qparams(self)
+
+    @property
+    def constant_specs(self) -> Specs:
+        return specs_of(self.params["weights"])
 
     def forward(self, inputs: Tensors) -> Tensors:
         return simulate(self, inputs)
@@ -106,16 +111,22 @@ def simulate(
 ) -> Tensors:
     """Every tensor's real value: exactly the integer model's, with `estimator`'s gradients."""
     run = _Simulation(sim, key, estimator)
-    for name, x in inputs.items():
-        run.emit(name, x)
-    for node in sim.graph.live_nodes:
-        run.step(node)
-    return run.values
+    tensors = run.known | {name: run.both(name, x) for name, x in inputs.items()}
+    return {name: both.value for name, both in interpret(sim.graph.live_nodes, tensors, run.step).items()}
+
+
+class _Both(NamedTuple):
+    """A tensor twice: `stored` as the integer model has it, and its real `value` with gradients."""
+
+    stored: Array
+    value: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
 
 
 class _Simulation:
-    """Carries each tensor twice: `stored` as the integer model has it, and `values` with gradients."""
-
     def __init__(self, sim: SimulatedModel, key: Array | None, estimator: Estimator) -> None:
         self.plan, self.estimator = sim.plan, estimator
         floats, self.qparams = in_force(sim)
@@ -123,60 +134,54 @@ class _Simulation:
         self.keys = {} if key is None else {name: jax.random.fold_in(key, i) for i, name in enumerate(random)}
         self.stored = encoding.encode_constants(self.plan, self.qparams, floats, self.keys)
         self.zero_points = encoding.integer_zero_points(self.qparams)
-        self.values = dict(floats)
+        self.known = {name: _Both(self.stored.get(name, x), x) for name, x in floats.items()}
         for name in [name for name in self.stored if name in self.qparams]:
-            self.emit(name, floats[name], self.stored[name])
+            self.known[name] = self.both(name, floats[name], self.stored[name])
         self.constants = encoding.derive_constants(self.plan, self.qparams, self.stored)
 
-    def emit(self, name: str, real: Array, codes: Array | None = None) -> None:
-        """Records a tensor. If it is quantized, `codes` are its value and `real` carries the gradients."""
+    def both(self, name: str, real: Array, codes: Array | None = None) -> _Both:
+        """If the tensor is quantized, `codes` are its value and `real` carries the gradients."""
         if name not in self.qparams:
-            self.values[name], self.stored[name] = real, lax.stop_gradient(real)
-            return
+            return _Both(lax.stop_gradient(real), real)
         if codes is None:
             codes = encode(self.qparams[name], real, self.keys.get(name))
         # Without the barrier, XLA computes the codes anew in each loop of the backward pass.
-        self.stored[name] = codes = cpu_barrier(codes)
-        self.values[name] = decode_with_gradients(self.qparams[name], codes, real, self.estimator)
+        codes = cpu_barrier(codes)
+        return _Both(codes, decode_with_gradients(self.qparams[name], codes, real, self.estimator))
 
-    def dynamic(self, node: Node) -> Array:
+    def dynamic(self, node: Node, values: Tensors, stored: Tensors) -> Array:
         x, weight = node.inputs[:2]
-        real = node.apply(self.values | {x: round_tokens(self.plan.dynamic[node.name], self.values[x])})
+        real = node.apply(values | {x: round_tokens(self.plan.dynamic[node.name], values[x])})
         if not self.plan.exact:
             return real
-        known = (
-            {name: self.values[name] for name in node.inputs},
-            self.qparams.get(weight),
-            self.stored[weight],
-        )
-        return straight_through(execute_dynamic(self.plan, node, *lax.stop_gradient(known)), real)
+        known = lax.stop_gradient((values, self.qparams.get(weight), stored[weight]))
+        return straight_through(execute_dynamic(self.plan, node, *known), real)
 
-    def step(self, node: Node) -> None:
+    def step(self, node: Node, tensors: Mapping[str, _Both]) -> _Both:
+        values = {name: tensors[name].value for name in node.reads}
+        stored = {name: tensors[name].stored for name in node.reads}
         if node.name in self.plan.dynamic:
-            self.emit(node.output, self.dynamic(node))
-            return
+            return self.both(node.output, self.dynamic(node, values, stored))
         if not self.plan.exact or node.name not in self.plan.integer_nodes:
-            self.emit(node.output, execute_float(node, self.values))
-            return
-        op = node.sized_op(self.values)
-        real = op.surrogate(*(self.values[name] for name in node.inputs))
+            return self.both(node.output, execute_float(node, values))
+        op = node.sized_op(values)
+        real = op.surrogate(*(values[name] for name in node.inputs))
         with jax.enable_x64(True):
             result, accumulator = execute_integer(
-                self.plan, node, self.constants[node.name], self.zero_points, self.stored
+                self.plan, node, self.constants[node.name], self.zero_points, stored
             )
             if accumulator is not None:
                 accumulator = accumulator.astype(jnp.float32)
         if accumulator is not None and isinstance(op, AccumulatingOp):
             # The clip mask and the scale's gradient come from here, so the float product is never run.
-            known = lax.stop_gradient(encoding.operands(node, self.qparams, self.stored))
+            known = lax.stop_gradient(encoding.operands(node, self.qparams, stored))
             unit = lifted(op.unit(self.plan.site(node), known), accumulator.ndim)
             real = straight_through(accumulator * unit, real)
         real = node.clipped(real)
         if node.output not in self.qparams:
-            self.emit(node.output, straight_through(result, real) if is_float(result) else result)
-        elif isinstance(op, ForwardingOp) and node.output in self.plan.shared:
-            self.stored[node.output] = result = cpu_barrier(result)
+            return self.both(node.output, straight_through(result, real) if is_float(result) else result)
+        if isinstance(op, ForwardingOp) and node.output in self.plan.shared:
+            result = cpu_barrier(result)
             exact = decode(lax.stop_gradient(self.qparams[node.output]), result)
-            self.values[node.output] = straight_through(exact, real)
-        else:
-            self.emit(node.output, real, None if node.output in self.keys else result)
+            return _Both(result, straight_through(exact, real))
+        return self.both(node.output, real, None if node.output in self.keys else result)

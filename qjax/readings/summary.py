@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
-import jax
-
 from qjax.display import html_table, number
 from qjax.graph.graph import Node
+from qjax.graph.shapes import graph_shapes, graph_specs
+from qjax.graph.size import Shape
 
 
 def summary_html(model: Any) -> str:
-    """The table for any of the three readings. Shapes are those on the graph's example inputs."""
+    """The table for any of the three readings."""
     graph, plan = model.graph, getattr(model, "plan", None)
-    example = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}
-    specs = jax.eval_shape(lambda model, inputs: dict(model.forward(inputs)), model, example)
+    specs = graph_specs(graph, model.constant_specs)
+    shapes = graph_shapes(graph, specs)
 
     def scheme(tensor: str) -> str:
         own = plan and plan.scheme(tensor)
@@ -21,19 +21,17 @@ def summary_html(model: Any) -> str:
 
     rows: list[list[Any]] = []
     for spec in graph.inputs:
-        rows.append([spec.name, "input", _shape(spec.shape), "", "", scheme(spec.name), ""])
+        rows.append([spec.name, "input", _shape(spec.sizes), "", "", scheme(spec.name), ""])
     for node in graph.live_nodes:
         constants = [name for name in node.inputs if graph.is_constant(name)]
         largest = max(constants, key=lambda name: specs[name].size, default=None)
         weight = [number(specs[largest].size, ","), scheme(largest)] if largest else ["", ""]
         reason = plan and plan.float_ops.get(node.name)
-        rows.append(
-            [node.name, _op(node), _shape(specs[node.output].shape), *weight, scheme(node.output), reason]
-        )
+        rows.append([node.name, _op(node), _shape(shapes[node.output]), *weight, scheme(node.output), reason])
     header = [
         "node",
         "op",
-        "shape of an example",
+        "shape",
         "weights",
         "weight scheme",
         "output scheme",
@@ -43,8 +41,8 @@ def summary_html(model: Any) -> str:
     return html_table(repr(model), header[:width], (row[:width] for row in rows))
 
 
-def _shape(shape: tuple[int | None, ...]) -> str:
-    return "×".join("any" if size is None else str(size) for size in shape[1:])
+def _shape(shape: Shape) -> str:
+    return "×".join(map(str, shape))
 
 
 def _op(node: Node) -> str:

@@ -1,7 +1,7 @@
 """Whether the parts of a stored model fit together. A checksum only shows that they are as written."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,14 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.interface import OUTPUT_KINDS
+from qjax.graph.loops import enclosing_loops, schedule
+from qjax.graph.shapes import Specs, infer_spec, specs_of
 from qjax.limits import check_tensor
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel
-from qjax.readings.model import Model, Specs, infer_spec
+from qjax.readings.model import Model
 from qjax.readings.plan import Plan
-from qjax.readings.reading import check_shape
+from qjax.readings.reading import check_constraints, check_shape
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes.packed import unpacked
 
@@ -25,22 +27,26 @@ def check_model(model: Model | SimulatedModel | IntegerModel) -> None:
     """Raises unless the model runs on its example inputs, within the limits. Only shapes are computed."""
     graph = model.graph
     inputs = _inputs(graph)
+    nodes = graph.live_nodes if isinstance(model, IntegerModel) else graph.nodes
+    tensors, loops = _check_graph(graph, nodes, inputs, model.constant_specs), enclosing_loops(graph.nodes)
+    _require(not any(map(loops.get, graph.outputs)), "an output lies inside a loop")
     if isinstance(model, Model):
-        _check_graph(graph, graph.nodes, inputs, _specs(model.params))
+        schedule(graph.nodes)
         return
     if isinstance(model, SimulatedModel):
-        tensors = _check_graph(graph, graph.nodes, inputs, _specs(model.params["weights"]))
         for name, params in model.params["ranges"].items():
             is_float32 = all(array.dtype == np.float32 for array in jax.tree.leaves(params))
             _require(is_float32, f"the range of {name!r} is not float32")
-    else:
-        tensors = _check_graph(graph, graph.live_nodes, inputs, _real_weights(model))
     _check_plan(model.plan)
     if isinstance(model, IntegerModel):
         _check_codes(model)
     results = jax.eval_shape(_activations, model, inputs)
     for name, result in results.items():
-        _require(result.shape == tensors[name].shape, f"the parameters of {name!r} do not fit its shape")
+        shape = result.shape[len(loops.get(name, ())) :]
+        _require(
+            shape == tensors[name].shape or graph.producers[name].op.kind == "scan",
+            f"the parameters of {name!r} do not fit its shape",
+        )
 
 
 def _require(condition: Any, problem: str) -> None:
@@ -48,25 +54,14 @@ def _require(condition: Any, problem: str) -> None:
         raise QjaxError(problem)
 
 
-def _specs(arrays: Mapping[str, Any]) -> Specs:
-    return {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
-
-
 def _inputs(graph: Graph) -> Specs:
     for spec in graph.inputs:
         check_tensor(f"The input {spec.name!r}", spec.example)
         _require(all(type(size) is int and size >= 0 for size in spec.example), f"{spec.name!r} has no shape")
+        _require(spec.batch_axis in (None, *range(len(spec.sizes))), f"{spec.name!r} lacks its batch axis")
         check_shape(spec, spec.example)
-    return {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}
-
-
-def _real_weights(model: IntegerModel) -> Specs:
-    """The weights as the float form of each node would take them."""
-    biases = {node.inputs[2] for node, _ in encoding.biased_nodes(model.plan)}
-    specs = _specs(model.weights)
-    for name, spec in specs.items():
-        if name in biases or model.plan.scheme(name):
-            specs[name] = jax.ShapeDtypeStruct(spec.shape[:1] if name in biases else spec.shape, np.float32)
+    specs = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}
+    check_constraints(graph, specs)
     return specs
 
 
@@ -93,6 +88,9 @@ def _check_edges(graph: Graph) -> None:
     kinds, interface = graph.output_kinds, graph.interface
     fit = len(kinds) in (0, len(graph.outputs)) and set(kinds) <= {None, *OUTPUT_KINDS}
     _require(fit, "the kinds of its outputs do not fit them")
+    _require(len(graph.output_axes) in (0, len(graph.outputs)), "the axes of its outputs do not fit them")
+    for name, output in graph.state:
+        _require(name in graph.input_names and output in graph.outputs, f"it has no state {name!r}")
     if interface is not None:
         counts = len(interface.inputs), len(interface.outputs)
         _require(counts == (len(graph.inputs), len(graph.outputs)), "its interface does not fit it")
@@ -116,7 +114,7 @@ def _check_plan(plan: Plan) -> None:
     _check_names("node", (node.name for node in plan.graph.live_nodes))
     nodes = {node.name for node in plan.graph.nodes}
     strays = {*plan.integer_nodes, *plan.dynamic, *plan.accumulator_bits} - nodes
-    strays |= {*plan.shared.values()} - {*plan.schemes}
+    strays |= {*plan.shared.values(), *plan.tied, *plan.tied.values()} - {*plan.schemes}
     _require(not strays, f"its plan names {sorted(strays)}, which it does not define")
 
 
@@ -134,7 +132,7 @@ def _check_codes(model: IntegerModel) -> None:
         _require(model.weights[node.inputs[2]].dtype == np.int32, f"the bias of {node.name!r} is not int32")
     expected = jax.eval_shape(partial(_derived, plan), model)
     for node, own in expected.items():
-        _require(_specs(own) == _specs(model.constants[node]), f"the constants of {node!r} do not fit it")
+        _require(specs_of(own) == specs_of(model.constants[node]), f"the constants of {node!r} do not fit it")
 
 
 def _derived(plan: Plan, model: IntegerModel) -> Any:

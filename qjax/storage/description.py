@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+import qjax.graph.loops
 import qjax.ops  # noqa: F401  (importing it fills OPS)
 from qjax.errors import QjaxError
-from qjax.graph.graph import Graph, Input, Node, Origin
+from qjax.graph.graph import Constraint, Graph, Input, Node, Origin, first_axis_if_batch
 from qjax.graph.interface import Interface, Port
 from qjax.graph.op import OPS, Op
 from qjax.graph.size import Size
@@ -25,6 +26,7 @@ from qjax.schemes import Scheme
 from qjax.targets import TARGETS, get_target
 
 _RECORDS: dict[str, Any] = {
+    "constraint": Constraint,
     "graph": Graph,
     "input": Input,
     "interface": Interface,
@@ -85,6 +87,11 @@ def from_description(description: Any) -> Any:
     fields = {key: from_description(item) for key, item in content.items()}
     if tag == "map":
         return fields
+    if tag == "input" and "shape" in fields:  # format 1, which has None on free axes
+        fields["sizes"] = fields.pop("shape")
+    if tag == "graph" and "output_axes" not in fields:  # format 1, which names no batch axes
+        inputs = fields["inputs"]
+        fields["inputs"] = tuple(first_axis_if_batch(spec, inputs[:1]) for spec in inputs)
     if tag != "op":
         return _RECORDS[tag](**fields)
     kind = fields.pop("kind")
@@ -98,7 +105,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _is_storable(op: type[Op]) -> bool:
-    return op.__module__.startswith("qjax.") and op.kind != "opaque"
+    return op.__module__.startswith("qjax.") and op.kind not in ("opaque", "custom_gradient")
 
 
 def _refuse_code(graph: Graph) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -13,9 +14,11 @@ import safetensors
 import safetensors.numpy
 
 from qjax.devices import check_devices
-from qjax.errors import QjaxError, unknown
+from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.files import atomic_write
 from qjax.limits import check_nodes
+from qjax.ops.gradients import CustomGradient
+from qjax.passes.free_batch import output_axes
 from qjax.readings.integer import IntegerModel, has_byte_scales, pack_weights
 from qjax.readings.model import Model
 from qjax.readings.reading import Reading
@@ -28,7 +31,6 @@ from qjax.storage.dequantize import float_model
 from qjax.storage.description import describe, from_description
 from qjax.storage.own_schemes import with_plain_schemes
 
-# The newest. Format 2 added scales of one byte, and a file without any is still written as format 1.
 FORMAT = 2
 
 # All the metadata is under one key: safetensors orders several at random, and equal models should give
@@ -47,15 +49,14 @@ def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
     _check_bit_order(bit_order)
     if isinstance(model, SimulatedModel | IntegerModel):
         model = with_plain_schemes(model)
-    description, groups = _take_apart(model, bit_order)
+    description, groups = _take_apart(_without_code(model), bit_order)
     check_nodes(len(model.graph.nodes))
     tensors = {
         f"{group}/{name}": np.asarray(array, order="C")
         for group, arrays in groups.items()
         for name, array in arrays.items()
     }
-    version = 2 if any(scale.dtype == np.uint8 for scale in groups.get("scales", {}).values()) else 1
-    header = {"format": version, "sha256": _checksum(description, tensors), "model": description}
+    header = {"format": FORMAT, "sha256": _checksum(description, tensors), "model": description}
     try:
         content = safetensors.numpy.save(tensors, {_KEY: _json(header)})
     except safetensors.SafetensorError as error:
@@ -71,6 +72,8 @@ def read(path: Path, as_float: bool = False) -> Reading:
     try:
         model = _put_together(description, tensors)
         check_model(model)
+        if not model.graph.output_axes:  # as in format 1
+            model = model._with_graph(model.graph.replace(output_axes=output_axes(model)))
     except MemoryError:
         raise
     except Exception as error:  # JAX has no one type for an op that cannot take its arguments.
@@ -80,6 +83,19 @@ def read(path: Path, as_float: bool = False) -> Reading:
             "If a newer qjax wrote it, upgrade qjax-quant."
         ) from error
     return float_model(model) if as_float and not isinstance(model, Model) else model
+
+
+def _without_code(model: Reading) -> Reading:
+    nodes = model.graph.nodes if isinstance(model, Reading) else ()
+    if not (custom := [node for node in nodes if isinstance(node.op, CustomGradient)]):
+        return model
+    warnings.warn(
+        f"A file holds no code, so the custom derivatives at {[node.name for node in custom]!r:.200} are left "
+        "out. The model that is loaded gives the same values, but other gradients.",
+        QjaxWarning,
+        stacklevel=4,
+    )
+    return model._with_graph(model.graph.replace(n.forward_only() if n in custom else n for n in nodes))
 
 
 def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:

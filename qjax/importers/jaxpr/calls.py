@@ -1,7 +1,9 @@
 """Equations that only call another jaxpr."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from jax.extend.core import jaxprs_in_params
 
 _CALLS = {
     *("jit", "closed_call", "core_call", "call", "eval_jaxpr"),
@@ -11,7 +13,7 @@ _CALLS = {
 
 
 def called_jaxpr(equation: Any) -> Any:
-    """The jaxpr whose results are the equation's, or None. Custom derivative rules are left behind."""
+    """The jaxpr whose results are the equation's, or None."""
     if equation.primitive.name not in _CALLS:
         return None
     return equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
@@ -20,3 +22,11 @@ def called_jaxpr(equation: Any) -> Any:
 def body_and_constants(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """An open or a closed jaxpr as an open one, and the values of its constant variables."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """All the equations of a jaxpr, and of those inside it."""
+    for equation in body_and_constants(jaxpr)[0].eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)

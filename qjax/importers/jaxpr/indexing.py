@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from qjax.importers.jaxpr.dimensions import Dim
+from qjax.graph.jax_dims import JaxDim
 from qjax.importers.jaxpr.movement import take_one
 from qjax.importers.jaxpr.writer import Bounds, Writer, output_shape, rule
 from qjax.ops.arithmetic import Add
@@ -17,19 +17,7 @@ from qjax.ops.movement import Gather
 from qjax.ops.requantize import Concat, Where
 
 
-@rule("dynamic_slice")
-def _dynamic_slice(w: Writer, equation: Any, x: str, *starts: str) -> str | None:
-    shape, bounds = output_shape(equation), {}
-    for axis, start in enumerate(starts):
-        if shape[axis] != w.shapes[x][axis]:
-            if not w.is_constant(start) and start not in w.dimension_values:
-                return None
-            first = int(w.value(start)) if w.is_constant(start) else w.dimension_values[start]
-            bounds[axis] = _clamped(first, shape[axis], w.shapes[x][axis])
-    return w.slice(x, bounds, shape)
-
-
-def _clamped(start: Dim, length: Dim, size: Dim) -> Bounds:
+def clamped(start: JaxDim, length: JaxDim, size: JaxDim) -> Bounds:
     """A slice that is moved, if need be, to lie within its axis."""
     if start != 0:
         start = jax.core.max_dim(jax.core.min_dim(start, size - length), 0)
@@ -51,7 +39,7 @@ def _gather(w: Writer, equation: Any, x: str, indices: str) -> str | None:
     if len(moving) != 1 or lengths[axis := next(iter(moving))] != 1:
         return None
     grid = w.shapes[indices][:-1]
-    indices = _without_wrapping(w, _component(w, indices, moving[axis]), shape[axis])
+    indices = without_wrapping(w, component(w, indices, moving[axis]), shape[axis])
     y = w.add(Gather(axis), x, indices, shape=(*fixed[:axis], *grid, *fixed[axis + 1 :]))
     places = {other: other + (len(grid) - 1) * (other > axis) for other in range(len(shape)) if other != axis}
     return _arrange(w, equation, y, places, {j: axis + j for j in range(len(grid))})
@@ -70,7 +58,7 @@ def _gather_by_row(w: Writer, equation: Any, x: str, indices: str) -> str | None
     ):
         return None
     rows, rest = (*shape[:axis], math.prod(grid[axis:])), shape[axis + 1 :]
-    indices = w.expand(w.reshape(_component(w, indices, 0), (*rows, *[1] * len(rest))), (*rows, *rest))
+    indices = w.expand(w.reshape(component(w, indices, 0), (*rows, *[1] * len(rest))), (*rows, *rest))
     return w.reshape(w.add(GatherElements(axis), x, indices, shape=(*rows, *rest)), result)
 
 
@@ -81,8 +69,8 @@ def _gather_on_grid(
     lengths, grid = equation.params["slice_sizes"], indices.shape[:-1]
     fills = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     followed: dict[int, int] = {}
-    for axis, component in moving.items():
-        starts, shape = indices[..., component].astype(np.int64), list(w.shapes[x])
+    for axis, entry in moving.items():
+        starts, shape = indices[..., entry].astype(np.int64), list(w.shapes[x])
         varying = [j for j in range(len(grid)) if np.diff(starts, axis=j).any()]
         if (
             not starts.size
@@ -98,7 +86,7 @@ def _gather_on_grid(
             starts = starts.clip(0, size - lengths[axis])
         if not varying:
             shape[axis] = lengths[axis]
-            x = w.slice(x, {axis: _clamped(int(starts.flat[0]), lengths[axis], size)}, shape)
+            x = w.slice(x, {axis: clamped(int(starts.flat[0]), lengths[axis], size)}, shape)
             continue
         followed[varying[0]] = axis
         line = starts[tuple(slice(None) if j in varying else 0 for j in range(len(grid)))]
@@ -139,16 +127,16 @@ def _arrange(w: Writer, equation: Any, y: str, of_operand: dict[int, int], of_in
     return w.reshape(w.transpose(y, order), shape)
 
 
-def _component(w: Writer, indices: str, component: int) -> str:
+def component(w: Writer, indices: str, entry: int) -> str:
     """One entry of each index vector. `vmap` builds the vectors by joining their entries."""
     *grid, length = w.shapes[indices]
     joined = w.made_by(indices, Concat)
     if joined and joined.op.axis == len(grid) and len(joined.inputs) == length:
-        return w.reshape(joined.inputs[component], grid)
-    return take_one(w, indices, len(grid), component)
+        return w.reshape(joined.inputs[entry], grid)
+    return take_one(w, indices, len(grid), entry)
 
 
-def _without_wrapping(w: Writer, indices: str, size: Dim) -> str:
+def without_wrapping(w: Writer, indices: str, size: JaxDim) -> str:
     """`i` for `where(i < 0, i + size, i)`, which `Gather` computes itself."""
     if choice := w.made_by(indices, Where):
         negative, wrapped, plain = (
@@ -163,5 +151,7 @@ def _without_wrapping(w: Writer, indices: str, size: Dim) -> str:
     return indices
 
 
-def _is_scalar(w: Writer, tensor: str, value: Dim) -> bool:
+def _is_scalar(w: Writer, tensor: str, value: JaxDim) -> bool:
+    if tensor in w.dimension_values:
+        return value == w.dimension_values[tensor]
     return w.is_constant(tensor) and not w.shapes[tensor] and value == int(w.value(tensor))

@@ -2,26 +2,31 @@
 
 import dataclasses
 import inspect
+import itertools
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.export import is_symbolic_dim
 from jax.tree_util import keystr
 
 from qjax.errors import QjaxError
-from qjax.graph.graph import Node, unique_name
+from qjax.graph import jax_dims
+from qjax.graph.graph import BATCH, Constraint, Node, unique_name
+from qjax.graph.jax_dims import JaxDim
 from qjax.graph.op import ForwardingOp
-from qjax.graph.size import Size
-from qjax.importers.jaxpr import dimensions
-from qjax.importers.jaxpr.dimensions import Dim
+from qjax.graph.shapes import Specs
+from qjax.graph.size import Size, smallest
 from qjax.ops.discrete import Cast
 from qjax.ops.movement import Identity
 from qjax.passes.tidy import rebuild
 from qjax.readings.model import Model
 
-Specs = dict[str, jax.ShapeDtypeStruct]
+BatchAxes = dict[str, int | None]  # by input name
+
+# Each way to place the batch costs a trace.
+_MAX_CHOICES = 16
 
 # Passes see shapes on example sizes. Primes are unlikely to be mistaken for a constant of the model.
 _EXAMPLE_SIZES = (67, 37, 131, 19, 257, 11, 521, 7, 1031, 5, 3)
@@ -60,47 +65,107 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
     return [*named, *(["x"] if unnamed == 1 else (f"x{index}" for index in range(unnamed)))][:count]
 
 
-def with_free_batch(specs: Specs) -> Specs:
+def batch_choices(specs: Specs, axis: int = 0) -> Iterator[BatchAxes]:
+    """Where the batch may be in each input, the likeliest first. In the first array it is on `axis`.
+
+    An axis that the user called "batch" settles it. Another input's batch is as long as the first's.
+    """
+    named = {name: [str(dim) for dim in spec.shape] for name, spec in specs.items()}
+    if any(BATCH in dims for dims in named.values()):
+        yield {name: dims.index(BATCH) if BATCH in dims else None for name, dims in named.items()}
+        return
+    first = next((name for name, spec in specs.items() if spec.shape), None)
+    if first is None or specs[first].ndim <= axis:
+        return
+
+    def options(name: str) -> list[int | None]:
+        equal = [index for index, dim in enumerate(specs[name].shape) if dim == specs[first].shape[axis]]
+        if name == first or (equal[:1] and is_symbolic_dim(specs[first].shape[axis])):
+            return [axis if name == first else equal[0]]
+        if equal[:1] == [0] or (axis and axis in equal):
+            return [*sorted(equal, key=lambda index: index != axis), None]
+        return [None, *equal]
+
+    for axes in itertools.islice(itertools.product(*map(options, specs)), _MAX_CHOICES):
+        yield dict(zip(specs, axes, strict=True))
+
+
+def batch_size(specs: Specs, axes: BatchAxes) -> JaxDim:
+    return next((specs[name].shape[axis] for name, axis in axes.items() if axis is not None), None)
+
+
+def with_free_batch(specs: Specs, axes: BatchAxes) -> Specs:
     """The inputs with a symbolic batch size."""
-    symbols = [dim for spec in specs.values() for dim in spec.shape if is_symbolic_dim(dim)]
-    name = unique_name("batch", {variable for dim in symbols for variable in dimensions.variables_of(dim)})
-    return with_batch(specs, *jax.export.symbolic_shape(name, scope=symbols[0].scope if symbols else None))
-
-
-def with_batch(specs: Specs, size: Dim) -> Specs:
-    """The inputs with another batch size. An input has a batch if it is as long as the first one."""
-    batch = next((spec.shape[0] for spec in specs.values() if spec.shape), 0)
-    if is_symbolic_dim(batch):
+    if is_symbolic_dim(batch_size(specs, axes)):
         return specs
+    return with_batch(specs, axes, *jax.export.symbolic_shape(BATCH, scope=_scope(specs)))
+
+
+def with_batch(specs: Specs, axes: BatchAxes, size: JaxDim) -> Specs:
     return {
-        name: jax.ShapeDtypeStruct((size, *spec.shape[1:]), spec.dtype)
-        if spec.shape[:1] == (batch,)
-        else spec
+        name: jax.ShapeDtypeStruct(
+            [size if a == axes[name] else dim for a, dim in enumerate(x.shape)], x.dtype
+        )
+        for name, x in specs.items()
+    }
+
+
+def with_values(specs: Specs, values: Mapping[str, int]) -> Specs:
+    """The inputs with a number for each variable."""
+    return {
+        name: jax.ShapeDtypeStruct([jax_dims.evaluate(dim, values) for dim in spec.shape], spec.dtype)
         for name, spec in specs.items()
     }
 
 
-def free_axes(specs: Specs) -> tuple[dict[str, Size], dict[str, int]]:
+def _scope(specs: Specs) -> Any:
+    dims: Iterator[Any] = (dim for spec in specs.values() for dim in spec.shape)
+    return next((dim.scope for dim in dims if is_symbolic_dim(dim)), None)
+
+
+class FreeAxes(NamedTuple):
     """For each dimension variable, how to measure it on the inputs, and its value in the example."""
-    sizes, examples = {}, {}
-    for name, spec in specs.items():
-        for axis, dim in enumerate(spec.shape):
-            match = re.fullmatch(r"(?:(\d+)\*)?([^\W\d]\w*)", str(dim))
-            if match and match[2] not in sizes:
-                factor, size = int(match[1] or 1), Size.of(name, axis)
-                sizes[match[2]] = size if factor == 1 else size // factor
-                examples[match[2]] = _example_size(
-                    dim // factor, _EXAMPLE_SIZES if axis else _EXAMPLE_BATCHES, factor
-                )
-    for name, spec in specs.items():
-        if any(dimensions.variables_of(dim) - set(sizes) for dim in spec.shape):
-            raise QjaxError(
-                f"Write each free axis of {name!r} {spec.shape} as a variable or a multiple of one."
+
+    sizes: dict[str, Size]
+    examples: dict[str, int]
+    constraints: tuple[Constraint, ...]
+
+
+def free_axes(specs: Specs, axes: BatchAxes) -> FreeAxes:
+    sizes, examples, constraints = {}, {}, []
+    dims = [(name, axis, dim) for name, spec in specs.items() for axis, dim in enumerate(spec.shape)]
+    for name, axis, dim in dims:
+        match = re.fullmatch(r"(?:(\d+)\*)?([^\W\d]\w*)", str(dim))
+        if match and match[2] not in sizes:
+            factor, candidates = (
+                int(match[1] or 1),
+                _EXAMPLE_BATCHES if axis == axes[name] else _EXAMPLE_SIZES,
             )
-    return sizes, examples
+            sizes[match[2]] = Size.of(name, axis) // factor
+            examples[match[2]] = _example_size(dim // factor, candidates, factor)
+    for name, axis, dim in (row for row in dims if is_symbolic_dim(row[2])):
+        if jax_dims.variables_of(dim) - set(sizes):
+            shape = specs[name].shape
+            raise QjaxError(f"Write each free axis of {name!r} {shape} as a variable or a multiple of one.")
+        if (excess := Size.of(name, axis) - jax_dims.evaluate(dim, sizes)) != 0:
+            constraints.append(Constraint(f"axis {axis} of {name!r} is {dim}", smallest(excess, -excess)))
+    stated = jax_dims.slacks(scope, sizes) if (scope := _scope(specs)) else {}
+    constraints += [Constraint(text, slack) for text, slack in stated.items() if isinstance(slack, Size)]
+    return FreeAxes(sizes, _allowed(specs, examples, constraints), tuple(constraints))
 
 
-def _example_size(variable: Dim, candidates: Sequence[int], factor: int) -> int:
+def _allowed(specs: Specs, examples: dict[str, int], constraints: Sequence[Constraint]) -> dict[str, int]:
+    """The example, made larger where that is needed to meet the constraints."""
+    steps = itertools.product(
+        *(range(value, value + round(4096 ** (1 / len(examples)))) for value in examples.values())
+    )
+    for values in (dict(zip(examples, step, strict=True)) for step in steps):
+        if all(constraint.slack.evaluate(with_values(specs, values)) >= 0 for constraint in constraints):
+            return values
+    raise QjaxError(f"No small sizes were found that meet {[constraint.text for constraint in constraints]}.")
+
+
+def _example_size(variable: JaxDim, candidates: Sequence[int], factor: int) -> int:
     """A size within the bounds that the user's constraints put on a variable."""
     wanted = candidates[0] if factor == 1 else 7
     for size in (wanted, *candidates, *range(1, 4097)):

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.importers.jaxpr.dimensions import Shape
+from qjax.graph.jax_dims import JaxShape
 from qjax.importers.jaxpr.writer import Bounds, Writer, is_floating, output_shape, rule
 from qjax.ops.discrete import Cast
-from qjax.ops.indexing import Arange
 from qjax.ops.movement import Pad
 from qjax.ops.requantize import Concat
 
@@ -24,7 +23,7 @@ def _broadcast(w: Writer, equation: Any, x: str) -> str:
     return _placed(w, x, tuple(sizes.get(axis, 1) for axis in range(len(output_shape(equation)))))
 
 
-def _placed(w: Writer, x: str, shape: Shape) -> str:
+def _placed(w: Writer, x: str, shape: JaxShape) -> str:
     """A reshape, unless it only gives a constant the leading axes that broadcasting would."""
     return x if w.is_constant(x) and shape == w.aligned_shape(x, len(shape)) else w.reshape(x, shape)
 
@@ -127,6 +126,6 @@ def _iota(w: Writer, equation: Any) -> str:
     column = (shape[axis], *[1] * (len(shape) - axis - 1))
     if not jax.export.is_symbolic_dim(shape[axis]):
         return w.constant(np.arange(shape[axis]).astype(equation.params["dtype"]).reshape(column))
-    steps = w.reshape(w.add(Arange(0, w.sizes(shape[axis])), shape=column[:1]), column)
+    steps = w.reshape(w.arange(shape[axis]), column)
     dtype = "float32" if is_floating(equation.outvars[0]) else np.dtype(equation.params["dtype"]).name
     return steps if dtype in ("int32", "int64") else w.add_broadcasting(Cast(dtype), steps)

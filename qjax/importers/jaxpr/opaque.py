@@ -10,7 +10,7 @@ from jax import Array
 from jax.export import is_symbolic_dim
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from qjax.importers.jaxpr import dimensions
+from qjax.graph import jax_dims
 from qjax.importers.jaxpr.calls import body_and_constants, called_jaxpr
 from qjax.importers.jaxpr.writer import Writer, is_floating
 from qjax.ops.opaque import Opaque
@@ -29,8 +29,10 @@ def write_opaque(w: Writer, equation: Any, *inputs: str) -> list[str]:
     others = [tensor for position, tensor in enumerate(inputs) if position not in indices]
     outputs = []
     for index, output in enumerate(equation.outvars):
-        op = Opaque(equation.primitive.name, partial(_run_one_output, equation, index, indices, names), sizes)
-        outputs.append(w.add(op, *others, shape=_stored_shape(output.aval)))
+        run, shape = partial(_run_one_output, equation, index, indices, names), _stored_shape(output.aval)
+        outputs.append(
+            w.add(Opaque(equation.primitive.name, run, sizes, w.sizes(shape)), *others, shape=shape)
+        )
     return outputs
 
 
@@ -55,31 +57,34 @@ def _run_one_output(
 ) -> Array:
     rest = iter(others)
     inputs = [indices[i] if i in indices else next(rest) for i in range(len(equation.invars))]
-    operands = [
-        jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), variable.aval.dtype)))
-        if is_key(variable.aval)
-        else jnp.asarray(x, variable.aval.dtype)
-        for x, variable in zip(inputs, equation.invars, strict=True)
-    ]
+    operands = as_operands(inputs, equation.invars)
     y = _run_equation(equation, dict(zip(names, sizes, strict=True)), operands)[index]
     if is_key(y):
         return jax.random.key_data(y)
     return y.astype(jnp.float32) if jnp.issubdtype(y.dtype, jnp.floating) else y
 
 
+def as_operands(inputs: Sequence[Any], variables: Sequence[Any]) -> list[Array]:
+    """A graph's tensors in the types of a jaxpr's variables."""
+    return [
+        jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), variable.aval.dtype)))
+        if is_key(variable.aval)
+        else jnp.asarray(x, variable.aval.dtype)
+        for x, variable in zip(inputs, variables, strict=True)
+    ]
+
+
 def _run_equation(equation: Any, sizes: Mapping[str, int], operands: Sequence[Any]) -> Sequence[Any]:
     if (callee := called_jaxpr(equation)) is not None:
-        return _run_jaxpr(callee, sizes, *operands)
+        return run_jaxpr(callee, sizes, *operands)
     if equation.primitive.name == "dim_as_value":
-        return [
-            jnp.asarray(dimensions.evaluate(equation.params["dim"], sizes), equation.outvars[0].aval.dtype)
-        ]
+        return [jnp.asarray(jax_dims.evaluate(equation.params["dim"], sizes), equation.outvars[0].aval.dtype)]
     params = {name: _with_sizes(value, sizes) for name, value in equation.params.items()}
     results = equation.primitive.bind(*operands, **params)
     return results if equation.primitive.multiple_results else [results]
 
 
-def _run_jaxpr(jaxpr: Any, sizes: Mapping[str, int], *arguments: Any) -> list[Any]:
+def run_jaxpr(jaxpr: Any, sizes: Mapping[str, int], *arguments: Any) -> list[Any]:
     body, constants = body_and_constants(jaxpr)
     values = dict(zip((*body.constvars, *body.invars), (*constants, *arguments), strict=True))
 
@@ -98,13 +103,13 @@ def _with_sizes(value: Any, sizes: Mapping[str, int]) -> Any:
     if not _variables(value):
         return value
     if is_symbolic_dim(value):
-        return dimensions.evaluate(value, sizes)
+        return jax_dims.evaluate(value, sizes)
     if isinstance(value, ClosedJaxpr | Jaxpr):
         avals = [variable.aval for variable in body_and_constants(value)[0].invars]
         specs = [
             jax.ShapeDtypeStruct(_with_sizes(a.shape, sizes), a.dtype, weak_type=a.weak_type) for a in avals
         ]
-        closed = jax.make_jaxpr(partial(_run_jaxpr, value, sizes))(*specs)
+        closed = jax.make_jaxpr(partial(run_jaxpr, value, sizes))(*specs)
         return closed if isinstance(value, ClosedJaxpr) else closed.jaxpr
     items = [_with_sizes(item, sizes) for item in value]
     return value._make(items) if hasattr(value, "_make") else type(value)(items)
@@ -113,7 +118,7 @@ def _with_sizes(value: Any, sizes: Mapping[str, int]) -> Any:
 def _variables(value: Any) -> set[str]:
     """The dimension variables anywhere in a primitive's parameter."""
     if is_symbolic_dim(value):
-        return dimensions.variables_of(value)
+        return jax_dims.variables_of(value)
     if isinstance(value, ClosedJaxpr | Jaxpr):
         body = body_and_constants(value)[0]
         shapes = [getattr(variable.aval, "shape", ()) for variable in body.invars]

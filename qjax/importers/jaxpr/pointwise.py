@@ -12,7 +12,10 @@ from qjax.graph.op import Op
 from qjax.importers.jaxpr.writer import Writer, is_floating, output_shape, rule
 from qjax.ops.arithmetic import Add, Divide, Maximum, Minimum, Multiply, Power, Subtract
 from qjax.ops.discrete import ArgMax, Cast, Compare
+from qjax.ops.division import Quotient
 from qjax.ops.elementwise import Elementwise
+from qjax.ops.gradients import StopGradient
+from qjax.ops.indexing import Arange
 from qjax.ops.movement import Reshape
 from qjax.ops.pooling import Mean, ReduceMax, ReduceMin, Sum
 from qjax.ops.requantize import Where
@@ -42,6 +45,10 @@ def _binary(w: Writer, equation: Any, a: str, b: str) -> str:
     of_count = equation.primitive.name == "sub" and a in w.dimension_values
     if of_count and w.is_constant(b) and not w.value(b).any():
         return a
+    # `jnp.arange` of a free size is `0 + 1 * iota`.
+    neutral = {"add": 0, "mul": 1}.get(equation.primitive.name) if w.made_by(b, Arange) else None
+    if w.is_constant(a) and not w.shapes[a] and neutral is not None and w.value(a) == neutral:
+        return b
     return w.add_broadcasting(_BINARY[equation.primitive.name], a, b)
 
 
@@ -84,7 +91,7 @@ def _clamp(w: Writer, equation: Any, lo: str, x: str, hi: str) -> str:
 @rule("div", broadcasting=True)
 def _divide(w: Writer, equation: Any, a: str, b: str) -> str | None:
     if not is_floating(equation.invars[0]):
-        return None
+        return w.add_broadcasting(Quotient(floored=False), a, b) if _is_int32(equation) else None
     # A mean over a free axis can only be seen here, where its divisor is still a symbolic dimension.
     kept = w.made_by(a, Reshape)
     if b in w.dimension_values and (total := w.made_by(kept.inputs[0] if kept else a, Sum)):
@@ -92,6 +99,19 @@ def _divide(w: Writer, equation: Any, a: str, b: str) -> str | None:
         if math.prod(w.shapes[x][axis] for axis in axes) == w.dimension_values[b]:
             return w.reshape(w.add(Mean(axes), x, shape=w.shapes[total.output]), w.shapes[a])
     return w.add_broadcasting(Divide(), a, b)
+
+
+@rule("rem", broadcasting=True)
+def _remainder(w: Writer, equation: Any, a: str, b: str) -> str | None:
+    """Of whole numbers, such as a position in a ring buffer."""
+    if not _is_int32(equation):
+        return None
+    whole = w.add_broadcasting(Multiply(), w.add_broadcasting(Quotient(floored=False), a, b), b)
+    return w.add_broadcasting(Subtract(), a, whole)
+
+
+def _is_int32(equation: Any) -> bool:
+    return equation.outvars[0].aval.dtype == np.int32
 
 
 @rule("select_n", broadcasting=True)
@@ -118,18 +138,19 @@ def _cast(w: Writer, equation: Any, x: str) -> str:
     return y
 
 
-@rule("stop_gradient", *_HINTS, broadcasting=True)
+@rule("stop_gradient", broadcasting=True)
+def _stop_gradient(w: Writer, equation: Any, x: str) -> str:
+    return w.add_broadcasting(StopGradient(), x) if is_floating(equation.invars[0]) else x
+
+
+@rule(*_HINTS, broadcasting=True)
 def _unchanged(w: Writer, equation: Any, *inputs: str) -> list[str]:
     return list(inputs)
 
 
 @rule("dim_as_value")
 def _dimension(w: Writer, equation: Any) -> str:
-    """The size of a free axis as a value: that many ones, added up."""
-    dim = equation.params["dim"]
-    count = w.add(Sum((0,)), w.expand(w.constant(np.int32(1)), (dim,)), shape=())
-    w.dimension_values[count] = dim
-    return count
+    return w.size_value(equation.params["dim"])
 
 
 @rule(*_REDUCTIONS)

@@ -1,17 +1,20 @@
 """Rules for matrix products, convolutions and pooling. Each is brought to the layout that its op takes."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from qjax.importers.jaxpr.dimensions import Dim
+from qjax.graph.jax_dims import JaxDim
 from qjax.importers.jaxpr.writer import Writer, is_floating, output_shape, rule
 from qjax.ops.arithmetic import Multiply
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul
 from qjax.ops.pooling import AveragePool, MaxPool
+from qjax.ops.window import spans
 
 Axes = Sequence[int]
 
@@ -69,8 +72,25 @@ def _conv(w: Writer, equation: Any, x: str, weight: str) -> str | None:
     fields = ("window_strides", "padding", "rhs_dilation", "feature_group_count", "lhs_dilation")
     order = _channels_last(y_axes)
     shape = [output_shape(equation)[axis] for axis in order]
-    y = w.add(Conv(*w.sizes([params[field] for field in fields])), x, weight, shape=shape)
+    op = Conv(*w.sizes([params[field] for field in fields]))
+    reach = spans(w.shapes[weight][:-2], params["rhs_dilation"])
+    named = _named_padding(
+        params["padding"], spans(w.shapes[x][1:-1], params["lhs_dilation"]), reach, op.strides
+    )
+    y = w.add(dataclasses.replace(op, padding=named or op.padding), x, weight, shape=shape)
     return w.transpose(y, np.argsort(order).tolist())
+
+
+def _named_padding(
+    pads: Sequence[Any], sizes: Sequence[JaxDim], reach: Sequence[int], strides: Axes
+) -> str | None:
+    """The name of a padding that varies with free sizes. JAX only keeps its formula, which no runtime takes."""
+    pairs = [tuple(pair) for pair in pads]
+    varies = any(jax.export.is_symbolic_dim(pad) for pair in pairs for pad in pair)
+    names = ("SAME", "SAME_LOWER") if varies else ()
+    return next(
+        (name for name in names if pairs == jax.lax.padtype_to_pads(sizes, reach, strides, name)), None
+    )
 
 
 def _channels_last(axes: Axes) -> tuple[int, ...]:
@@ -100,12 +120,14 @@ def _pool(w: Writer, equation: Any, x: str) -> str | None:
     spatial = [axis for axis in inner if axis not in idle or shape[axis] != 1]
     order = batch + inner + channels
 
-    def pool_shape(sizes: Sequence[Dim]) -> list[Dim]:
+    def pool_shape(sizes: Sequence[JaxDim]) -> list[JaxDim]:
         return [
             math.prod(sizes[axis] for axis in group) for group in (batch, *([a] for a in spatial), channels)
         ]
 
     window, strides, padding, dilation = w.sizes([[field[axis] for axis in spatial] for field in fields])
+    pads, sizes = ([field[axis] for axis in spatial] for field in (params["padding"], shape))
+    padding = _named_padding(pads, sizes, spans(window, dilation), strides) or padding
     geometry = window, strides, padding, None if set(dilation) == {1} else dilation
     sums = equation.primitive.name == "reduce_window_sum"
     op = AveragePool(*geometry, count_padding=set(padding) != {(0, 0)}) if sums else MaxPool(*geometry)

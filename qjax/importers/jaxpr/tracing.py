@@ -1,41 +1,52 @@
 """`trace`: from a JAX function to a `Model`."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+from jax.export import is_symbolic_dim
 from jax.tree_util import SequenceKey, keystr
 
 from qjax.errors import QjaxError
-from qjax.graph.graph import Origin
-from qjax.importers.jaxpr import dimensions
+from qjax.graph import jax_dims
+from qjax.graph.graph import BATCH, Constraint, Input, Origin
+from qjax.graph.loops import Scan
+from qjax.graph.shapes import Specs, batch_axes
+from qjax.graph.size import Size, smallest
 from qjax.importers.jaxpr.calls import body_and_constants
 from qjax.importers.jaxpr.inputs import (
-    Specs,
+    BatchAxes,
+    batch_choices,
+    batch_size,
     free_axes,
     named_examples,
     pixels_as_floats,
     with_batch,
     with_free_batch,
+    with_values,
 )
 from qjax.importers.jaxpr.names import name_nodes
+from qjax.importers.jaxpr.sizes_matter import differing, differs, outline
 from qjax.importers.jaxpr.training_mode import warn_of_training_mode
 from qjax.importers.jaxpr.walk import Walker
 from qjax.importers.jaxpr.weights import split_stacked_weights, weight_positions
 from qjax.importers.jaxpr.writer import Writer
 from qjax.ops.movement import Identity
-from qjax.passes.free_batch import free_batch
+from qjax.passes.free_batch import find_batch, free_batch
 from qjax.passes.layout import channels_last
 from qjax.passes.recognise import recognise, recognise_after_layout
-from qjax.passes.tidy import tidy
-from qjax.readings.model import Model
+from qjax.passes.tidy import prune, tidy
+from qjax.readings.model import Model, infer_shapes
 
 Weights = dict[str, Any]
 Flat = Callable[[list[Any], list[Any]], Any]  # the user's function, of a list of weights and a list of inputs
 
+# A function that treats batches above some size otherwise shows that at this many times the example's.
+_LARGE = 1024
+
 _PASSES = (
+    find_batch,
     pixels_as_floats,
     split_stacked_weights,
     recognise,
@@ -52,8 +63,9 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
     Args:
         fn: any function that JAX can trace. It returns an array, or a tuple, list or dict of arrays.
         params: any pytree; its float arrays become the weights, named by path. None if `fn` closes over them.
-        examples: for each input an array or a dict of arrays, with the batch first. Only shapes and dtypes
-            are read. A `jax.ShapeDtypeStruct` with symbolic dimensions leaves other axes free as well.
+        examples: for each input an array or a dict of arrays, of which only shapes and dtypes are read. The
+            batch is the first axis of the first array. A `jax.ShapeDtypeStruct` with symbolic dimensions leaves
+            other axes free as well, and one that is called "batch" is the batch wherever it stands.
     """
     if not callable(fn):
         raise QjaxError(f"trace takes a function of (params, *inputs) first, but got a {type(fn).__name__}.")
@@ -69,66 +81,143 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
         )
         return fn(rebuilt, *jax.tree.unflatten(jax.tree.structure(examples), inputs))
 
-    try:
-        specs = with_free_batch(fixed)
-        jaxpr, result = _make_jaxpr(flat, weights, specs)
-        model = _convert(weights, specs, jaxpr, result)
-    except Exception:  # the function needs to know its batch size, or fails on the examples anyway
-        specs, jaxpr, result = _with_fixed_batch(flat, weights, fixed)
-        model = _convert(weights, specs, jaxpr, result)
-    warn_of_training_mode(jaxpr, model)
+    tracer = _Tracer(flat, weights)
+    free = tracer.with_free_batch(fixed)
+    traced = (free and tracer.where_it_holds(free, fixed)) or tracer.with_fixed_batch(
+        fixed, free and free.axes
+    )
+    warn_of_training_mode(traced.jaxpr, traced.model)
+    return name_nodes(_finished(traced.model))
+
+
+def _finished(model: Model) -> Model:
     for rewrite in _PASSES:
         model = rewrite(model)
-    return name_nodes(model)
+    return model
 
 
-def _make_jaxpr(flat: Flat, weights: Weights, specs: Specs) -> tuple[Any, Any]:
-    return jax.make_jaxpr(flat, return_shape=True)(list(weights.values()), list(specs.values()))
+class _Traced(NamedTuple):
+    """A function's graph before any pass."""
+
+    model: Model
+    jaxpr: Any
+    specs: Specs
+    axes: BatchAxes
+
+    def only_where(self, text: str, slack: Size) -> "_Traced":
+        graph = self.model.graph
+        graph = graph.replace(constraints=(*graph.constraints, Constraint(text, slack)))
+        return self._replace(model=Model(graph, self.model.params))
 
 
-def _with_fixed_batch(flat: Flat, weights: Weights, specs: Specs) -> tuple[Specs, Any, Any]:
-    """A graph runs on multiples of its batch size, so it is made for one example if that is equivalent."""
-    try:
-        traced = _make_jaxpr(flat, weights, specs)
-    except Exception as error:
-        shapes = ", ".join(f"{name} {spec.dtype}{list(spec.shape)}" for name, spec in specs.items())
-        raise QjaxError(
-            f"fn(params, *inputs) fails under jax.jit on {shapes}. {type(error).__name__}: {error}"
-        ) from error
-    single = with_batch(specs, 1)
-    if single != specs and _treats_examples_apart(flat, weights, specs, single):
-        return single, *_make_jaxpr(flat, weights, single)
-    return specs, *traced
+class _Tracer:
+    def __init__(self, flat: Flat, weights: Weights) -> None:
+        self.flat, self.weights = flat, weights
 
+    def function(self, inputs: list[Any]) -> Any:
+        return self.flat(list(self.weights.values()), inputs)
 
-def _treats_examples_apart(flat: Flat, weights: Weights, specs: Specs, single: Specs) -> bool:
-    """Whether, on random inputs, a batch gives the same as its examples do one by one."""
-    random, run = np.random.default_rng(0), partial(jax.jit(flat), list(weights.values()))
-    try:
-        batch = [(2 * random.random(spec.shape)).astype(spec.dtype) for spec in specs.values()]
-        batched = [specs[name] != single[name] for name in specs]
-        rows = [
-            jax.tree.leaves(
-                run([x[row : row + 1] if split else x for x, split in zip(batch, batched, strict=True)])
+    def at(self, specs: Specs, axes: BatchAxes) -> _Traced:
+        try:
+            jaxpr, result = jax.make_jaxpr(self.flat, return_shape=True)(
+                list(self.weights.values()), list(specs.values())
             )
-            for row in range(len(batch[batched.index(True)]))
-        ]
-        apart = [np.concatenate(column) for column in zip(*rows, strict=True)]
-    except Exception:  # such as a batch size written into a reshape
-        return False
-    return all(
-        a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-4 * float(np.abs(a * 1.0).max()))
-        for a, b in zip(apart, jax.tree.leaves(run(batch)), strict=True)
-    )
+        except Exception as error:
+            shapes = ", ".join(f"{name} {spec.dtype}{list(spec.shape)}" for name, spec in specs.items())
+            raise QjaxError(
+                f"fn(params, *inputs) fails under jax.jit on {shapes}. {type(error).__name__}: {error}"
+            ) from error
+        return _Traced(_convert(self.weights, specs, axes, jaxpr, result), jaxpr, specs, axes)
 
+    def with_free_batch(self, fixed: Specs, axis: int = 0) -> _Traced | None:
+        """None if the function needs to know its batch size, or fails on the examples anyway."""
+        for axes in batch_choices(fixed, axis):
+            # The errors are those of JAX's symbolic dimensions.
+            with suppress(QjaxError, jax.errors.InconclusiveDimensionOperation):
+                traced = self.at(with_free_batch(fixed, axes), axes)
+                return (
+                    self._time_major(traced, fixed)
+                    if not axis and _recurs_over_batch(traced.model)
+                    else traced
+                )
+        return None
 
-def _convert(weights: Weights, specs: Specs, jaxpr: Any, result: Any) -> Model:
-    variables, example_sizes = free_axes(specs)
-    writer = Writer(variables)
-    for name, spec in specs.items():
-        writer.input(
-            name, spec.shape, spec.dtype, [dimensions.evaluate(dim, example_sizes) for dim in spec.shape]
+    def _time_major(self, traced: _Traced, fixed: Specs) -> _Traced:
+        """What was taken for the batch is time. It stays free, and the batch is the next axis if there is one."""
+        if not is_symbolic_dim(batch_size(fixed, traced.axes)):
+            steps = jax.export.symbolic_shape("steps", scope=batch_size(traced.specs, traced.axes).scope)
+            fixed = with_batch(fixed, traced.axes, *steps)
+        return self.with_free_batch(fixed, 1) or self.at(fixed, dict.fromkeys(fixed))
+
+    def where_it_holds(self, traced: _Traced, fixed: Specs) -> _Traced | None:
+        """Limited to the sizes at which the function does what it did on symbolic ones. None if it branches on
+        the batch size in a way that rules a free batch out.
+        """
+        free, given = free_axes(traced.specs, traced.axes), batch_size(fixed, traced.axes)
+        for variable, value in free.examples.items():
+            is_ours = variable == BATCH and not is_symbolic_dim(given)
+            usual = max(given, 2) if is_ours else value
+            trials = {
+                n: with_values(traced.specs, free.examples | {variable: n}) for n in (1, usual, usual + 1)
+            }
+            trials = {
+                n: x for n, x in trials.items() if all(c.slack.evaluate(x) >= 0 for c in free.constraints)
+            }
+            wrong = [list(trials)[i] for i in differing(self.function, traced.model, list(trials.values()))]
+            if wrong == [1] and not (is_ours and given == 1):
+                traced = traced.only_where(
+                    f"{variable} > 1 (the function treats 1 otherwise)", free.sizes[variable] - 2
+                )
+            elif wrong and is_ours:
+                return None
+            elif wrong:
+                raise QjaxError(
+                    f"The function does something else where {variable} is {wrong[-1]} than for a symbolic size. "
+                    "Give that axis a fixed size in the example."
+                )
+        return traced
+
+    def with_fixed_batch(self, fixed: Specs, axes: BatchAxes | None) -> _Traced:
+        """A graph runs on multiples of its batch size, so it is made for one example if that is equivalent."""
+        axes = axes or next(batch_choices(fixed), dict.fromkeys(fixed))
+        traced, size = self.at(fixed, axes), batch_size(fixed, axes)
+        if not isinstance(size, int):
+            return traced
+        examples = free_axes(fixed, axes).examples
+        given, double, large = (
+            with_values(with_batch(fixed, axes, n * size), examples) for n in (1, 2, _LARGE)
         )
+        usual, doubled = outline(self.function, given), outline(self.function, double)
+        if (
+            doubled is None
+        ):  # The size is written into it, so that a larger batch can only mean several calls.
+            return traced
+        # A Python loop over the examples has a longer outline at each size, and would take long to trace.
+        if usual != doubled or outline(self.function, large) in (usual, None):
+            for unit in dict.fromkeys((1, size)):
+                with suppress(QjaxError):
+                    part = traced if unit == size else self.at(with_batch(fixed, axes, unit), axes)
+                    if not differs(self.function, find_batch(part.model), double):
+                        return part
+        name = next(name for name, axis in axes.items() if axis is not None)
+        excess = Size.of(name, axes[name] or 0) - size
+        text = f"the batch is {size} (the function depends on the batch size: trace it at the size you need)"
+        return traced.only_where(text, smallest(excess, -excess))
+
+
+def _recurs_over_batch(model: Model) -> bool:
+    """Whether a loop carries something along the axis that was taken for the batch."""
+    loops = [node.output for node in model.graph.nodes if isinstance(node.op, Scan) and node.inputs[1:]]
+    shapes = infer_shapes(model) if loops else {}
+    return any(batch_axes(model.graph, shapes[name]) for name in loops)
+
+
+def _convert(weights: Weights, specs: Specs, axes: BatchAxes, jaxpr: Any, result: Any) -> Model:
+    free = free_axes(specs, axes)
+    writer, variables = Writer(free.sizes), {name: Size.named(name) for name in free.sizes}
+    for (name, spec), example in zip(specs.items(), with_values(specs, free.examples).values(), strict=True):
+        sizes = tuple(jax_dims.evaluate(dim, variables) for dim in spec.shape)
+        writer.input(Input(name, sizes, example.shape, spec.dtype, axes[name]), spec.shape)
     stored = [writer.constant(array, name) for name, array in weights.items()]
     writer.builder.origins.extend(map(Origin, stored, weights))
     walker = Walker(writer)
@@ -138,9 +227,10 @@ def _convert(weights: Weights, specs: Specs, jaxpr: Any, result: Any) -> Model:
             "The function returns no array that depends on its inputs. It is called as fn(params, *inputs)."
         )
     pairs = zip(results, _output_names(result), strict=True)
-    return writer.builder.build(
+    model = writer.builder.build(
         *(writer.builder.add(Identity(), tensor, name=name) for tensor, name in pairs)
     )
+    return prune(Model(model.graph.replace(constraints=free.constraints), model.params))
 
 
 def _output_names(result: Any) -> list[str]:

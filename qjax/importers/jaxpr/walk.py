@@ -1,22 +1,18 @@
-"""Walks a jaxpr, inlining calls and unrolling scans, and hands each other equation to its rule."""
+"""Walks a jaxpr, inlining calls, and hands each other equation to its rule."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from qjax.importers.jaxpr import indexing, pointwise, products  # noqa: F401  (they register their rules)
+from qjax.importers.jaxpr import control, indexing, pointwise, products, updates  # noqa: F401  (they register their rules)
 from qjax.importers.jaxpr.calls import body_and_constants, called_jaxpr
-from qjax.importers.jaxpr.movement import stack, take_one
+from qjax.importers.jaxpr.derivatives import has_users_rule, with_rule
 from qjax.importers.jaxpr.opaque import is_key, write_opaque
 from qjax.importers.jaxpr.resizing import linear_resize
 from qjax.importers.jaxpr.writer import BROADCASTING, RULES, Writer, output_shape
-from qjax.ops.marked import marked_op
-
-# A scan of more steps, counting those of the scans around it, stays one float node.
-MAX_UNROLLED_STEPS = 256
+from qjax.ops.marked import MARK, marked_op
 
 
 class Walker:
@@ -24,7 +20,8 @@ class Walker:
 
     def __init__(self, writer: Writer) -> None:
         self.w = writer
-        self._repeats = 1
+        self.repeats = 1
+        self._in_own_layer = False
         self._arrays: dict[int, tuple[Any, str]] = {}
 
     def walk(self, jaxpr: Any, inputs: Sequence[str]) -> list[str]:
@@ -63,18 +60,29 @@ class Walker:
     def _equation(self, equation: Any, inputs: list[str]) -> list[str]:
         name = equation.primitive.name
         if (callee := called_jaxpr(equation)) is not None:
-            return self._layer(equation, inputs) or self.walk(callee, inputs)
+            return self._layer(equation, inputs) or self._call(equation, callee, inputs)
         outputs: str | list[str] | None = None
         if name == "scan":
-            outputs = self._scan(equation, inputs)
+            outputs = control.scan(self, equation, inputs)
         elif name == "cond":
-            outputs = self._branch(equation, inputs)
+            outputs = control.branch(self, equation, inputs)
         elif name in RULES and not any(is_key(variable.aval) for variable in equation.invars):
             operands = inputs if name in BROADCASTING else self.expanded(inputs, equation.invars)
             outputs = RULES[name](self.w, equation, *operands)
         if outputs is None:
             outputs = write_opaque(self.w, equation, *self.expanded(inputs, equation.invars))
         return [outputs] if isinstance(outputs, str) else outputs
+
+    def _call(self, equation: Any, callee: Any, inputs: list[str]) -> list[str]:
+        """What a call computes. The rules inside a layer of `qjax.nn` only make its true derivatives faster."""
+        outer = self._in_own_layer
+        self._in_own_layer |= equation.params.get("name", "").startswith(MARK)
+        results = self.walk(callee, inputs)
+        self._in_own_layer = outer
+        if outer or not has_users_rule(equation):
+            return results
+        arguments, results = self.expanded(inputs, equation.invars), self.expanded(results, equation.outvars)
+        return with_rule(self.w, equation, arguments, results)
 
     def _layer(self, equation: Any, inputs: list[str]) -> list[str] | None:
         """The node for a call to a layer of `qjax.nn`. A derivative of one has its name, but is not it."""
@@ -83,36 +91,3 @@ class Walker:
         if op is None or any("jvp(" in part for part in self.w.scope):
             return None
         return [self.w.add(op, *self.expanded(inputs, equation.invars), shape=output_shape(equation))]
-
-    def _branch(self, equation: Any, inputs: list[str]) -> list[str] | None:
-        """The branch that a constant selects. Of `lax.platform_dependent`, the default one."""
-        branches, platforms = equation.params["branches"], equation.params.get("branches_platforms")
-        if platforms and None in platforms:
-            return self.walk(branches[platforms.index(None)], inputs[1:])
-        if not self.w.is_constant(inputs[0]):
-            return None
-        return self.walk(branches[int(self.w.value(inputs[0]).clip(0, len(branches) - 1))], inputs[1:])
-
-    def _scan(self, equation: Any, inputs: list[str]) -> list[str] | None:
-        w, jaxpr, length = self.w, equation.params["jaxpr"], equation.params["length"]
-        if jax.export.is_symbolic_dim(length) or not 0 < length * self._repeats <= MAX_UNROLLED_STEPS:
-            return None
-        # The operands are constants, carries and sequences, and the results carries and sequences.
-        body = body_and_constants(jaxpr)[0]
-        carried = _count_equal_ranks(equation.outvars, body.outvars)
-        whole = _count_equal_ranks(equation.invars, body.invars)
-        constants, carry = inputs[: whole - carried], inputs[whole - carried : whole]
-        sequences = self.expanded(inputs[whole:], equation.invars[whole:])
-        results, scope, repeats = {}, w.scope, self._repeats
-        self._repeats *= length
-        for step in reversed(range(length)) if equation.params["reverse"] else range(length):
-            w.scope = (*scope, f"step_{step}")
-            outputs = self.walk(jaxpr, [*constants, *carry, *(take_one(w, x, 0, step) for x in sequences)])
-            carry, results[step] = outputs[:carried], self.expanded(outputs[carried:], body.outvars[carried:])
-        w.scope, self._repeats = scope, repeats
-        columns = zip(*(results[step] for step in range(length)), strict=True)
-        return [*carry, *(stack(w, list(column), 0) for column in columns)]
-
-
-def _count_equal_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))

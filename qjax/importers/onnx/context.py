@@ -10,6 +10,7 @@ import numpy as np
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.graph import claim_name
 from qjax.graph.op import Op
+from qjax.graph.shapes import Specs, infer_spec
 from qjax.graph.size import Size
 from qjax.importers.builder import Builder
 from qjax.importers.onnx.values import Scaled, Value, evaluate, refuse_if
@@ -19,7 +20,6 @@ from qjax.ops.elementwise import Elementwise
 from qjax.ops.indexing import Arange
 from qjax.ops.movement import Reshape, Transpose
 from qjax.ops.requantize import Concat
-from qjax.readings.model import Specs, infer_spec
 
 # Called with a context, the node's inputs by position (None if left out) and its attributes by name. It
 # returns a value or a list of them. A node with an attribute that the converter does not name is refused.

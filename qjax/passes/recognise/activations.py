@@ -27,6 +27,8 @@ def named_activation(m: Matcher, node: Node) -> str | None:
     if not isinstance(node.op, Elementwise) or len(node.op.steps) == 1:
         return None
     functions = {step[0] for step in node.op.steps}
+    if "stop_gradient" in functions:  # the named function has other derivatives
+        return None
     candidates = [named for named, signs in _NAMED if signs & functions]
     constants = {operand for step in node.op.steps for operand in step if isinstance(operand, float)}
     if constants and functions <= _SELECTING:

@@ -8,6 +8,7 @@ import numpy as np
 
 from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
+from qjax.graph.size import Size
 from qjax.ops.arithmetic import Add, Divide, Multiply, Subtract
 from qjax.ops.layer_norm import MAX_WIDTH, LayerNorm, RMSNorm
 from qjax.ops.pooling import Reduction
@@ -75,7 +76,11 @@ def _between(m: Matcher, x: str, results: list[str]) -> list[Node] | None:
 def _confirmed(m: Matcher, x: str, centred: str, spread: Factor) -> LayerNorm | None:
     """The norm that `centred * spread` equals on rows of large and of tiny values."""
     nodes = _between(m, x, [centred, spread[0]])
-    if not nodes or not any(isinstance(node.op, Reduction) for node in nodes) or not m.extents[x][-1].fixed:
+    if (
+        not nodes
+        or not any(isinstance(node.op, Reduction) for node in nodes)
+        or isinstance(m.sizes[x][-1], Size)
+    ):
         return None
 
     @jax.jit

@@ -20,7 +20,7 @@ def needless_reshape(m: Matcher, node: Node) -> str | None:
     if not isinstance(node.op, Reshape):
         return None
     x = m.behind_reshapes(node.inputs[0])
-    if m.shape(x) == m.shape(node.output) and node.reads == node.inputs:
+    if m.sizes[x] == m.sizes[node.output]:
         return x
     return m.add(node.op, x) if x != node.inputs[0] else None
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.analysis.axes import Extent, extents
 from qjax.graph.graph import Node, unique_name
 from qjax.graph.op import Op
+from qjax.graph.shapes import Shapes, graph_shapes, infer_spec
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Identity, Reshape, Transpose
 from qjax.passes.tidy import rebuild
-from qjax.readings.model import Model, infer_spec, infer_specs
+from qjax.readings.model import Model, infer_specs
 
 VIEWS = (Identity, Reshape, Transpose)
 
@@ -23,7 +23,6 @@ class Matcher:
     """Answers questions about a model's tensors, and collects the nodes that a pattern writes."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
         self.graph, self.specs = model.graph, infer_specs(model)
         self.new_nodes: list[Node] = []
         self.new_params: dict[str, Any] = {}
@@ -35,8 +34,9 @@ class Matcher:
         return self.specs[tensor].shape
 
     @cached_property
-    def extents(self) -> dict[str, tuple[Extent, ...]]:
-        return extents(self._model)
+    def sizes(self) -> Shapes:
+        """The shapes that hold on all inputs, of the tensors that were there before this pattern."""
+        return graph_shapes(self.graph, self.specs)
 
     def made_by(self, tensor: str, *kinds: type[Op]) -> Any:
         """The node that computes a tensor, if its op has exactly one of these types."""

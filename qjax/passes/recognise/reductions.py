@@ -34,9 +34,9 @@ def mean(m: Matcher, node: Node) -> str | None:
     if (scaled := _scaled(m, node, Sum)) is None:
         return None
     total, views, factor = scaled
-    # A constant that happens to equal the example's batch size is not the batch size.
-    over_free_batch = 0 in total.op.axes and any(spec.shape[:1] == (None,) for spec in m.graph.inputs)
-    if over_free_batch or not _is_one(factor * total.op.terms(m.shape(total.inputs[0]))):
+    # A constant that happens to equal a free size in the example is not that size.
+    count = total.op.terms(m.sizes[total.inputs[0]])
+    if not isinstance(count, int) or not _is_one(factor * count):
         return None
     return m.replay(views, m.add(Mean(total.op.axes, total.op.keepdims), *total.inputs))
 

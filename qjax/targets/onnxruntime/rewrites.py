@@ -1,9 +1,8 @@
 """Rewrites for the `onnxruntime` target."""
 
-from qjax.analysis.axes import extents
 from qjax.graph.graph import Node
 from qjax.passes.tidy import rebuild
-from qjax.readings.model import Model
+from qjax.readings.model import Model, infer_shapes
 
 
 def broadcast_second(model: Model) -> Model:
@@ -12,7 +11,7 @@ def broadcast_second(model: Model) -> Model:
     QLinearAdd swaps its operands, and so rounds otherwise, when the first is broadcast along whichever axis
     the runtime keeps last. The export expands a first operand to rule that out; this saves it the work.
     """
-    shapes = extents(model)
+    shapes = infer_shapes(model)
 
     def ordered(node: Node) -> Node:
         if node.op.kind != "add":

@@ -13,9 +13,10 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, claim_name
+from qjax.graph.shapes import Specs
 from qjax.graph.size import Size
 from qjax.readings.integer import IntegerModel
-from qjax.readings.model import Model, Specs, infer_specs
+from qjax.readings.model import Model, infer_specs
 from qjax.targets.exporting import constant_specs
 from qjax.targets.litert.file.flatbuffer import INT32, Operator, Tensor, type_limits
 from qjax.targets.litert.file.guards import saturating

@@ -9,18 +9,10 @@ from typing import Any
 
 from jax.export import is_symbolic_dim
 
-from qjax.graph.size import Size
+from qjax.graph.size import largest, smallest
 
-Dim = Any  # an int or a symbolic dimension
-Shape = tuple[Dim, ...]
-
-
-def _extreme(function: Callable[[int, int], int]) -> Callable[[Any, Any], Any]:
-    def extreme(a: Any, b: Any) -> Any:
-        symbolic = isinstance(a, Size) or isinstance(b, Size)
-        return Size(function.__name__, (a, b)) if symbolic else function(a, b)
-
-    return extreme
+JaxDim = Any  # an int or a symbolic dimension
+JaxShape = tuple[JaxDim, ...]
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -31,19 +23,35 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     ast.USub: lambda x: 0 - x,
     "floordiv": operator.floordiv,
     "mod": operator.mod,
-    "max": _extreme(max),
-    "min": _extreme(min),
+    "max": largest,
+    "min": smallest,
 }
 
 
-def evaluate(dim: Dim, variables: Mapping[str, Any]) -> Any:
+def evaluate(dim: JaxDim, variables: Mapping[str, Any]) -> Any:
     """A dimension with ints or sizes in place of its variables."""
     return _evaluate(_parse(str(dim)), variables) if is_symbolic_dim(dim) else int(dim)
 
 
-def variables_of(dim: Dim) -> set[str]:
+def variables_of(dim: JaxDim) -> set[str]:
     names = {node.id for node in ast.walk(_parse(str(dim))) if isinstance(node, ast.Name)}
     return names - set(_FUNCTIONS)
+
+
+def slacks(scope: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """For each constraint that a user gave a scope of dimensions, a size that is negative where it fails."""
+    found = {}
+    for text in map(str.strip, str(scope).splitlines()[1:]):
+        comparison: Any = _parse(text)
+        if {node.id for node in ast.walk(comparison) if isinstance(node, ast.Name)} <= {
+            *variables,
+            *_FUNCTIONS,
+        }:
+            more = _evaluate(comparison.left, variables) - _evaluate(comparison.comparators[0], variables)
+            found[text] = {ast.GtE: more, ast.LtE: -more, ast.Eq: smallest(more, -more)}[
+                type(comparison.ops[0])
+            ]
+    return found
 
 
 @cache
