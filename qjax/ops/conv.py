@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from qjax.errors import QjaxError
 from qjax.graph.axes import Axes, aligned
@@ -50,7 +51,7 @@ class Conv(Product):
         assert self.dilation is not None and self.input_dilation is not None
         sizes = spans(x.shape[1:-1], self.input_dilation)
         pads = explicit_padding(self.padding, sizes, spans(window, self.dilation), self.strides)
-        if self.transposed or any(min(pair) < 0 for pair in pads):
+        if self.transposed or any(is_symbolic_dim(pad) or pad < 0 for pair in pads for pad in pair):
             spatial = [(*pair, gap - 1) for pair, gap in zip(pads, self.input_dilation, strict=True)]
             x = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), *spatial, (0, 0, 0)])
             pads = ((0, 0),) * len(pads)

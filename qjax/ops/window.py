@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax import lax
+from jax.export import is_symbolic_dim
 
 from qjax.graph.size import Dim
 
@@ -24,9 +25,8 @@ def explicit_padding(
     """`(before, after)` for each spatial axis of these `sizes`."""
     if not isinstance(padding, str):
         return padding
-    return tuple(
-        (int(before), int(after)) for before, after in lax.padtype_to_pads(sizes, reach, strides, padding)
-    )
+    pads = lax.padtype_to_pads(sizes, reach, strides, padding)
+    return tuple(tuple(pad if is_symbolic_dim(pad) else int(pad) for pad in pair) for pair in pads)  # type: ignore[misc]
 
 
 def window_counts(

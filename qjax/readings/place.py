@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node, claim_name
-from qjax.graph.loops import Carry, fed_back
+from qjax.graph.loops import Carry, Scan, fed_back
 from qjax.graph.op import FloatOp, Op, Role, WeightedOp
 from qjax.graph.target import Target
 from qjax.ops.movement import Identity
@@ -142,6 +142,8 @@ class _Placer:
     def operand(self, node: Node, index: int, settings: Settings, keeps: bool) -> str:
         """The tensor that the node reads in place of an input, with its scheme set."""
         name, role = node.inputs[index], node.op.role(index)
+        if isinstance(node.op, Scan) and name in self.real and self.graph.is_constant(name):
+            self.own(name := self.insert(Identity(), name, f"{name}@{node.name}"), settings.activations)
         if name not in self.real or role is Role.PASSIVE:
             return name
         if self.graph.is_constant(name):

@@ -170,7 +170,17 @@ def bind(
         for spec in graph.inputs
     }
     check_constraints(graph, inputs)
-    return inputs
+    return _with_equal_batches(graph, inputs) if graph.constraints else inputs
+
+
+def _with_equal_batches(graph: Graph, inputs: Tensors) -> Tensors:
+    """Repeats a single row, where the constraints have allowed one to serve all examples."""
+    axes = {
+        x.name: x.batch_axis for x in graph.inputs if x.batch_axis is not None and graph.fixed_batch is None
+    }
+    sizes = {name: inputs[name].shape[axis] for name, axis in axes.items()}
+    batch = next((size for size in sizes.values() if size != 1), 1)
+    return inputs | {name: inputs[name].repeat(batch, axes[name]) for name in axes if sizes[name] != batch}
 
 
 def check_constraints(graph: Graph, inputs: Mapping[str, Any], where: str = "") -> None:

@@ -56,7 +56,7 @@ FUNCTIONS = {
     "nested": nested,
     "delay": delay_line,
     "fori": lambda p, x: lax.fori_loop(
-        0, 5, lambda i, h: cell(p, h, x[:, i]), x[:, 0] @ p["input"]["kernel"]
+        0, 5, lambda i, h: cell(p, h, jnp.asarray(x)[:, i]), x[:, 0] @ p["input"]["kernel"]
     ),
     "map": lambda p, x: lax.map(lambda row: jnp.tanh(row @ p["input"]["kernel"]), x),
 }
@@ -126,7 +126,7 @@ def test_gradients_pass_through_a_loop():
 def test_stacked_layers_keep_names_that_overrides_match():
     def stack(p, x):
         return lax.scan(
-            lambda h, layer: (jnp.tanh(h @ layer["mix"]["kernel"] + layer["mix"]["bias"]), None),
+            lambda h, layer: (jnp.tanh(h @ layer["mix"]["kernel"] + layer["mix"]["bias"][None]), None),
             x,
             p["blocks"],
         )[0]

@@ -152,7 +152,7 @@ BRANCHES = {
     "even": lambda _, x: x if x.shape[0] % 2 == 0 else -x,
     "large": lambda _, x: x if x.shape[0] > 16 else -x,
     "count": lambda _, x: x / len(x),
-    "mean": lambda _, x: x - x.reshape(len(x), -1).mean(0),
+    "mean": lambda _, x: x - x.reshape(len(x), -1).mean(0, keepdims=True),
 }
 
 
@@ -181,7 +181,7 @@ def test_the_batch_of_an_output_need_not_be_its_first_axis(with_len):
 
 def test_scalars_and_a_batch_on_another_axis():
     def fn(w, x, state, rate):
-        return jnp.tanh(x @ w + state * rate)
+        return jnp.tanh((x @ w)[None] + state * rate)
 
     w = normal(3, 8)
     model = qjax.trace(fn, w, normal(4, 3), normal(2, 4, 8), np.float32(1))

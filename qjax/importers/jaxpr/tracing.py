@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from qjax.graph import jax_dims
 from qjax.graph.graph import BATCH, Constraint, Input, Origin
 from qjax.graph.loops import Scan
 from qjax.graph.shapes import Specs, batch_axes
-from qjax.graph.size import Size, smallest
+from qjax.graph.size import Size, largest, leaves, smallest
 from qjax.importers.jaxpr.calls import body_and_constants
 from qjax.importers.jaxpr.inputs import (
     BatchAxes,
@@ -33,7 +34,7 @@ from qjax.importers.jaxpr.walk import Walker
 from qjax.importers.jaxpr.weights import split_stacked_weights, weight_positions
 from qjax.importers.jaxpr.writer import Writer
 from qjax.ops.movement import Identity
-from qjax.passes.free_batch import find_batch, free_batch
+from qjax.passes.free_batch import find_batch, free_batch, keeps_examples_apart
 from qjax.passes.layout import channels_last
 from qjax.passes.recognise import recognise, recognise_after_layout
 from qjax.passes.tidy import prune, tidy
@@ -70,14 +71,14 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
     if not callable(fn):
         raise QjaxError(f"trace takes a function of (params, *inputs) first, but got a {type(fn).__name__}.")
     fixed = named_examples(fn, examples)
-    leaves, tree = jax.tree.flatten(params)
+    flat_params, tree = jax.tree.flatten(params)
     positions = weight_positions(params)
-    weights = {name: leaves[position] for name, position in positions.items()}
+    weights = {name: flat_params[position] for name, position in positions.items()}
 
     def flat(arrays: list[Any], inputs: list[Any]) -> Any:
         traced = dict(zip(positions.values(), arrays, strict=True))
         rebuilt = jax.tree.unflatten(
-            tree, [traced.get(position, leaf) for position, leaf in enumerate(leaves)]
+            tree, [traced.get(position, leaf) for position, leaf in enumerate(flat_params)]
         )
         return fn(rebuilt, *jax.tree.unflatten(jax.tree.structure(examples), inputs))
 
@@ -87,13 +88,28 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
         fixed, free and free.axes
     )
     warn_of_training_mode(traced.jaxpr, traced.model)
-    return name_nodes(_finished(traced.model))
+    return name_nodes(_with_shared_rows(_finished(traced.model)))
 
 
 def _finished(model: Model) -> Model:
     for rewrite in _PASSES:
         model = rewrite(model)
     return model
+
+
+def _with_shared_rows(model: Model) -> Model:
+    """Where examples stay apart, an input may have one row for all of them, as it may in the function."""
+    graph = model.graph
+    batches = {Size.of(spec.name, spec.batch_axis) for spec in graph.inputs if spec.batch_axis is not None}
+
+    def loosened(constraint: Constraint) -> Constraint:
+        sizes = set(leaves(constraint.slack))
+        slack = reduce(largest, (1 - size for size in sizes), constraint.slack)
+        return Constraint(constraint.text, slack) if len(sizes) == 2 and sizes <= batches else constraint
+
+    if len(batches) < 2 or not keeps_examples_apart(model):
+        return model
+    return Model(graph.replace(constraints=tuple(map(loosened, graph.constraints))), model.params)
 
 
 class _Traced(NamedTuple):

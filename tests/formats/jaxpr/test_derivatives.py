@@ -17,7 +17,7 @@ def sign(x):
     return jnp.sign(x)
 
 
-sign.defvjp(lambda x: (sign(x), x), lambda x, g: (g * (jnp.abs(x) < 1),))
+sign.defvjp(lambda x: (sign(x), x), lambda x, g: (jnp.where(jnp.abs(x) < 1, g, 0),))
 
 tripled = jax.custom_jvp(jnp.tanh)
 tripled.defjvps(lambda tangent, y, x: 3 * tangent)
