@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from qjax.diagnosis import diagnose as diagnose
     from qjax.diagnosis.history import record_ranges as record_ranges
+    from qjax.diagnosis.result import diagnose as diagnose
     from qjax.errors import QjaxError as QjaxError
     from qjax.errors import QjaxWarning as QjaxWarning
     from qjax.experiment.compare import compare as compare
@@ -43,7 +43,7 @@ _MODULE_OF = {
     "compare": "experiment.compare",
     "data_parallel": "sharding",
     "evaluate": "metrics.evaluation",
-    "diagnose": "diagnosis",
+    "diagnose": "diagnosis.result",
     "load": "formats",
     "lower": "readings.lowering",
     "allocate": "pipeline",

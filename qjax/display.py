@@ -24,6 +24,10 @@ def shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
 
 
+def first_few(names: Sequence[str], count: int) -> str:
+    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")
+
+
 def number(value: Any, style: str) -> Number:
     """`format(value, style)`, or an empty cell for what was not measured."""
     return Number("" if value is None or math.isnan(value) else format(value, style))

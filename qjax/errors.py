@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 _EXTRAS = {"onnx": "onnx onnxruntime", "litert": "ai-edge-litert", "hub": "huggingface_hub tokenizers"}
@@ -35,3 +37,16 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {module.partition('.')[0]}, which comes with qjax's extra `{extra}`. Install qjax "
             f"with that extra, or run: pip install {_EXTRAS[extra]}"
         ) from error
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, QjaxWarning, stacklevel=3)
+
+
+@contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Puts `culprit` before the message of a `QjaxError` from inside the block."""
+    try:
+        yield
+    except QjaxError as error:
+        raise QjaxError(f"{culprit}: {error}") from error.__cause__

@@ -16,11 +16,10 @@ from qjax.cli.app import app
 from qjax.data.named import NAMES as DATA_SETS
 from qjax.data.preprocess import Preprocess
 from qjax.data.source import Source
-from qjax.diagnosis import Diagnosis
 from qjax.diagnosis.history import RangeHistory
+from qjax.diagnosis.result import Diagnosis
 from qjax.experiment import config
 from qjax.experiment.report import COLUMNS
-from qjax.experiment.user_code import Python
 from qjax.formats import writer
 from qjax.graph.op import OPS
 from qjax.methods.method import METHODS
@@ -64,7 +63,7 @@ KEYS = {
     "config.data": config.Data,
     "config.model(zoo)": config.Zoo,
     "config.model(zoo).train": ZooTraining,
-    "config.model(python)": Python,
+    "config.model(python)": config.Python,
     "source": Source,
     "source.preprocess": Preprocess,
     "recipe.overrides": Override,

@@ -1,4 +1,4 @@
-"""The `qjax` command. Each subcommand has a file, in which it parses, calls the library and prints.
+"""The `qjax` command. Each subcommand parses, calls the library and prints.
 
 A subcommand imports the library inside its function, so that `qjax --help` does not wait for JAX.
 """

@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from qjax import __version__
-from qjax.cli import inspect, quantize, report, run, verify
+from qjax.cli import inspect, quantize, run, verify
 from qjax.cli.shared import say, warnings_shown_once
 from qjax.errors import QjaxError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(run.run)
-app.command()(quantize.quantize)
-app.command()(inspect.inspect)
-app.command()(report.report)
-app.command()(verify.verify)
+for _command in (run.run, quantize.quantize, inspect.inspect, run.report, verify.verify):
+    app.command()(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -30,7 +28,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+        bool, Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
     """Quantize neural networks: simulation, integer model and exported file agree bit for bit."""

@@ -1,19 +1,19 @@
 """`qjax inspect`: what a model file holds, node by node."""
 
-import sys
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Annotated, Any
 
-import typer
-from rich.table import Table
+from typer import Argument
 
 from qjax.cli.shared import Signature, start_jax, stdout
+from qjax.views.tables import as_text
 
 _COLUMNS = ("node", "op", "scheme", "range", "scale", "zero point", "shape", "bytes", "in float because")
 
 
 def inspect(
-    file: Annotated[str, typer.Argument(help="A float, simulated or integer model that qjax can load.")],
+    file: Annotated[str, Argument(help="A float, simulated or integer model that qjax can load.")],
     signature: Signature = None,
 ) -> None:
     """Print each node's scheme, range, scale, zero point and size, with its weights below it."""
@@ -21,15 +21,8 @@ def inspect(
     import qjax
 
     model = qjax.load(file, signature=signature)
-    rows = [[_printable(cell) for cell in row] for row in _rows(model)]
-    shown = len(_COLUMNS) - (not any(row[-1] for row in rows))
-    table = Table(*_COLUMNS[:shown], box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row[:shown])
-    stdout.print(repr(model), soft_wrap=True)
-    # At its natural width, so that no name or number is cut short.
-    lines = stdout.render_lines(table, stdout.options.update_width(sys.maxsize), pad=False)
-    stdout.print("\n".join("".join(part.text for part in line).rstrip() for line in lines), soft_wrap=True)
+    columns = {heading: itemgetter(place) for place, heading in enumerate(_COLUMNS)}
+    stdout.print(f"{model!r}\n{as_text(columns, list(_rows(model)))}")
 
 
 def _rows(model: Any) -> Iterator[tuple[str, ...]]:
@@ -71,8 +64,3 @@ def _rows(model: Any) -> Iterator[tuple[str, ...]]:
 def _span(values: Any) -> str:
     """One value, or the least and the greatest of several."""
     return "..".join(dict.fromkeys(f"{bound:.6g}" for bound in (values.min(), values.max())))
-
-
-def _printable(text: str) -> str:
-    """A name in a file may hold control characters, which a terminal would act on."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

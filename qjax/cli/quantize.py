@@ -4,51 +4,47 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-import typer
+from typer import Argument, Option
 
 from qjax.cli.shared import Device, Signature, start_jax, stdout
 from qjax.errors import QjaxError, unknown
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A float model: .onnx, .tflite, .safetensors or hf:NAME.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The .safetensors, .onnx or .tflite to write.")],
-    preset: Annotated[
-        str | None, typer.Option(help="armnn, mindspore, mindspore-weights, w8a16, ...")
-    ] = None,
-    weights: Annotated[str | None, typer.Option(help="A scheme such as int4/group128, or float.")] = None,
-    activations: Annotated[str | None, typer.Option(help="A scheme such as QSymmS16, or float.")] = None,
+    model: Annotated[str, Argument(help="A float model: .onnx, .tflite, .safetensors or hf:NAME.")],
+    out: Annotated[Path, Option("--out", "-o", help="The .safetensors, .onnx or .tflite to write.")],
+    preset: Annotated[str | None, Option(help="armnn, mindspore, mindspore-weights, w8a16, ...")] = None,
+    weights: Annotated[str | None, Option(help="A scheme such as int4/group128, or float.")] = None,
+    activations: Annotated[str | None, Option(help="A scheme such as QSymmS16, or float.")] = None,
     ranges: Annotated[
-        str | None,
-        typer.Option(help="A range pass. By default the preset's; with none and no data, propagate."),
+        str | None, Option(help="A range pass. By default the preset's; with none and no data, propagate.")
     ] = None,
     calibration: Annotated[
         str | None,
-        typer.Option(help="A .npz or .npy file, a folder of images, text, an Arm NN list or a data set."),
+        Option(help="A .npz or .npy file, a folder of images, text, an Arm NN list or a data set."),
     ] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(help="For text: hf:NAME or a folder. A hub model brings its own.")
+        str | None, Option(help="For text: hf:NAME or a folder. A hub model brings its own.")
     ] = None,
     input_range: Annotated[
         list[str] | None,
-        typer.Option(metavar="[NAME=]LO,HI", help="An input's range. Repeat it for several inputs."),
+        Option(metavar="[NAME=]LO,HI", help="An input's range. Repeat it for several inputs."),
     ] = None,
     tensor_range: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=LO,HI", help="Pins the range of any tensor or node.")
+        list[str] | None, Option(metavar="NAME=LO,HI", help="Pins the range of any tensor or node.")
     ] = None,
     output_kind: Annotated[
-        list[str] | None, typer.Option(metavar="[NAME=]KIND", help="logits, probabilities or indices.")
+        list[str] | None, Option(metavar="[NAME=]KIND", help="logits, probabilities or indices.")
     ] = None,
     fields: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Any other field of the recipe, in YAML."),
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other field of the recipe, in YAML.")
     ] = None,
-    as_float: Annotated[bool, typer.Option("--as-float", help="Dequantize the model first.")] = False,
+    as_float: Annotated[bool, Option("--as-float", help="Dequantize the model first.")] = False,
     signature: Signature = None,
-    preserve_type: Annotated[bool, typer.Option(help="Floats in and out, or codes.")] = True,
-    target: Annotated[str | None, typer.Option(help="By default the runtime of the output's format.")] = None,
-    bit_order: Annotated[str | None, typer.Option(help="Of packed codes: little or mindspore.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
+    preserve_type: Annotated[bool, Option(help="Floats in and out, or codes.")] = True,
+    target: Annotated[str | None, Option(help="By default the runtime of the output's format.")] = None,
+    bit_order: Annotated[str | None, Option(help="Of packed codes: little or mindspore.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
     device: Device = None,
 ) -> None:
     """Quantize one model and save its integer form."""
@@ -59,6 +55,7 @@ def quantize(
     kinds = [(name.strip(), kind) for name, _, kind in (text.rpartition("=") for text in output_kind or ())]
     start_jax(device)
     import qjax
+    from qjax.data.source import described
     from qjax.experiment.config_file import parse_override, set_key
     from qjax.formats import EXPORT_TARGETS
 
@@ -85,34 +82,22 @@ def quantize(
         input_ranges=recipe.input_ranges | _by_name("--input-range", "inputs", bounds, source.inputs),
         tensor_ranges=recipe.tensor_ranges | _by_name("--tensor-range", "nodes", pins, source.nodes),
     )
-    data = (
-        None if calibration is None else _open_data(calibration, tokenizer, model, source.graph.input_shapes)
-    )
+    data = None
+    if calibration is not None:
+        # A hub model says how its text and its image files are read. Arrays are taken as they are.
+        steps: Any = None if os.path.isdir(os.path.expanduser(calibration)) else {}
+        chosen = described({"path": calibration, "tokenizer": tokenizer, "preprocess": steps})
+        data = chosen.open(source.graph.input_shapes, model)
     integer = qjax.lower(qjax.quantize(source, recipe, data))
     _check_output(out, force)
     qjax.save(integer, out, **options)
-    stdout.print(f"Wrote {out} ({out.stat().st_size:,} bytes)", soft_wrap=True)
+    stdout.print(f"Wrote {out} ({out.stat().st_size:,} bytes)")
     if integer.float_ops:
         count = f"{len(integer.float_ops)} of {len(integer.graph.live_nodes)}"
-        stdout.print(f"{count} nodes compute in float. `qjax inspect` says why.", soft_wrap=True)
+        stdout.print(f"{count} nodes compute in float. `qjax inspect` says why.")
     if left := integer.float_weights:
         size = sum(map(integer.weight_bytes, left))
-        stdout.print(f"{len(left)} weights of {size:,} bytes stay in float.", soft_wrap=True)
-
-
-def _open_data(path: str, tokenizer: str | None, model: str, shapes: dict[str, Any]) -> Any:
-    """A hub model says how its text and its image files are read. Arrays are taken as they are."""
-    from qjax.data.source import described
-    from qjax.formats import is_hub_model
-    from qjax.importers.hub import preprocessing
-    from qjax.importers.hub.transformer import IDS
-
-    options: dict[str, Any] = {"path": path, "tokenizer": tokenizer}
-    if is_hub_model(model) and IDS in shapes:
-        return described(options).open(shapes, text_model=model)
-    if is_hub_model(model) and Path(path).expanduser().is_dir():
-        options["preprocess"] = preprocessing(model)
-    return described(options).open(shapes)
+        stdout.print(f"{len(left)} weights of {size:,} bytes stay in float.")
 
 
 def _check_output(out: Path, force: bool) -> None:

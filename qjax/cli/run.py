@@ -1,31 +1,32 @@
-"""`qjax run`: the experiment that a config describes."""
+"""`qjax run`, the experiment that a config describes, and `qjax report`, which merges runs."""
 
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from qjax.cli.shared import Device, say, start_jax, stderr, stdout
 from qjax.errors import QjaxError
 
 
 def run(
-    config: Annotated[str, typer.Argument(help="A YAML file, or a bundled config such as digits.")],
+    config: Annotated[str, Argument(help="A YAML file, or a bundled config such as digits.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config.")
+        list[str] | None, Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="The results folder. By default runs/NAME.")
+        Path | None, Option("--out", "-o", help="The results folder. By default runs/NAME.")
     ] = None,
     device: Device = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the config and list its rows.")] = False,
-    shard: Annotated[str, typer.Option(metavar="I/N", help="Run part I of N, counted from 0.")] = "0/1",
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the config and list its rows.")] = False,
+    shard: Annotated[str, Option(metavar="I/N", help="Run part I of N, counted from 0.")] = "0/1",
     coordinator: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Work with other hosts: where process 0 listens.")
+        str | None, Option(metavar="HOST:PORT", help="Work with other hosts: where process 0 listens.")
     ] = None,
     process: Annotated[
-        str | None, typer.Option(metavar="I/N", help="With --coordinator: which process this is, from 0.")
+        str | None, Option(metavar="I/N", help="With --coordinator: which process this is, from 0.")
     ] = None,
 ) -> None:
     """Compare the recipes of a config. Running it again resumes."""
@@ -39,11 +40,10 @@ def run(
     if dry_run:
         rows = experiment.rows(part)
         for entry, seed in rows:
-            stdout.print(f"{entry.name}  seed={seed}  {entry.recipe.to_config()}", soft_wrap=True)
+            stdout.print(f"{entry.name}  seed={seed}  {entry.recipe.to_config()}")
         stdout.print(f"{len(rows)} row{'s' * (len(rows) != 1)}")
         return
 
-    from qjax.cli.table import print_results
     from qjax.experiment.runner import run_experiment
     from qjax.progress import show_progress
 
@@ -52,13 +52,12 @@ def run(
         with show_progress(stderr):
             report = run_experiment(experiment, out, part, _announce)
     except KeyboardInterrupt:
-        stderr.print(f"Interrupted. Finished rows are in {out}; run it again to resume.", soft_wrap=True)
+        stderr.print(f"Interrupted. Finished rows are in {out}; run it again to resume.")
         raise typer.Exit(130) from None
     for message in report.warnings:
         say(message, "warning")
     if report.rows:
-        print_results(report.rows)
-        stdout.print(f"Results are in {out}", soft_wrap=True)
+        stdout.print(f"{report!r}\nResults are in {out}")
     elif not experiment.rows(part):
         say(f"Shard {shard} has nothing to do: the config has too few rows.", "warning")
     failed = [row for row in report.rows if row["error"]]
@@ -69,6 +68,17 @@ def run(
         say(f"{out / row['export']} differs from the integer model in {row['export_runtime']}.", "error")
     if failed or inexact:
         raise typer.Exit(1)
+
+
+def report(
+    runs: Annotated[list[Path], Argument(help="Folders that `qjax run` wrote, or their results.json.")],
+    out: Annotated[Path, Option("--out", "-o", help="The folder to write.")] = Path("report"),
+) -> None:
+    """Merge the results of runs into one results.json, results.csv and report.html."""
+    from qjax.experiment.report import write_merged
+
+    stdout.print(repr(write_merged(runs, out)))
+    stdout.print(f"Wrote {out / 'report.html'}")
 
 
 def _part(option: str, text: str) -> tuple[int, int]:
@@ -85,4 +95,4 @@ def _announce(row: dict[str, Any], reused: bool) -> None:
         outcome = "already done"
     else:
         outcome = f"{row['metric']} {row['integer']:.4g} in {row['seconds']:.1f} s"
-    stderr.print(f"{row['recipe']} (seed {row['seed']}): {outcome}", soft_wrap=True)
+    stderr.print(f"{row['recipe']} (seed {row['seed']}): {outcome}")

@@ -7,25 +7,25 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 import platformdirs
-import typer
 from rich.console import Console
 from rich.text import Text
+from typer import Option
 
 from qjax.errors import QjaxError
 
-Device = Annotated[str | None, typer.Option(help="cpu or gpu. By default JAX chooses.")]
-Signature = Annotated[str | None, typer.Option(help="Which one to read of a .tflite file that has several.")]
+Device = Annotated[str | None, Option(help="cpu or gpu. By default JAX chooses.")]
+Signature = Annotated[str | None, Option(help="Which one to read of a .tflite file that has several.")]
 
 # Markup is off so that users' names, such as "[bold]", stay text.
-stdout = Console(markup=False, highlight=False, emoji=False)
-stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
 
 
 def say(message: str, level: str) -> None:
     """Prints an "error" or a "warning" to the standard error stream."""
-    stderr.print(Text.assemble((f"{level}: ", _COLOURS[level]), message), soft_wrap=True)
+    stderr.print(Text.assemble((f"{level}: ", _COLOURS[level]), message))
 
 
 @contextmanager

@@ -4,18 +4,19 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from qjax.cli.shared import start_jax, stderr, stdout
 
 
 def verify(
-    file: Annotated[Path, typer.Argument(help="A quantized .onnx or .tflite file.")],
+    file: Annotated[Path, Argument(help="A quantized .onnx or .tflite file.")],
     data: Annotated[
-        str | None, typer.Option(help="Inputs, such as an .npz file. By default, seeded random ones.")
+        str | None, Option(help="Inputs, such as an .npz file. By default, seeded random ones.")
     ] = None,
     model: Annotated[
         Path | None,
-        typer.Option(help="The integer model (.safetensors) to compare with. By default, FILE imported."),
+        Option(help="The integer model (.safetensors) to compare with. By default, FILE imported."),
     ] = None,
 ) -> None:
     """Run a file in ONNX Runtime or LiteRT beside the integer model. Exits with 1 on a true mismatch."""
@@ -28,6 +29,6 @@ def verify(
     inputs = None if data is None else qjax.data.load(data, inputs=integer)
     with show_progress(stderr):
         report = qjax.verify(file, inputs, integer)
-    stdout.print(str(report), soft_wrap=True)
+    stdout.print(str(report))
     if report.mismatches:
         raise typer.Exit(1)

@@ -2,28 +2,26 @@
 
 import lzma
 import math
-import struct
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples, Inputs, Reader, read_text
+from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples, Inputs, Reader, check_one_input, read_text
 from qjax.data.preprocess import Preprocess, prepare_array
-from qjax.errors import QjaxError, unknown
+from qjax.errors import QjaxError, blaming, unknown
 from qjax.files import checked_file
 from qjax.limits import check_tensor
 
 _LABEL_NAMES = (LABEL, "labels", "y")
 _DAMAGE = (OSError, ValueError, EOFError, RuntimeError, OverflowError, SyntaxError, tokenize.TokenError)
 _ARCHIVE_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
-# Of the fixed part of a zip member's header, only the lengths of the two fields that follow it.
-_ZIP_HEADER = struct.Struct("<26xHH")
 
 
 class ArrayReader(Reader):
@@ -84,19 +82,13 @@ class PreparedReader(Reader):
         return self._prepare(self._reader.read(rows))
 
     def _prepare(self, batch: Examples) -> Examples:
-        try:
+        with blaming(f"Cannot preprocess {self._origin}"):
             return batch | {name: prepare_array(batch[name], *plan) for name, plan in self._plans.items()}
-        except QjaxError as error:
-            raise QjaxError(f"Cannot preprocess {self._origin}: {error}") from error
 
 
 def read_npy(path: Path, inputs: Inputs | None, labels: str | None) -> ArrayReader:
     """One memory-mapped input, with the labels of a separate file, if any."""
-    if inputs is not None and len(inputs) > 1:
-        raise QjaxError(
-            f"{path} holds one array, but the model has the inputs {', '.join(inputs)}. "
-            "Use a .npz file with an array for each."
-        )
+    check_one_input(inputs, f"The array in {path}")
     return _with_labels({SINGLE_INPUT: _map_npy(path, "data file")}, path, labels)
 
 
@@ -105,7 +97,7 @@ def read_npz(
 ) -> ArrayReader:
     """The inputs and labels of an archive. `names` maps a batch's keys to the arrays that hold them."""
     file = checked_file(path, "data file")
-    with _reading(file, ".npz"), zipfile.ZipFile(file) as archive:
+    with _reading(file, ".npz"), file.open("rb") as raw, zipfile.ZipFile(raw) as archive:
         stored = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         names = names or _choose_arrays(stored, inputs, file)
         for name in names.values():
@@ -113,7 +105,7 @@ def read_npz(
                 raise unknown(f"array in {file}:", name, stored)
         if set(names) == {LABEL}:
             raise QjaxError(f"`arrays` names only the labels of {file}. Name the input too, as x.")
-        arrays = {key: _read_member(file, archive, f"{name}.npy") for key, name in names.items()}
+        arrays = {key: _read_member(raw, archive, f"{name}.npy") for key, name in names.items()}
     return _with_labels(arrays, file, labels)
 
 
@@ -138,21 +130,19 @@ def _choose_arrays(stored: list[str], inputs: Inputs | None, file: Path) -> dict
     return chosen if label is None else chosen | {LABEL: label}
 
 
-def _read_member(file: Path, archive: zipfile.ZipFile, name: str) -> np.ndarray:
+def _read_member(raw: BinaryIO, archive: zipfile.ZipFile, name: str) -> np.ndarray:
     """Maps an array that `np.savez` stored as it is. A compressed one can only be read whole."""
     member = archive.getinfo(name)
     with archive.open(member) as stream:
-        is_first_version = npy.read_magic(stream) == (1, 0)
+        # Opening a member leaves the archive's own file at its first byte, as the magic confirms.
+        source = raw if member.compress_type == zipfile.ZIP_STORED else stream
+        start, is_first_version = source.tell(), npy.read_magic(source) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(stream)
-        size, stored = math.prod(shape) * dtype.itemsize, member.file_size - stream.tell()
-        if member.compress_type == zipfile.ZIP_STORED and not dtype.hasobject and 0 < size == stored:
-            with file.open("rb") as raw:
-                raw.seek(member.header_offset)
-                skipped = sum(_ZIP_HEADER.unpack(raw.read(_ZIP_HEADER.size)))
-                offset = raw.tell() + skipped + stream.tell()
-            return np.memmap(file, dtype, "r", offset, shape, "F" if fortran_order else "C")
-        check_tensor(f"Only an array from np.savez, uncompressed, may be so large: {name} in {file}", shape)
+        shape, fortran_order, dtype = read_header(source)
+        size, stored = math.prod(shape) * dtype.itemsize, member.file_size - (source.tell() - start)
+        if source is raw and not dtype.hasobject and 0 < size == stored:
+            return np.memmap(raw.name, dtype, "r", raw.tell(), shape, "F" if fortran_order else "C")
+        check_tensor(f"Only an array that is not compressed may be so large: {name} in {raw.name}", shape)
         if size > stored and not dtype.hasobject:
             raise ValueError(f"{name} has {stored:,} bytes, and its shape needs {size:,}")
         stream.seek(0)

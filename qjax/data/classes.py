@@ -3,7 +3,6 @@
 import math
 import re
 import unicodedata
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Literal
 
 import jax
 
-from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.errors import QjaxError, unknown, warn
 from qjax.importers.hub.labels import ClassNames, labels_of
 from qjax.readings.reading import Reading, compute
 
@@ -128,10 +127,8 @@ def number_folders(
         if own is not None or known.listed or not _may_be_sorted(folders, lists[0]):
             raise QjaxError(f"{problem} {advice}")
         if known.if_unclear != "ignore":
-            warnings.warn(
-                f"{problem} The folders are numbered in sorted order, which may not be the model's. {advice}",
-                QjaxWarning,
-                stacklevel=2,
+            warn(
+                f"{problem} The folders are numbered in sorted order, which may not be the model's. {advice}"
             )
     classes = _all_classes(origin, {*folders}, empty, related, known.count())
     return {name: index for index, name in enumerate(sorted(classes))}

@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,6 @@ from numpy.typing import ArrayLike
 from qjax.data.classes import KnownClasses
 from qjax.errors import QjaxError
 from qjax.files import checked_file
-from qjax.importers.hub.labels import ClassNames
 from qjax.readings.reading import Reading
 
 Examples = dict[str, np.ndarray]
@@ -23,8 +23,6 @@ Inputs = Mapping[str, Shape]
 
 SINGLE_INPUT = "x"
 LABEL = "label"
-
-_SNIFFED = 2048  # characters: the time that it takes grows with their square
 
 
 class Reader(ABC):
@@ -117,6 +115,14 @@ def labelled_for(data: Any, model: Reading | None, *others: Any, needed: bool = 
     return Dataset(data._reader.labelled_for(known), data._name, data._rows)
 
 
+def check_one_input(inputs: Inputs | None, what: str) -> None:
+    if inputs is not None and len(inputs) > 1:
+        raise QjaxError(
+            f"{what} can feed one input, but the model has {', '.join(inputs)}. "
+            "Use a .npz file with an array for each."
+        )
+
+
 def stack(examples: Sequence[np.ndarray], origins: Sequence[object], remedy: str) -> np.ndarray:
     """`np.stack`, with an error that says where two examples of different shapes came from."""
     for example, origin in zip(examples, origins, strict=True):
@@ -139,17 +145,15 @@ def read_text(path: str | Path, what: str) -> str:
 
 def csv_delimiter(text: str) -> str:
     """Judged by the first line alone and outside its quotes, since cells may hold any of them."""
-    header = re.sub(r'"[^"]*"|["\']', "", text.lstrip()[:_SNIFFED].partition("\n")[0])
-    sniffer = csv.Sniffer()
-    sniffer.preferred = sorted(",;\t", key=header.count, reverse=True)
+    header = re.sub(r'"[^"]*"', "", text.lstrip().partition("\n")[0])
+    most = max(",;\t", key=header.count)
+    return "|" if "|" in header and most not in header else most
+
+
+def csv_rows(path: Path, text: str, advice: str = "", **dialect: Any) -> dict[int, list[str]]:
+    """The rows that are not blank, by line number."""
+    reader = csv.reader(io.StringIO(text), **dialect)
     try:
-        return sniffer.sniff(header, ",;\t|").delimiter
-    except csv.Error:  # one column
-        return ","
-
-
-def class_names(classes: str | Sequence[str]) -> ClassNames:
-    """The names as given, or from a file with one a line."""
-    if isinstance(classes, str):
-        classes = read_text(classes, "list of classes").strip().split("\n")
-    return dict(enumerate(name.strip() for name in classes))
+        return {reader.line_num: row for row in reader if "".join(row).strip()}  # noqa: B035
+    except csv.Error as error:
+        raise QjaxError(f"{path}, line {reader.line_num}: {error}. {advice}".rstrip()) from None

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from qjax.data.classes import KnownClasses, number_folders
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples, Inputs, Reader, stack
+from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples, Inputs, Reader, check_one_input, stack
 from qjax.data.preprocess import Preprocess, completed_for_images, finish_images, fit_image
-from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.errors import QjaxError, unknown, warn
 from qjax.files import checked_file
 from qjax.importers.hub.labels import ClassNames
 
@@ -35,11 +34,7 @@ class ImageReader(Reader):
         classes: ClassNames | None,
         known: KnownClasses,
     ) -> None:
-        if inputs is not None and len(inputs) > 1:
-            raise QjaxError(
-                f"The images in {folder} can feed one input, but the model has {', '.join(inputs)}. "
-                "Use a .npz file with an array for each."
-            )
+        check_one_input(inputs, f"The images in {folder}")
         names = [SINGLE_INPUT, *(inputs or ())]
         if steps.input is not None and steps.input not in names:
             raise unknown("input to preprocess", steps.input, names)
@@ -91,7 +86,7 @@ class ImageReader(Reader):
             if known.if_unclear == "refuse" or self._classes is not None:
                 raise
             if known.if_unclear == "warn":
-                warnings.warn(f"The images get no labels. {error}", QjaxWarning, stacklevel=2)
+                warn(f"The images get no labels. {error}")
             return None
         return None if index is None else np.array([index[owner] for owner in self._owners], np.int64)
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from qjax.data.arrays import ArrayReader
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples
+from qjax.data.arrays import ArrayReader, PreparedReader
+from qjax.data.dataset import LABEL, SINGLE_INPUT, Reader
+from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError
 from qjax.files import checked_file
 
@@ -27,19 +28,13 @@ _CHECKSUMS = {
 }
 
 
-class _GreyReader(ArrayReader):
+def _grey(images: np.ndarray, labels: np.ndarray, white: int, origin: str) -> Reader:
     """NHW images kept as bytes, a quarter of the memory, and read as NHWC float32 in [0, 1]."""
-
-    def __init__(self, images: np.ndarray, labels: np.ndarray, white: int, origin: str) -> None:
-        super().__init__({SINGLE_INPUT: images[..., None], LABEL: labels.astype(np.int64)}, origin)
-        self._white = np.float32(white)
-
-    def read(self, rows: np.ndarray) -> Examples:
-        batch = super().read(rows)
-        return batch | {SINGLE_INPUT: batch[SINGLE_INPUT] / self._white}
+    stored = ArrayReader({SINGLE_INPUT: images[..., None], LABEL: labels.astype(np.int64)}, origin)
+    return PreparedReader(stored, Preprocess(scale=1 / white), None, origin)
 
 
-def read_digits(split: str) -> ArrayReader:
+def read_digits(split: str) -> Reader:
     """Every fifth image of each class is for testing, and one of the other four also for calibration.
 
     No random generator is involved, so the split is the same with every version of every library.
@@ -49,10 +44,10 @@ def read_digits(split: str) -> ArrayReader:
     digits = load_digits()
     fifth = _rank_in_class(digits.target) % 5
     chosen = {"train": fifth != 4, "calibration": fifth == 0, "test": fifth == 4}[split]
-    return _GreyReader(digits.images[chosen].astype(np.uint8), digits.target[chosen], 16, DIGITS)
+    return _grey(digits.images[chosen].astype(np.uint8), digits.target[chosen], 16, DIGITS)
 
 
-def read_fashion_mnist(split: str, folder: str | None) -> ArrayReader:
+def read_fashion_mnist(split: str, folder: str | None) -> Reader:
     """The published split. Calibration is the first 100 training images of each class."""
     prefix = "t10k" if split == "test" else "train"
     image_file = _find(f"{prefix}-images-idx3-ubyte", folder)
@@ -63,7 +58,7 @@ def read_fashion_mnist(split: str, folder: str | None) -> ArrayReader:
     if split == "calibration":
         chosen = _rank_in_class(labels) < 100
         images, labels = images[chosen], labels[chosen]
-    return _GreyReader(images, labels, 255, FASHION_MNIST)
+    return _grey(images, labels, 255, FASHION_MNIST)
 
 
 def _rank_in_class(labels: np.ndarray) -> np.ndarray:
@@ -82,17 +77,11 @@ def _find(name: str, folder: str | None) -> Path:
             return file
     if folder is not None:
         raise QjaxError(f"The Fashion-MNIST folder {place} has neither {name}.gz nor {name}. Check the path.")
-    return _download(name)
-
-
-def _download(name: str) -> Path:
     import pooch  # Slow to import.
 
-    url = f"{_URL}/{name}.gz"
+    url, cache = f"{_URL}/{name}.gz", pooch.os_cache("qjax") / FASHION_MNIST
     try:
-        return Path(
-            pooch.retrieve(url, _CHECKSUMS[name], f"{name}.gz", pooch.os_cache("qjax") / FASHION_MNIST)
-        )
+        return Path(pooch.retrieve(url, _CHECKSUMS[name], f"{name}.gz", cache))
     except (OSError, ValueError) as error:
         cause = "its checksum is wrong" if "hash" in str(error) else str(error)
         raise QjaxError(

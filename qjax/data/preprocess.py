@@ -7,15 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from qjax.data.dataset import Shape
 from qjax.errors import QjaxError
@@ -26,7 +18,7 @@ Size = PositiveInt | tuple[PositiveInt, PositiveInt]
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, as in Pillow
 
 
-class Preprocess(BaseModel):
+class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """Steps in this order: color, resize, crop, (x · scale − mean) / std, layout.
 
     Sizes are rounded as torchvision's `Resize` rounds them. A crop that falls between two pixels starts at
@@ -44,8 +36,6 @@ class Preprocess(BaseModel):
         layout: The order of axes that the model takes.
         input: Which input these steps are for, if the data has several.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     color: Literal["rgb", "bgr", "gray"] | None = None
     resize: Size | None = None

@@ -4,32 +4,24 @@ import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from qjax.data import named, table, text
 from qjax.data.arrays import PreparedReader, read_npy, read_npz
 from qjax.data.calibration_list import CalibrationListReader
 from qjax.data.classes import KnownClasses
-from qjax.data.dataset import Dataset, Inputs, Reader, class_names
+from qjax.data.dataset import Dataset, Inputs, Reader, read_text
 from qjax.data.images import ImageReader
 from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
-from qjax.importers.hub.checkpoint import PREFIX
+from qjax.formats import is_hub_model
+from qjax.importers.hub import preprocessing
 from qjax.importers.hub.labels import ClassNames
 from qjax.readings.reading import Reading
 
-_PATH_OPTIONS = ("path", "labels", "classes", "folder", "tokenizer")
 _OPTION_USES = {
     "labels": ".npy and .npz files",
     "arrays": ".npz files",
@@ -41,7 +33,7 @@ _OPTION_USES = {
 }
 
 
-class Source(BaseModel):
+class Source(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
     """A data set and the options for reading it. A plain string validates as `{"path": ...}`.
 
     Attributes:
@@ -60,8 +52,6 @@ class Source(BaseModel):
         columns: For tables of text, which column holds what: {"text": "a", "pair": "b", "label": "y"}.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
     path: str = Field(min_length=1)
     offset: NonNegativeInt = 0
     step: PositiveInt = 1
@@ -78,48 +68,32 @@ class Source(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_paths(cls, value: Any) -> Any:
-        if isinstance(value, str | os.PathLike):
-            value = {"path": value}
-        if isinstance(value, Mapping):
-            return {
-                key: os.fspath(item) if isinstance(item, os.PathLike) else item for key, item in value.items()
-            }
-        return value
-
-    def resolve(self, base: str | os.PathLike[str]) -> Self:
-        """A copy whose relative paths start from the folder `base`, such as that of a config file."""
-        paths = {option: getattr(self, option) for option in _PATH_OPTIONS}
-        if self._is_name(Path(base)):
-            del paths["path"]
-        if self.tokenizer and self.tokenizer.startswith(PREFIX):
-            del paths["tokenizer"]
-        return self.model_copy(
-            update={
-                option: str(Path(base, os.path.expanduser(path)))
-                for option, path in paths.items()
-                if isinstance(path, str)
-            }
-        )
+        options = {"path": value} if isinstance(value, str | os.PathLike) else value
+        if not isinstance(options, Mapping):
+            return options
+        return {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in options.items()}
 
     def open(
-        self, inputs: Inputs | None = None, text_model: str | None = None, known: KnownClasses | None = None
+        self, inputs: Inputs | None = None, model: str | None = None, known: KnownClasses | None = None
     ) -> Dataset:
         """The data set. `inputs` maps the model's input names, in order, to shapes; None is a free axis.
 
-        `text_model` is the hub model that the data is for: it gives the window, the names of labels and the
-        default tokenizer. Without it, the tokenizer's repository does. `known` tells how to number classes.
+        If `model` names a hub model, that gives the default preprocessing or, for text, the window, the names
+        of labels and the default tokenizer. `known` tells how to number classes.
         """
         if inputs is not None and not (isinstance(inputs, Mapping) and all(map(_is_shape, inputs.values()))):
             raise QjaxError(
                 f"`inputs` is a model, or maps names to shapes as in {{'x': (None, 8)}}, not {inputs!r:.60}."
             )
-        steps = self.preprocess or Preprocess()
-        path = Path(os.path.expanduser(self.path))
-        tokenizer = self.tokenizer or text_model
+        steps, text_model, known = self.preprocess or Preprocess(), None, known or KnownClasses()
+        if model and is_hub_model(model) and text.IDS in (inputs or ()):
+            text_model = model
+        elif model and is_hub_model(model) and self.preprocess is None:
+            steps = described({"path": self.path, "preprocess": preprocessing(model)}).preprocess or steps
+        path, tokenizer = Path(os.path.expanduser(self.path)), self.tokenizer or text_model
         used = slice(self.offset, self.limit and self.offset + self.limit * self.step, self.step)
-        known = known or KnownClasses()
         reader: Reader
-        if self._is_name(Path()):
+        if is_name(self.path, Path()):
             reader = self._named_reader()
         elif os.path.isdir(path):
             self._allow_only("classes")
@@ -134,15 +108,11 @@ class Source(BaseModel):
         return Dataset(reader, self.path)[used]
 
     def listed_classes(self) -> ClassNames | None:
-        return None if self.classes is None else class_names(self.classes)
-
-    def _is_name(self, base: Path) -> bool:
-        """Whether `path` is a data set's name, or an attempt at one."""
-        if self.path in named.NAMES:
-            return True
-        has_split = ":" in self.path and not set(self.path) & set("./\\")
-        looks_like_name = has_split or self.path in (named.DIGITS, named.FASHION_MNIST)
-        return looks_like_name and not os.path.exists(base / self.path)
+        """The names as given, or from a file with one a line."""
+        names: Sequence[str] | None = self.classes
+        if isinstance(names, str):
+            names = read_text(names, "list of classes").strip().split("\n")
+        return None if names is None else dict(enumerate(name.strip() for name in names))
 
     def _named_reader(self) -> Reader:
         if self.path not in named.NAMES:
@@ -193,6 +163,13 @@ class Source(BaseModel):
                 raise QjaxError(f"The option `{option}` is for {use}, not for {self.path}. Leave it out.")
 
 
+def is_name(path: str, folder: Path) -> bool:
+    """Whether `path` is a data set's name, or an attempt at one that names no file in `folder`."""
+    has_split = ":" in path and not set(path) & set("./\\")
+    looks_like_name = has_split or path in (named.DIGITS, named.FASHION_MNIST)
+    return path in named.NAMES or (looks_like_name and not os.path.exists(folder / path))
+
+
 def load(
     source: str | os.PathLike[str] | Source | Mapping[str, Any],
     *,
@@ -218,20 +195,7 @@ def load(
     >>> load("digits:test", limit=100).take([0, 1])["x"].shape
     (2, 8, 8, 1)
     """
-    options = {
-        "offset": offset,
-        "step": step,
-        "limit": limit,
-        "preprocess": preprocess,
-        "labels": labels,
-        "arrays": arrays,
-        "classes": classes,
-        "folder": folder,
-        "tokenizer": tokenizer,
-        "length": length,
-        "columns": columns,
-    }
-    given = {option: value for option, value in options.items() if value is not None}
+    given = {key: x for key, x in locals().items() if key in Source.model_fields and x is not None}
     chosen = described(dict(described(source)) | given)
     if not isinstance(inputs, Reading):
         return chosen.open(inputs)
@@ -244,18 +208,14 @@ def described(source: Any) -> Source:
     try:
         return Source.model_validate(source)
     except ValidationError as error:
-        raise _explained(error) from None
+        problem = error.errors()[0]
+    keys = [str(key) for key in problem["loc"]]
+    in_preprocess = keys[:1] == ["preprocess"]
+    if problem["type"] == "extra_forbidden":
+        raise unknown("data option", keys[-1], (Preprocess if in_preprocess else Source).model_fields)
+    where = ".".join(keys[: 2 if in_preprocess else 1]) or "source"
+    raise QjaxError(f"Bad data option {where}: {problem['msg'].removeprefix('Value error, ')}.")
 
 
 def _is_shape(shape: Any) -> bool:
     return isinstance(shape, Sequence) and all(isinstance(size, Integral | None) for size in shape)
-
-
-def _explained(error: ValidationError) -> QjaxError:
-    problem = error.errors()[0]
-    keys = [str(key) for key in problem["loc"]]
-    in_preprocess = keys[:1] == ["preprocess"]
-    if problem["type"] == "extra_forbidden":
-        return unknown("data option", keys[-1], (Preprocess if in_preprocess else Source).model_fields)
-    where = ".".join(keys[: 2 if in_preprocess else 1]) or "source"
-    return QjaxError(f"Bad data option {where}: {problem['msg'].removeprefix('Value error, ')}.")

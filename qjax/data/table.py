@@ -1,19 +1,17 @@
 """The texts and labels of a TSV, CSV or JSON Lines file."""
 
 import csv
-import io
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 from qjax.data.classes import as_number, by_name, folded, matches
-from qjax.data.dataset import csv_delimiter, read_text
-from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.data.dataset import csv_delimiter, csv_rows, read_text
+from qjax.errors import QjaxError, unknown, warn
 from qjax.importers.hub.labels import ClassNames
 
 Columns = Mapping[Literal["text", "pair", "label"], str]
@@ -40,13 +38,10 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 _DECIMAL_COMMA = re.compile(r"^\s*([-+]?\d+),(\d+)\s*$")
 
 
-class Table(NamedTuple):
-    texts: list[tuple[str, ...]]  # one text or a pair
-    labels: np.ndarray | None
-
-
-def read_table(path: Path, columns: Columns, own: ClassNames | None, known: Sequence[ClassNames]) -> Table:
-    """Labels are named by `own`, the option `classes`, or else by one of the `known` lists."""
+def read_table(
+    path: Path, columns: Columns, own: ClassNames | None, known: Sequence[ClassNames]
+) -> tuple[list[tuple[str, ...]], np.ndarray | None]:
+    """Each row's text or pair, and the labels. Those are named by `own` or by one of the `known` lists."""
     text, suffix = read_text(path, "data"), path.suffix.lower()
     dialect = _DIALECTS.get(suffix, {}) | ({"delimiter": csv_delimiter(text)} if suffix == ".csv" else {})
     records = _delimited(path, text, dialect) if dialect else _json_lines(path, text)
@@ -56,31 +51,29 @@ def read_table(path: Path, columns: Columns, own: ClassNames | None, known: Sequ
     text_columns, label_column = _choose_columns(path, header, columns)
     texts = list(zip(*(_cells(path, records, name).values() for name in text_columns), strict=True))
     if suffix == ".tsv" and (quoted := sum(cell[0] == cell[-1] == '"' for row in texts for cell in row)):
-        warnings.warn(
+        warn(
             f"{quoted:,} texts of {path} are in quotes, which in a TSV file are part of the text. "
-            "If a spreadsheet added them, save the table as CSV.",
-            QjaxWarning,
-            stacklevel=2,
+            "If a spreadsheet added them, save the table as CSV."
         )
     if label_column is None:
-        return Table(texts, None)
+        return texts, None
     cells = _cells(path, records, label_column)
     if dialect.get("delimiter") == ";":  # Spreadsheets write it where the comma is the decimal mark.
         cells = {line: _DECIMAL_COMMA.sub(r"\1.\2", cell) for line, cell in cells.items()}
-    return Table(texts, _labels(path, cells, own, known))
+    return texts, _labels(path, cells, own, known)
 
 
 def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
-    reader = csv.reader(io.StringIO(text), **dialect)
-    try:
-        rows = {reader.line_num: row for row in reader if "".join(row).strip()}  # noqa: B035
-    except csv.Error as error:
-        raise QjaxError(f"{path}, line {reader.line_num}: {error}. {_form(path)}") from None
+    rows = csv_rows(path, text, _form(path), **dialect)
     header = [folded(name) for name in rows.pop(min(rows, default=0), [])]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise QjaxError(f"{path} has two columns called {repeated[0]!r}. Rename one.")
-    if rows:
-        _refuse_total(path, max(rows), rows[max(rows)])
+    last = next((cell for cell in rows.get(max(rows, default=0), ()) if cell.strip()), "")
+    if folded(last).rstrip(": ") in _TOTALS:  # Its sum would pass for a label.
+        raise QjaxError(
+            f"{path}, line {max(rows)}: the last row starts with {last!r}, as a spreadsheet's row of totals "
+            "does. Delete it or, if it is an example, move it up."
+        )
     for line, row in rows.items():
         if len(row) < len(header) - header.count("") or "".join(row[len(header) :]).strip():
             raise QjaxError(
@@ -88,15 +81,6 @@ def _delimited(path: Path, text: str, dialect: Mapping[str, Any]) -> Records:
                 f"{len(header)}. {_form(path)}"
             )
     return {line: dict(zip(header, row, strict=False)) for line, row in rows.items()}
-
-
-def _refuse_total(path: Path, line: int, last_row: Sequence[str]) -> None:
-    first = next(cell for cell in last_row if cell.strip())
-    if folded(first).rstrip(": ") in _TOTALS:
-        raise QjaxError(
-            f"{path}, line {line}: the last row starts with {first!r}, as a spreadsheet's row of totals "
-            "does. Delete it or, if it is an example, move it up."
-        )
 
 
 def _json_lines(path: Path, text: str) -> Records:

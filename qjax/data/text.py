@@ -1,7 +1,6 @@
 """Text as rows of token ids: the rows of a table, or windows of a plain file."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from qjax.data import table
 from qjax.data.dataset import LABEL, Examples, Inputs, Reader, read_text
-from qjax.errors import QjaxError, QjaxWarning
+from qjax.errors import QjaxError, warn
 from qjax.importers.hub.checkpoint import Checkpoint
 from qjax.importers.hub.labels import ClassNames, read_labels
 from qjax.importers.hub.tokenizer import read_tokenizer, text_limits
@@ -107,8 +106,7 @@ def read_rows(
         for row in np.flatnonzero(is_long):
             (encodings[row],) = encoder.tokenizer.encode([examples[row]], length)
         if count := is_long[used].sum():
-            message = f"{count:,} of {len(is_long[used]):,} rows of {path} were truncated to {length} tokens."
-            warnings.warn(message, QjaxWarning, stacklevel=2)
+            warn(f"{count:,} of {len(is_long[used]):,} rows of {path} were truncated to {length} tokens.")
     return TokenReader(encoder, [np.array([e.ids, e.type_ids], np.int32) for e in encodings], labels)
 
 

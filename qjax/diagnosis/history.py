@@ -1,17 +1,15 @@
 """How ranges move while they are learned."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from qjax.diagnosis import plots
 from qjax.readings.encoding import ParamsByTensor
 from qjax.schemes.params import bounds
 from qjax.training.watch import watching
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from qjax.views.figure import Plot
 
 
 class RangeHistory:
@@ -26,10 +24,8 @@ class RangeHistory:
         """The columns `step`, `tensor`, `lo` and `hi`. Of per-channel ranges, it has the widest."""
         return pd.DataFrame(self._rows, columns=["step", "tensor", "lo", "hi"])
 
-    def plot(self, tensors: str | Sequence[str] | None = None) -> "Figure":
+    def plot(self, tensors: plots.Names = None) -> Plot:
         """The ends of some ranges against the step. By default, of the six that moved most."""
-        from qjax.views import plots
-
         return plots.learned_ranges(self.frame, tensors)
 
     def _record(self, done: int, ranges: ParamsByTensor) -> None:

@@ -1,45 +1,57 @@
 """`diagnose`, and the tables and warnings that it returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from qjax.batching.batches import Batches
-from qjax.diagnosis.noise import decibels
+from qjax.diagnosis import plots
 from qjax.diagnosis.sensitivity import sensitivities
 from qjax.diagnosis.tensors import Statistics, measure
-from qjax.display import shortened
+from qjax.display import Name, Number, first_few, html_list, shortened
 from qjax.errors import QjaxError
 from qjax.graph.op import WeightedOp
 from qjax.health.cautions import cautions
+from qjax.metrics.counted import decibels
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.lowering import accumulator_bounds, encode_weights
 from qjax.readings.model import Model
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes.params import bounds
+from qjax.views.figure import Plot
+from qjax.views.tables import Columns, as_html, styled
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_COLUMNS = (
-    *("tensor", "layer", "role", "scheme", "lo", "hi", "float_lo", "float_hi", "local_sqnr", "sqnr"),
-    *(
-        "clipped",
-        "codes_used",
-        "codes",
-        "dead_channels",
-        "flattened_channels",
-        "accumulator_bits",
-        "headroom",
-    ),
-)
 _COUNTS = ("codes_used", "codes", "dead_channels", "flattened_channels", "accumulator_bits", "headroom")
+_MEASURES = ("lo", "hi", "float_lo", "float_hi", "local_sqnr", "sqnr", "clipped")
 
 # A range is unfit for the data if it clips this share of the values, or is this many times too wide.
 _CLIPS, _TOO_WIDE = 0.05, 32
+
+
+def _span(lo: str, hi: str) -> Callable[[Any], Number]:
+    return lambda row: Number("" if row[lo] is None else f"{row[lo]:.3g} to {row[hi]:.3g}")
+
+
+_TENSORS: Columns = {
+    "layer": lambda row: row["layer"],
+    "tensor": lambda row: Name(row["tensor"]),
+    "scheme": lambda row: row["scheme"],
+    "range": _span("lo", "hi"),
+    "float values": _span("float_lo", "float_hi"),
+    "local SQNR dB": styled("local_sqnr", ".1f"),
+    "accumulated dB": styled("sqnr", ".1f"),
+    "clipped": styled("clipped", ".2%"),
+    "codes used": lambda row: Number(f"{row['codes_used']:,} of {row['codes']:,}" if row["codes"] else ""),
+    "headroom bits": styled("headroom", ""),
+}
+_LAYERS: Columns = {
+    "layer": lambda row: row["layer"],
+    "output SQNR dB": styled("sqnr", ".1f"),
+    "agreement": styled("agreement", ".1%"),
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,22 +72,22 @@ class Diagnosis:
     _reference: Model
     _data: Batches
 
-    def plot_errors(self) -> "Figure":
+    def plot_errors(self) -> Plot:
         """Each layer's local and accumulated SQNR, beside its sensitivity."""
-        from qjax.views import plots
-
         return plots.errors(self.tensors, self.layers)
 
-    def plot_histograms(self, tensors: str | Sequence[str] | None = None) -> "Figure":
+    def plot_histograms(self, tensors: plots.Names = None) -> Plot:
         """The float values of some tensors, with their ranges. By default, the six with most local error."""
-        from qjax.views import plots
-
         return plots.histograms(self.tensors, self._reference, self._data, tensors)
 
     def _repr_html_(self) -> str:
-        from qjax.views.tables import diagnosis_html
-
-        return diagnosis_html(self)
+        """The warnings, the most harmful layers, and every tensor."""
+        layers, tensors = _records(self.layers.head(10)), _records(self.tensors)
+        return (
+            html_list(self.warnings)
+            + (as_html("The layers that hurt most when quantized alone", _LAYERS, layers) if layers else "")
+            + as_html(f"Tensors, on {self.examples:,} examples", _TENSORS, tensors)
+        )
 
     def __repr__(self) -> str:
         tensors = self.tensors[["scheme", "local_sqnr", "sqnr", "clipped", "codes_used", "headroom"]]
@@ -102,11 +114,15 @@ def diagnose(sim: SimulatedModel, data: Any, *, sensitivity: bool = True) -> Dia
     tensors = _table(sim, qparams, statistics)
     rows = sensitivities(sim, reference, batches) if sensitivity else []
     layers = pd.DataFrame(rows, columns=["layer", "sqnr", "agreement"]).set_index("layer")
+    layers = layers.sort_values("sqnr", kind="stable")
     seen = {name: (row.float_lo, row.float_hi) for name, row in tensors.iterrows()}
     warnings = [*cautions(sim, qparams, seen), *_warnings(sim, tensors)]
-    return Diagnosis(
-        tensors, layers.sort_values("sqnr", kind="stable"), warnings, examples, reference, batches
-    )
+    return Diagnosis(tensors, layers, warnings, examples, reference, batches)
+
+
+def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    records = frame.reset_index().to_dict("records")
+    return [{key: None if pd.isna(value) else value for key, value in row.items()} for row in records]
 
 
 def _table(sim: SimulatedModel, qparams: ParamsByTensor, statistics: Statistics) -> pd.DataFrame:
@@ -131,7 +147,9 @@ def _table(sim: SimulatedModel, qparams: ParamsByTensor, statistics: Statistics)
             width = min(sim.plan.target.accumulator_bits(sim.plan.site(node)), 32 if bits <= 32 else 64)
             width = min(width, sim.plan.accumulator_limits.get(node.name, width))
             rows[-1] |= {"accumulator_bits": bits, "headroom": width - bits}
-    frame = pd.DataFrame(rows, columns=_COLUMNS).set_index("tensor")
+    frame = pd.DataFrame(rows, columns=("tensor", "layer", "role", "scheme", *_MEASURES, *_COUNTS)).set_index(
+        "tensor"
+    )
     return frame.astype(dict.fromkeys(_COUNTS, "Int64"))
 
 
@@ -163,9 +181,9 @@ def _warnings(sim: SimulatedModel, tensors: pd.DataFrame) -> Iterator[str]:
     needed = owned.float_hi.clip(lower=0) - owned.float_lo.clip(upper=0)
     excess = ((owned.hi - owned.lo) / needed)[needed > 0]
     if named := _worst(excess[excess > _TOO_WIDE], "{:,.0f}×"):
-        yield f"ParamsByTensor are far wider than the data in {named}. Calibrate them on data like this."
+        yield f"Ranges are far wider than the data in {named}. Calibrate them on data like this."
     if named := _worst(owned.clipped[owned.clipped > _CLIPS], "{:.0%}"):
-        yield f"ParamsByTensor clip much of the data in {named}. Calibrate them on data like this."
+        yield f"Ranges clip much of the data in {named}. Calibrate them on data like this."
     if named := _worst(tensors.flattened_channels, "{}"):
         yield (
             f"Channels that vary in float are stuck on one code in {named}. "
@@ -186,5 +204,4 @@ def _worst(values: pd.Series, style: str) -> str:
     """The tensors with the largest positive values, as text."""
     values = values.dropna()
     values = values[values > 0].sort_values(ascending=False, kind="stable")
-    named = ", ".join(f"{name!r} ({style.format(value)})" for name, value in values.head(5).items())
-    return named + (f" and {len(values) - 5} more" if len(values) > 5 else "")
+    return first_few([f"{name!r} ({style.format(value)})" for name, value in values.items()], 5)

@@ -1,14 +1,13 @@
 """What each layer costs when it alone is quantized. The layer's index is data, so all share one program."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from qjax.batching.batches import Batches
-from qjax.diagnosis.noise import decibels, powers, total, unpadded
+from qjax.graph.interpreter import interpret
+from qjax.metrics.counted import decibels, powers, real_places, total
 from qjax.progress import track
 from qjax.readings.model import Model, constant_values, is_float
 from qjax.readings.plan import Plan
@@ -27,23 +26,19 @@ def layer_tensors(plan: Plan) -> dict[str, tuple[str, ...]]:
     return {name: tensors for name, tensors in layers.items() if any(t in plan.schemes for t in tensors)}
 
 
-def sensitivities(sim: SimulatedModel, reference: Model, data: Batches) -> list[dict[str, Any]]:
+def sensitivities(sim: SimulatedModel, reference: Model, data: Batches) -> list[tuple[str, float, float]]:
     """For each layer, the SQNR of the worst output, and how often the first output's top class stays."""
     names = list(layer_tensors(sim.plan))
     quantized, sums = _quantized_constants(sim), [np.zeros(())] * len(names)
     for batch in track(data, "Measuring sensitivity", data.count):
-        counted = unpadded(batch)
+        real = real_places(batch)
         exact = _outputs(quantized, reference, batch.inputs, _NO_LAYER)
         for index in range(len(names)):
             outputs = _outputs(quantized, reference, batch.inputs, index)
-            sums[index] = sums[index] + np.asarray(_compare(exact, outputs, counted), np.float64)
+            sums[index] = sums[index] + np.asarray(_compare(exact, outputs, real), np.float64)
     return [
-        {
-            "layer": name,
-            "sqnr": min((decibels(*pair) for pair in noise), default=np.nan),
-            "agreement": agreeing / count if count else np.nan,
-        }
-        for name, ((agreeing, count), *noise) in zip(names, sums, strict=True)
+        (name, min((decibels(*pair) for pair in noise), default=np.nan), same / count if count else np.nan)
+        for name, ((same, count), *noise) in zip(names, sums, strict=True)
     ]
 
 
@@ -60,6 +55,7 @@ def _quantized_constants(sim: SimulatedModel) -> SimulatedModel:
 @jax.jit
 def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, layer: int) -> tuple[Array, ...]:
     plan, weights, qparams = quantized.plan, quantized.params["weights"], quantized.params["ranges"]
+    graph = plan.graph
     chosen = {name: layer == index for index, own in enumerate(layer_tensors(plan).values()) for name in own}
 
     def gated(name: str, x: Array) -> Array:
@@ -71,21 +67,19 @@ def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, layer
 
     def forward(inputs: Tensors) -> Tensors:
         tensors = {name: gated(name, x) for name, x in (constant_values(reference) | inputs).items()}
-        for node in plan.graph.live_nodes:
-            tensors[node.output] = gated(node.output, node.apply(tensors))
-        return tensors
+        return interpret(graph.live_nodes, tensors, lambda node, own: gated(node.output, node.apply(own)))
 
-    return over_batch(plan.graph, forward, inputs, plan.graph.outputs)
+    return over_batch(graph, forward, inputs, graph.outputs)
 
 
 @jax.jit
-def _compare(exact: tuple[Array, ...], outputs: tuple[Array, ...], counted: Array) -> Array:
+def _compare(exact: tuple[Array, ...], outputs: tuple[Array, ...], real: Array) -> Array:
     """Rows of two sums: agreeing and all predictions, then each float output's signal and noise."""
     first, ours = exact[0], outputs[0]
     if is_float(first) and (first.ndim < 2 or first.shape[-1] == 1):
         agreement = jnp.zeros(2)
     else:
         same = first.argmax(-1) == ours.argmax(-1) if is_float(first) else first == ours
-        agreement = jnp.stack([total(same, counted), total(jnp.ones_like(same), counted)])
-    noise = (powers(a, b, counted) for a, b in zip(exact, outputs, strict=True) if is_float(a))
+        agreement = jnp.stack([total(same, real), total(jnp.ones_like(same), real)])
+    noise = (powers(a, b, real) for a, b in zip(exact, outputs, strict=True) if is_float(a))
     return jnp.stack([agreement, *noise])

@@ -1,7 +1,7 @@
 """What quantization does to each tensor, measured in one pass over the data."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from qjax.batching.batches import Batches
-from qjax.diagnosis.noise import powers, total, unpadded
+from qjax.graph.interpreter import interpret
+from qjax.metrics.counted import powers, real_places, total
 from qjax.progress import track
 from qjax.readings.model import Model, constant_values, infer_specs, is_float
 from qjax.readings.reading import Tensors, over_batch
@@ -32,15 +33,6 @@ _MERGE: dict[str, np.ufunc] = {
 }
 
 
-class _Versions(NamedTuple):
-    """One tensor, computed four ways."""
-
-    exact: Array  # by the float model
-    local: Array  # by the float model's node, from simulated inputs
-    unrounded: Array  # likewise, with the quantized weights: what the quantizer is given
-    simulated: Array
-
-
 def measure(sim: SimulatedModel, reference: Model, data: Batches) -> tuple[Statistics, int]:
     """The statistics of every real activation and quantized constant, and the number of examples."""
     specs = infer_specs(reference)
@@ -48,8 +40,8 @@ def measure(sim: SimulatedModel, reference: Model, data: Batches) -> tuple[Stati
     merged: Statistics = defaultdict(dict, jax.device_get(_measure_constants(sim, reference)))
     examples = 0
     for batch in track(data, "Measuring tensors", data.count):
-        counted = unpadded(batch)
-        for name, found in jax.device_get(_measure(sim, reference, batch.inputs, counted, names)).items():
+        real = real_places(batch)
+        for name, found in jax.device_get(_measure(sim, reference, batch.inputs, real, names)).items():
             for key, value in found.items():
                 merged[name][key] = _merge(key, merged[name].get(key), value.astype(np.float64))
         examples += batch.size
@@ -66,66 +58,63 @@ def _merge(key: str, old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
 
 @jax.jit(static_argnames="names")
 def _measure(
-    sim: SimulatedModel, reference: Model, inputs: Tensors, counted: Array, names: tuple[str, ...]
+    sim: SimulatedModel, reference: Model, inputs: Tensors, real: Array, names: tuple[str, ...]
 ) -> Statistics:
     def versions(inputs: Tensors) -> dict[Any, Array]:
         exact, simulated = reference.forward(inputs), simulate(sim, inputs)
-        float_weights = simulated | constant_values(reference)
+        weights = simulated | constant_values(reference), simulated
         found: dict[Any, Array] = {}
         for name in names:
             node = sim.graph.producers.get(name)
-            computed = [node.apply(own) if node else inputs[name] for own in (float_weights, simulated)]
-            four = (exact[name], *computed, simulated[name])
-            found |= {(name, field): x for field, x in zip(_Versions._fields, four, strict=True)}
+            alone = [interpret([node], own)[name] if node else inputs[name] for own in weights]
+            found |= {(name, index): x for index, x in enumerate((exact[name], *alone, simulated[name]))}
         return found
 
-    keys: Any = [(name, field) for name in names for field in _Versions._fields]
-    values, qparams = (
-        dict(zip(keys, over_batch(sim.graph, versions, inputs, keys), strict=True)),
-        in_force(sim)[1],
-    )
+    keys: Any = [(name, index) for name in names for index in range(4)]
+    values, qparams = over_batch(sim.graph, versions, inputs, keys), in_force(sim)[1]
     return {
-        name: _statistics(
-            _Versions(*(values[name, field] for field in _Versions._fields)), qparams.get(name), counted
-        )
-        for name in names
+        name: _statistics(qparams.get(name), real, *values[4 * i : 4 * i + 4]) for i, name in enumerate(names)
     }
 
 
 @jax.jit
 def _measure_constants(sim: SimulatedModel, reference: Model) -> Statistics:
-    (floats, qparams), exact = in_force(sim), constant_values(reference)
+    (floats, qparams), exact, whole = in_force(sim), constant_values(reference), jnp.ones(1, bool)
     return {
         name: _statistics(
-            _Versions(exact[name], exact[name], floats[name], decode(own, encode(own, floats[name]))),
-            own,
-            counted=jnp.ones(1, bool),
+            own, whole, exact[name], exact[name], floats[name], decode(own, encode(own, floats[name]))
         )
         for name, own in qparams.items()
         if sim.graph.is_constant(name)
     }
 
 
-def _statistics(tensor: _Versions, params: QuantParams | None, counted: Array) -> dict[str, Array]:
-    exact, simulated = (jnp.atleast_2d(x) for x in (tensor.exact, tensor.simulated))
-    axes = tuple(range(exact.ndim - 1))
+def _statistics(
+    params: QuantParams | None, real: Array, exact: Array, local: Array, unrounded: Array, simulated: Array
+) -> dict[str, Array]:
+    """Of one tensor, computed four ways.
+
+    `exact` is the float model's, and `local` its node's on simulated inputs. `unrounded` is the same with the
+    quantized weights, which is what the quantizer is given; `simulated` is what it returns.
+    """
+    axes = tuple(range(max(exact.ndim, 2) - 1))
     found = {
-        "accumulated": powers(tensor.exact, tensor.simulated, counted),
-        "local": powers(tensor.local, tensor.simulated, counted),
-        "float_lo": exact.min(axes),
-        "float_hi": exact.max(axes),
-        "lo": simulated.min(axes),
-        "hi": simulated.max(axes),
+        "accumulated": powers(exact, simulated, real),
+        "local": powers(local, simulated, real),
+        "float_lo": jnp.atleast_2d(exact).min(axes),
+        "float_hi": jnp.atleast_2d(exact).max(axes),
+        "lo": jnp.atleast_2d(simulated).min(axes),
+        "hi": jnp.atleast_2d(simulated).max(axes),
     }
     if params is None:
         return found
-    scheme, x = params.scheme, tensor.unrounded
+    scheme, x = params.scheme, unrounded
     lo, hi, step = (scaling.spread(scheme, part, x.shape) for part in (*params.range, params.scale))
     # Within half a step of the range, a value is only rounded. A codebook's scale is no step.
     margin = step / 2 if scheme.uniform else (hi - lo) / 2 ** (scheme.bits + 1)
     clipped = (x < lo - margin) | (x > hi + margin)
-    codes = encode(params, tensor.simulated).astype(jnp.int32).ravel() - scheme.qmin
+    codes = encode(params, simulated).astype(jnp.int32).ravel() - scheme.qmin
     return found | {
-        "clipped": jnp.stack([total(clipped, counted), total(jnp.ones_like(clipped), counted)]),
+        "clipped": jnp.stack([total(clipped, real), total(jnp.ones_like(clipped), real)]),
         "used": jnp.zeros(scheme.qmax - scheme.qmin + 1, jnp.uint8).at[codes].set(1),
     }

@@ -12,17 +12,17 @@ import jax
 
 from qjax.batching.batches import Batches
 from qjax.data.dataset import labelled_for
-from qjax.errors import QjaxError, QjaxWarning
-from qjax.experiment.cost import bit_operations
-from qjax.experiment.report import Report, Row
+from qjax.errors import QjaxError, QjaxWarning, blaming, warn
+from qjax.experiment.report import Report, Row, failures
 from qjax.graph.graph import Graph
 from qjax.health import is_ruin
-from qjax.metrics.definitions import Metric, metric_name, tally
+from qjax.metrics.definitions import AGAINST_FLOAT, Metric, metric_name, tally
 from qjax.metrics.evaluation import Evaluation
 from qjax.pipeline import prepare, quantize, ruin
 from qjax.progress import track
 from qjax.ranges.calibrated import Clipping, MinMax
 from qjax.ranges.learned import Learned
+from qjax.readings.cost import operation_terms
 from qjax.readings.integer import IntegerModel
 from qjax.readings.lowering import lower
 from qjax.readings.model import Model
@@ -58,36 +58,28 @@ def compare(
     if not isinstance(recipes, Mapping) or not recipes:
         raise QjaxError("compare takes recipes by name, such as {'w8a8': qjax.Recipe()}.")
     seeds = list(seeds) if hasattr(seeds, "__iter__") else []
-    if (
-        not seeds
-        or len(set(seeds)) < len(seeds)
-        or not all(isinstance(s, Integral) and 0 <= int(s) < 2**32 for s in seeds)
-    ):
+    are_whole = all(isinstance(seed, Integral) and 0 <= int(seed) < 2**32 for seed in seeds)
+    if not (seeds and are_whole) or len(set(seeds)) < len(seeds):
         raise QjaxError("seeds must be a list of distinct whole numbers from 0, such as [0, 1, 2].")
     if isinstance(model, Model):
         splits = calibration, evaluation, train
-        evaluation = labelled_for(evaluation, model, *splits, needed=metric not in ("agreement", "sqnr"))
+        evaluation = labelled_for(evaluation, model, *splits, needed=metric not in AGAINST_FLOAT)
         calibration, train = (labelled_for(data, model, *splits, needed=False) for data in splits[::2])
     comparison = Comparison(model, calibration, evaluation, train, metric)
     named = {}
     for name, recipe in recipes.items():
-        with blaming(str(name)):
+        with blaming(f"Recipe {str(name)!r}"):
             named[str(name)] = Recipe(**recipe) if isinstance(recipe, Mapping) else recipe
             comparison.check(named[str(name)])
     comparison.start()
     results = [comparison.run(name, named[name], int(seed)) for name in named for seed in seeds]
     if all(result.error for result in results):
         raise results[0].error  # type: ignore[misc]
-    first = {result.row["recipe"]: result for result in reversed(results) if not result.error}
-    report = Report(
-        [result.row for result in results],
-        model=model,
-        simulated={name: first[name].simulated for name in named if name in first},  # type: ignore[misc]
-        integer={name: first[name].integer for name in named if name in first},  # type: ignore[misc]
-        data=comparison.sample,
-    )
-    failures = [f"{row['recipe']} failed: {row['error']}" for row in report.rows if row["error"]]
-    for message in (*report.warnings, *failures):
+    report = Report([result.row for result in results], model=model, data=comparison.sample)
+    for row, sim, integer, _ in results:
+        if sim and integer and row["recipe"] not in report.simulated:
+            report.simulated[row["recipe"]], report.integer[row["recipe"]] = sim, integer
+    for message in (*report.warnings, *failures(report.rows)):
         warnings.warn(message, QjaxWarning, stacklevel=2)
     return report
 
@@ -186,35 +178,29 @@ class Comparison:
                 row["error"], result = describe(error), Result(row, error=error)
         # A model that is ruined on its calibration data has been reported by now.
         if result.simulated and not any(map(is_ruin, row["warnings"])):
-            row["warnings"] += filter(
-                None, [ruin(result.simulated, self.model, recipe, self._evaluated, False)]
-            )
+            message = ruin(result.simulated, self.model, recipe, self._evaluated, False)
+            row["warnings"] += filter(None, [message])
         row["seconds"] = round(time.perf_counter() - started, 2)
         return result
+
+
+def bit_operations(sim: SimulatedModel) -> int:
+    """Multiplications × the bits of both factors, for one example. A float has 32 bits."""
+    terms = operation_terms(Model(sim.graph, sim.params["weights"]), sim.plan)
+    return round(sum(term.rate for term in terms))
 
 
 def _warn_of_formats(integer: IntegerModel) -> None:
     schemes = (*integer.plan.schemes.values(), *integer.plan.dynamic.values())
     if names := sorted({scheme.name for scheme in schemes if not scheme.uniform}):
-        warnings.warn(
+        warn(
             f"There is no integer reading of {', '.join(names)}: the integer column is the stored codes, "
-            "multiplied in float.",
-            QjaxWarning,
-            stacklevel=2,
+            "multiplied in float."
         )
 
 
 def describe(error: Exception) -> str:
     return str(error) if isinstance(error, QjaxError) else f"{type(error).__name__}: {error}"
-
-
-@contextmanager
-def blaming(recipe: str) -> Iterator[None]:
-    """Puts the recipe's name before the message of an error."""
-    try:
-        yield
-    except QjaxError as error:
-        raise QjaxError(f"Recipe {recipe!r}: {error}") from None
 
 
 @contextmanager

@@ -1,22 +1,21 @@
 """The validated config of an experiment. docs/configs.md describes each key."""
 
 import copy
+import importlib
 import itertools
 import json
 import math
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
 
-from qjax.data.source import Source, described
-from qjax.errors import QjaxError, QjaxWarning, unknown
-from qjax.experiment.compare import blaming
+from qjax.data.source import Source, described, is_name
+from qjax.errors import QjaxError, blaming, unknown, warn
 from qjax.experiment.config_file import find_config, parse_override, read_tree, set_key
-from qjax.experiment.user_code import Python
 from qjax.formats import EXPORT_TARGETS
 from qjax.limits import MAX_ROWS
 from qjax.metrics.definitions import NAMES as METRICS
@@ -26,7 +25,7 @@ from qjax.recipe.recipe import OutputKinds
 from qjax.zoo import inputs as zoo_inputs
 from qjax.zoo.training import ZooTraining
 
-_SOURCE_PATHS = ("path", "labels", "classes", "folder")
+_SOURCE_PATHS = ("path", "labels", "classes", "folder", "tokenizer")
 
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**32)]
 AnySource = Annotated[Source, PlainValidator(described)]
@@ -36,6 +35,40 @@ class Zoo(Options):
     zoo: Annotated[str, AfterValidator(lambda name: zoo_inputs(name) and name)]
     train: ZooTraining = ZooTraining()
     seed: Seed = 0
+
+
+class Python(Options):
+    """`module:function`. The module is looked for in `folder`, and then wherever Python looks."""
+
+    python: str
+    folder: str = "."
+
+    def function(self) -> Callable[..., Any]:
+        module, name = self._module(), self.python.rpartition(":")[2]
+        if not callable(function := getattr(module, name, None)):
+            known = [key for key, value in vars(module).items() if callable(value)]
+            raise unknown(f"function in {module.__name__}:", name, known)
+        return function
+
+    def files(self) -> list[Path]:
+        """The module's file, and those of the user's other modules that have been imported from beside it."""
+        own = Path(getattr(self._module(), "__file__", None) or self.folder)
+        others = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
+        loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        near = [Path(file) for file in loaded if isinstance(file, str) and file.startswith(str(own.parent))]
+        theirs = {file for file in near if not any(map(file.is_relative_to, others))}
+        return sorted(file for file in {own, *theirs} if file.is_file())
+
+    def _module(self) -> Any:
+        module, _, function = self.python.rpartition(":")
+        if not all(part.isidentifier() for part in (*module.split("."), function)):
+            raise QjaxError(f'Write python as "module:function", as in "models:build", not {self.python!r}.')
+        if self.folder not in sys.path:
+            sys.path.insert(0, self.folder)
+        try:
+            return importlib.import_module(module.removesuffix(".py"))
+        except (ImportError, SyntaxError) as error:
+            raise QjaxError(f"Cannot import {module!r} from {self.folder}: {error}.") from error
 
 
 class Data(Options):
@@ -101,7 +134,7 @@ class Config(Options):
         """Every recipe, with sweeps spelled out."""
         grids = {}
         for name, fields in self.recipes.items():
-            with blaming(name):
+            with blaming(f"Recipe {name!r}"):
                 grids[name] = _grid(fields or {})
         rows = len(self.seeds) * sum(math.prod(map(len, grid.values())) for grid in grids.values())
         if rows > MAX_ROWS:
@@ -136,12 +169,10 @@ def load_experiment(source: str | Path, overrides: Sequence[str] = ()) -> Experi
     tree = read_tree(file)
     _spell_out_sources(tree)
     overridden = [_override(tree, *parse_override(text)) for text in overrides]
-    try:
+    with blaming(file):
         _anchor_paths(tree, file.absolute().parent, overridden)
         config = Config(**tree)
         return Experiment(file.stem, config, tree, config.entries())
-    except QjaxError as error:
-        raise QjaxError(f"{file}: {error}") from None
 
 
 def _sources(tree: dict[str, Any]) -> dict[str, Any]:
@@ -163,8 +194,7 @@ def _override(tree: dict[str, Any], key: str, value: Any) -> tuple[str, ...]:
             raise unknown("recipe to drop:", parts[1], recipes)
         del tree["recipes"][parts[1]]
     elif parts[0] == "recipes" and len(parts) > 2 and parts[1] not in recipes:  # it may be a misspelling
-        message = f"The config has no recipe {parts[1]!r}, so the override {key} adds one."
-        warnings.warn(message, QjaxWarning, stacklevel=2)
+        warn(f"The config has no recipe {parts[1]!r}, so the override {key} adds one.")
     _spell_out_sources(tree)
     return parts
 
@@ -172,32 +202,25 @@ def _override(tree: dict[str, Any], key: str, value: Any) -> tuple[str, ...]:
 def _anchor_paths(tree: dict[str, Any], folder: Path, overridden: list[tuple[str, ...]]) -> None:
     """Makes paths absolute: the file's from its folder, and the overrides' from the working directory."""
 
-    def base(*key: str) -> Path:
-        return Path.cwd() if any(key[: len(given)] == given for given in overridden) else folder
-
-    def absolute(path: str, start: Path) -> str:
-        return os.path.abspath(start / os.path.expanduser(os.path.expandvars(path)))
-
-    def path_or_hub_name(name: str, start: Path) -> str:
-        path = absolute(name.removeprefix("hf:"), start)
-        return path if not name.startswith("hf:") else f"hf:{path}" if os.path.isdir(path) else name
+    def anchored(path: str, *key: str) -> str:
+        start = Path.cwd() if any(key[: len(given)] == given for given in overridden) else folder
+        on_hub = key[-1] in ("model", "tokenizer") and path.startswith("hf:")
+        expanded = os.path.expanduser(os.path.expandvars(path.removeprefix("hf:" * on_hub)))
+        if key[-1] == "path":
+            return expanded if is_name(expanded, start) else str(start / expanded)
+        absolute = os.path.abspath(start / expanded)
+        return absolute if not on_hub else f"hf:{absolute}" if os.path.isdir(absolute) else path
 
     if isinstance(model := tree.get("model"), str):
-        tree["model"] = path_or_hub_name(model, base("model"))
+        tree["model"] = anchored(model, "model")
     for key in ("model", "metric"):
         if isinstance(code := tree.get(key), dict) and isinstance(code.get("python"), str):
-            code["folder"] = absolute(
-                str(code.get("folder", ".")), base(key, "folder" if "folder" in code else "python")
-            )
+            given = "folder" if "folder" in code else "python"
+            code["folder"] = anchored(str(code.get("folder", ".")), key, given)
     for use, source in _sources(tree).items():
-        if isinstance(source, dict) and isinstance(tokenizer := source.get("tokenizer"), str) and tokenizer:
-            source["tokenizer"] = path_or_hub_name(tokenizer, base("data", use, "tokenizer"))
         for option in _SOURCE_PATHS if isinstance(source, dict) else ():
             if isinstance(path := source.get(option), str) and path:
-                start, path = base("data", use, option), os.path.expandvars(path)
-                source[option] = (
-                    Source(path=path).resolve(start).path if option == "path" else absolute(path, start)
-                )
+                source[option] = anchored(path, "data", use, option)
 
 
 def _grid(fields: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -213,7 +236,7 @@ def _entry(name: str, given: Mapping[str, Any], point: Mapping[str, Any]) -> Ent
         for key, value in point.items()
     )
     full_name = f"{name}[{', '.join(labels)}]" if point else name
-    with blaming(full_name):
+    with blaming(f"Recipe {full_name!r}"):
         fields = copy.deepcopy(dict(given))
         for key, value in point.items():
             set_key(fields, key, copy.deepcopy(value))

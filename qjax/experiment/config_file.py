@@ -1,16 +1,16 @@
-"""From a YAML file and `key.path=value` overrides to plain dicts and lists."""
+"""From a YAML file and `key.path=value` overrides to plain dicts and lists.
+
+Numbers are YAML 1.2's, in which 0100 is a hundred and 4:8 is text. Yes and no are booleans, as in 1.1.
+"""
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from qjax.errors import QjaxError, unknown
-from qjax.experiment import yaml_text
 from qjax.files import as_path, checked_file
 from qjax.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES
 
@@ -22,6 +22,40 @@ _NAMES = re.compile(
     r"model|(model|metric)\.folder"
     r"|data\.\w+(\.(path|labels|classes|folder|tokenizer|arrays|columns|preprocess\.input)(\..*)?)?"
 )
+_TAG = "tag:yaml.org,2002:"
+_DIGITS = "[0-9][0-9_]*"
+_NUMBERS = {
+    "int": rf"[-+]?({_DIGITS}|0x[0-9a-fA-F_]+|0o[0-7_]+|0b[01_]+)",
+    "float": rf"[-+]?(({_DIGITS}(\.[0-9_]*)?|\.{_DIGITS})([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
+}
+
+
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
+    """It composes in Python, since a deep document would overflow the stack in C."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, form) for tag, form in forms if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
+        for first, forms in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def __init__(self, text: bytes) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that either version of YAML would read as something else."""
+
+
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
+    text = loader.construct_scalar(node).replace("_", "")
+    return int(text, 10 if text.lstrip("+-").isdecimal() else 0)
+
+
+_Loader.add_constructor(f"{_TAG}int", _integer)
+for _kind, _form in _NUMBERS.items():
+    for _resolver in (_Loader, _Dumper):
+        _resolver.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_form})$"), list("-+.0123456789"))
 
 
 def find_config(source: str | Path) -> Path:
@@ -38,7 +72,7 @@ def find_config(source: str | Path) -> Path:
 def read_tree(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_CONFIG_BYTES:
         raise QjaxError(f"{file} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes. Is it a config?")
-    tree = _parse(file.read_bytes(), str(file), ".".join)
+    tree = _parse(file.read_bytes(), str(file))
     if not isinstance(tree, dict) or not tree:
         raise QjaxError(f"{file} must hold a mapping with the keys model, data and recipes.")
     return tree
@@ -49,9 +83,9 @@ def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals or not all(key.strip().split(".")):
         raise QjaxError(f"An override is key.path=value, as in seeds=[0,1], but got {text!r:.80}.")
-    document = f"value:\n  {value}".encode(errors="replace")
     key = key.strip()
-    return key, _parse(document, f"the override {key}", lambda parts: ".".join((key, *parts[1:])))["value"]
+    document = f"value:\n  {value}".encode(errors="replace")
+    return key, _parse(document, f"the override {key}", key)["value"]
 
 
 def set_key(tree: Any, key: str, value: Any) -> tuple[str, ...]:
@@ -77,11 +111,33 @@ def set_key(tree: Any, key: str, value: Any) -> tuple[str, ...]:
     return (str(slot), *set_key(tree[slot], ".".join(parts[used:]), value))
 
 
-def _parse(text: bytes, where: str, dotted: Callable[[yaml_text.Key], str]) -> Any:
-    """`dotted` gives the config's key for a place in this text."""
+def dump(tree: Any) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _parse(text: bytes, where: str, override: str = "") -> Any:
+    """Every key is the text that was typed. An `override` is the config's key for the one value here."""
+
+    def build(node: yaml.Node, key: str) -> Any:
+        if isinstance(node, yaml.MappingNode) and node.tag == f"{_TAG}map":
+            loader.flatten_mapping(node)
+            mapping: dict[str, Any] = {}
+            for name_node, item in node.value:
+                name = loader.construct_scalar(name_node)
+                mapping.pop(name, None)  # It replaces a merged entry in order too: later overrides win.
+                mapping[name] = build(item, f"{key}.{name}" if key else override or name)
+            return mapping
+        if isinstance(node, yaml.SequenceNode) and node.tag == f"{_TAG}seq":
+            return [build(item, f"{key}.{index}") for index, item in enumerate(node.value)]
+        value = loader.construct_object(node, deep=True)
+        return node.value if isinstance(value, int | float) and _NAMES.fullmatch(key) else value
+
     try:
-        _check_structure(text)
-        return yaml_text.load(text, lambda key: bool(_NAMES.fullmatch(dotted(key))))
+        loader = _Loader(text)
+        document = loader.get_single_node()
+        return document and build(_checked(document), "")
+    except RecursionError:
+        raise QjaxError(f"Cannot read {where}: it nests deeper than {MAX_CONFIG_DEPTH} levels.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = f"{error.context or ''} {error.problem}".strip().rstrip(".")
@@ -96,61 +152,23 @@ def _parse(text: bytes, where: str, dotted: Callable[[yaml_text.Key], str]) -> A
         raise QjaxError(f"Cannot read {where}: {str(error).splitlines()[0]}") from None
 
 
-@dataclass
-class _Extent:
-    """The size of a value once its aliases are expanded."""
-
-    values: int = 1
-    characters: int = 0
-    depth: int = 0
-
-    def include(self, item: "_Extent") -> None:
-        self.values += item.values
-        self.characters += item.characters
-        self.depth = max(self.depth, item.depth + 1)
-
-    def excess(self, levels_above: int) -> str | None:
-        if self.depth + levels_above > MAX_CONFIG_DEPTH:
-            return f"it nests deeper than {MAX_CONFIG_DEPTH} levels"
-        for count, limit, unit in (
-            (self.values, MAX_CONFIG_VALUES, "values"),
-            (self.characters, MAX_CONFIG_BYTES, "characters"),
+def _checked(document: yaml.Node) -> yaml.Node:
+    """Refuses duplicate keys, and what is past the limits. An alias counts wherever it stands."""
+    nodes, characters = [(document, 1)], 0
+    for node, depth in nodes:  # The list grows as it is read.
+        is_scalar, is_mapping = node.id == "scalar", node.id == "mapping"
+        items = [] if is_scalar else [*itertools.chain(*node.value)] if is_mapping else node.value
+        characters += len(node.value) * is_scalar
+        nodes += [(item, depth + 1) for item in items]
+        for count, limit, problem in (
+            (depth - is_scalar, MAX_CONFIG_DEPTH, "it nests deeper than {:,} levels"),
+            (len(nodes), MAX_CONFIG_VALUES, "it has more than {:,} values"),
+            (characters, MAX_CONFIG_BYTES, "it has more than {:,} characters"),
         ):
             if count > limit:
-                return f"it has more than {limit:,} {unit}, with any aliases expanded"
-        return None
-
-
-class _Collection(NamedTuple):
-    anchor: str | None
-    extent: _Extent
-    is_key: Iterator[bool]  # of each next item
-    keys: set[str]
-
-
-def _check_structure(text: bytes) -> None:
-    """Goes by the parser's events, since building a deep document overflows the stack of the C loader."""
-    stack = [_Collection(None, _Extent(0), itertools.repeat(False), set())]
-    anchors: dict[str | None, _Extent] = {}
-    for event in yaml.parse(text, Loader=yaml_text.Loader):
-        problem, parent = None, stack[-1]
-        is_key = isinstance(event, yaml.NodeEvent) and next(parent.is_key)
-        if isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = _Extent(1, len(event.value))
-            parent.extent.include(anchors[event.anchor])
-            if is_key and event.value != "<<":
-                problem = f"duplicate key {event.value!r}" if event.value in parent.keys else None
-                parent.keys.add(event.value)
-        elif isinstance(event, yaml.AliasEvent):
-            if any(event.anchor == collection.anchor for collection in stack):
-                problem = f"the alias *{event.anchor} is inside the value that it stands for"
-            parent.extent.include(anchors.get(event.anchor, _Extent()))
-        elif isinstance(event, yaml.CollectionStartEvent):
-            keys = itertools.cycle([isinstance(event, yaml.MappingStartEvent), False])
-            stack.append(_Collection(event.anchor, _Extent(depth=1), keys, set()))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchors[parent.anchor] = stack.pop().extent
-            stack[-1].extent.include(parent.extent)
-        # The first entry is the document, which is no level of its own.
-        if problem := problem or stack[-1].extent.excess(levels_above=len(stack) - 2):
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+                raise ValueError(f"{problem.format(limit)}, with any aliases expanded.")
+        first: dict[str, int] = {}
+        for place, key in enumerate(items[::2] if is_mapping else ()):
+            if key.id == "scalar" and key.value != "<<" and first.setdefault(key.value, place) != place:
+                raise yaml.MarkedYAMLError(None, None, f"duplicate key {key.value!r}", key.start_mark)
+    return document

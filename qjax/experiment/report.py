@@ -1,27 +1,31 @@
 """`Report`: the rows of a comparison, and the files that hold them."""
 
+import base64
 import json
 import math
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jinja2
 import pandas as pd
 
+from qjax.batching.batches import Batches
+from qjax.diagnosis.result import Diagnosis, diagnose
+from qjax.display import Number, first_few, html_list, number
 from qjax.errors import QjaxError
-from qjax.files import atomic_write, checked_file
-from qjax.views.tables import report_html
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from qjax.batching.batches import Batches
-    from qjax.readings.integer import IntegerModel
-    from qjax.readings.model import Model
-    from qjax.readings.simulated import SimulatedModel
+from qjax.experiment.tradeoff import plottable, tradeoff
+from qjax.files import atomic_write, checked_file, write_text
+from qjax.metrics.counted import by_example
+from qjax.metrics.definitions import SHARES
+from qjax.readings.integer import IntegerModel
+from qjax.readings.model import Model
+from qjax.readings.simulated import SimulatedModel
+from qjax.views.figure import Plot, png
+from qjax.views.tables import Columns, as_html, as_text, styled
 
 FORMAT = 1
 
@@ -35,6 +39,55 @@ COLUMNS = (
 )
 _COUNTS = ("seed", "mismatches", "bytes", "examples", "float_bytes", "bops", "export_mismatches")
 _MEASURES = ("float", "simulated", "integer", "agreement", "sqnr", "ci_low", "ci_high", "spread", "seconds")
+
+# Sensitivity takes a float pass for each layer, which a page should not wait for in a very deep model.
+_MAX_NODES_FOR_SENSITIVITY = 100
+
+
+def _style(row: Row) -> str:
+    """The format of a score: shares are written in per cent."""
+    return ".2%" if row["metric"] in SHARES else ".4g"
+
+
+def _score(key: str) -> Callable[[Row], Number]:
+    return lambda row: number(row[key], _style(row))
+
+
+def _change(row: Row) -> Number:
+    if row["integer"] is None or row["float"] is None:
+        return Number("")
+    return number(row["integer"] - row["float"], f"+{_style(row)}")
+
+
+def _interval(row: Row) -> Number:
+    low, high = (number(row[end], f"+{_style(row)}") for end in ("ci_low", "ci_high"))
+    return Number(f"{low} to {high}" if low and high else "")
+
+
+def _shrinkage(row: Row) -> Number:
+    return Number(f"{row['float_bytes'] / row['bytes']:.1f}×" if row["float_bytes"] and row["bytes"] else "")
+
+
+_RESULTS: Columns = {
+    "run": lambda row: row.get("run"),
+    "recipe": lambda row: row["recipe"] + " (failed)" * bool(row["error"]),
+    "seed": styled("seed", ""),
+    "metric": lambda row: row["metric"],
+    "float": _score("float"),
+    "simulated": _score("simulated"),
+    "integer": _score("integer"),
+    "change": _change,
+    "95% interval": _interval,
+    "spread": _score("spread"),
+    "agreement": styled("agreement", ".2%"),
+    "SQNR dB": styled("sqnr", ".1f"),
+    "mismatches": styled("mismatches", ","),
+    "export mismatches": styled("export_mismatches", ","),
+    "bytes": styled("bytes", ","),
+    "smaller": _shrinkage,
+    "bit operations": styled("bops", ".2e"),
+}
+_TOO_WIDE_FOR_TEXT = ("change", "95% interval", "smaller", "bit operations")
 
 
 class Report:
@@ -51,10 +104,10 @@ class Report:
         self,
         rows: Iterable[Mapping[str, Any]],
         *,
-        model: "Model | None" = None,
-        simulated: "Mapping[str, SimulatedModel] | None" = None,
-        integer: "Mapping[str, IntegerModel] | None" = None,
-        data: "Batches | None" = None,
+        model: Model | None = None,
+        simulated: Mapping[str, SimulatedModel] | None = None,
+        integer: Mapping[str, IntegerModel] | None = None,
+        data: Batches | None = None,
     ) -> None:
         self.rows: list[Row] = [dict.fromkeys(COLUMNS) | dict(row) for row in rows]
         self.model = model
@@ -77,26 +130,60 @@ class Report:
         for row in self.rows:
             for message in row["warnings"] or ():
                 recipes[message][row["recipe"]] = None
-        return [f"{_some(list(names))}: {message}" for message, names in recipes.items()]
+        return [f"{first_few(list(names), 4)}: {message}" for message, names in recipes.items()]
 
     def __repr__(self) -> str:
-        frame = self.frame
-        return frame[[name for name in ("run", *COLUMNS[:10]) if name in frame]].to_string(index=False)
+        caption, columns = self._layout()
+        columns = {heading: cell for heading, cell in columns.items() if heading not in _TOO_WIDE_FOR_TEXT}
+        return f"{caption}\n{as_text(columns, self.rows)}"
 
     def _repr_html_(self) -> str:
-        return report_html(self)
+        """The results, then what failed and what was warned of."""
+        return as_html(*self._layout(), self.rows) + html_list([*failures(self.rows), *self.warnings])
 
-    def plot(self) -> "Figure":
+    def _layout(self) -> tuple[str, Columns]:
+        """What all rows have in common is said in the caption, or not at all."""
+        metrics = list(dict.fromkeys(str(row["metric"]) for row in self.rows if row["metric"]))
+        hidden = {"metric": len(metrics) < 2, "seed": len({row["seed"] for row in self.rows}) < 2}
+        examples = {row["examples"] for row in self.rows} - {None}
+        caption = ", ".join(metrics) + (f" on {examples.pop():,} examples" if len(examples) == 1 else "")
+        return caption, {heading: cell for heading, cell in _RESULTS.items() if not hidden.get(heading)}
+
+    def plot(self) -> Plot:
         """Each recipe's integer score against its size, with the Pareto front."""
-        from qjax.views.tradeoff import tradeoff  # matplotlib is slow to import
-
         return tradeoff(self.frame)
 
     def write_html(self, path: str | os.PathLike[str], title: str = "qjax report") -> None:
         """Writes one page that needs no network. It diagnoses the noisiest recipe whose model is here."""
-        from qjax.experiment.page import write_page
+        loader = jinja2.PackageLoader("qjax.experiment", "")
+        templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+        settings = (
+            (row["recipe"], json.dumps(row["settings"], default=repr, ensure_ascii=False))
+            for row in self.rows
+            if row["settings"] is not None
+        )
+        page = templates.get_template("report.html").render(
+            title=title,
+            report=self,
+            plottable=len(plottable(self.frame)),
+            noisiest=self._diagnose_noisiest(),
+            recipes=dict.fromkeys(settings),
+            encoded=lambda figure: base64.b64encode(png(figure, dpi=150)).decode(),
+        )
+        write_text(path, page)
 
-        write_page(self, path, title)
+    def _diagnose_noisiest(self) -> tuple[str, Diagnosis] | None:
+        noise: dict[str, float] = {}
+        for row in self.rows:
+            if row["recipe"] in self.simulated and row["sqnr"] is not None and row["sqnr"] < math.inf:
+                noise.setdefault(row["recipe"], row["sqnr"])
+        if not noise or self.data is None:
+            return None
+        recipe, batch = min(noise, key=noise.__getitem__), next(iter(self.data))
+        is_shallow = len(self.simulated[recipe].nodes) <= _MAX_NODES_FOR_SENSITIVITY
+        return recipe, diagnose(
+            self.simulated[recipe], [by_example(batch, batch.inputs)], sensitivity=is_shallow
+        )
 
     def write_results(self, folder: str | os.PathLike[str]) -> None:
         """Writes results.json and results.csv. Each replaces an older file only once it is complete."""
@@ -129,10 +216,36 @@ class Report:
         return report
 
 
+def failures(rows: Iterable[Row]) -> list[str]:
+    return [f"{row['recipe']} failed: {row['error']}" for row in rows if row["error"]]
+
+
+def write_merged(runs: Sequence[Path], out: Path) -> Report:
+    """Writes the results and the page of several runs together. It never replaces the results of a run.
+
+    Each row gains `run`, the folder that it came from. A run counts once, even if a merge has it too.
+    """
+    paths, out = [run.expanduser().resolve() for run in runs], out.expanduser()
+    reports = {path.parent if path.name == "results.json" else path: Report.read(path) for path in paths}
+    root = os.path.commonpath([path.parent for path in reports])
+    named = {path.relative_to(root).as_posix(): report for path, report in reports.items()}
+    direct = {name for name, report in named.items() if not _is_merged(report)}
+    rows = ((name, row) for name, report in named.items() for row in report.rows)
+    merged = Report(row | {"run": row.get("run") or run} for run, row in rows if row.get("run") not in direct)
+    if (out / "results.json").exists() and not _is_merged(Report.read(out)):
+        raise QjaxError(f"{out} holds the results of a run, which would be lost. Give another --out.")
+    merged.write_results(out)
+    merged.write_html(out / "report.html")
+    return merged
+
+
+def _is_merged(report: Report) -> bool:
+    return all("run" in row for row in report.rows)
+
+
 def write_json(path: Path, content: Any) -> None:
     """Writes strict JSON, in which NaN and infinity are null."""
-    with atomic_write(path) as file:
-        file.write_text(json.dumps(jsonable(content), indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(jsonable(content), indent=1, allow_nan=False) + "\n")
 
 
 def jsonable(value: Any) -> Any:
@@ -164,7 +277,3 @@ def _add_spread(rows: list[Row]) -> None:
     for row in rows:
         if row["spread"] is None and len(own := scores[row["recipe"], row.get("run")]) > 1:
             row["spread"] = statistics.stdev(own)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

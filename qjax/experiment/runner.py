@@ -14,14 +14,14 @@ import optax
 
 import qjax
 from qjax import sharding
-from qjax.errors import QjaxError, QjaxWarning, require
-from qjax.experiment import fingerprint, yaml_text
-from qjax.experiment.compare import Comparison, blaming, describe, noting_warnings
+from qjax.errors import QjaxError, QjaxWarning, blaming, require, warn
+from qjax.experiment import config_file, fingerprint
+from qjax.experiment.compare import Comparison, describe, noting_warnings
 from qjax.experiment.config import Entry, Experiment, Zoo
 from qjax.experiment.report import Report, Row
 from qjax.experiment.sources import open_sources, trained
 from qjax.experiment.store import Store
-from qjax.files import atomic_write
+from qjax.files import write_text
 from qjax.formats import save
 from qjax.readings.integer import IntegerModel
 from qjax.readings.simulated import SimulatedModel
@@ -142,12 +142,8 @@ class _Run:
             "devices": jax.device_count(),
             "processes": jax.process_count(),
         }
-        resolved = self.experiment.tree | {
-            "seeds": list(self.experiment.config.seeds),
-            "environment": environment,
-        }
-        with atomic_write(self.store.folder / "resolved.yaml") as file:
-            file.write_text(yaml_text.dump(resolved), encoding="utf-8")
+        added = {"seeds": list(self.experiment.config.seeds), "environment": environment}
+        write_text(self.store.folder / "resolved.yaml", config_file.dump(self.experiment.tree | added))
 
     def _check_entries(self) -> None:
         """A grid may well hold points that cannot run. They fail as rows, unless all of its points do."""
@@ -156,8 +152,9 @@ class _Run:
         for entry in entries:
             for module, extra in _EXPORT_MODULES.get(entry.export or "", {}).items():
                 require(module, extra)
+            quiet = warnings.catch_warnings(action="ignore", category=QjaxWarning)
             try:
-                with blaming(entry.name), warnings.catch_warnings(action="ignore", category=QjaxWarning):
+                with blaming(f"Recipe {entry.name!r}"), quiet:
                     self.comparison.check(entry.recipe)
             except QjaxError:
                 left[entry.sweep] -= 1
@@ -181,11 +178,11 @@ class _Run:
                 if column == "export":
                     row["error"] = f"The export failed: {describe(error)}"
                 else:
-                    warnings.warn(f"The model was not saved: {describe(error)}", QjaxWarning, stacklevel=2)
+                    warn(f"The model was not saved: {describe(error)}")
 
     def _verify(self, file: Path, integer: IntegerModel, row: Row) -> None:
         found = verify(file, self.sources.data["evaluation"], integer)
         row["export_runtime"], row["export_mismatches"] = found.runtime, found.mismatches
         row["export_float_nodes"] = list(found.float_nodes)
         if found.mismatches:
-            warnings.warn(" ".join(str(found).splitlines()), QjaxWarning, stacklevel=2)
+            warn(" ".join(str(found).splitlines()))

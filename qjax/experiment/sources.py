@@ -1,7 +1,6 @@
 """Opens the model and the data that a config names."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 import jax
@@ -9,16 +8,12 @@ import jax
 from qjax import sharding, zoo
 from qjax.data.classes import KnownClasses
 from qjax.data.dataset import Dataset, labelled_for
-from qjax.data.source import described
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, blaming
 from qjax.experiment import fingerprint
-from qjax.experiment.config import Config, Zoo
+from qjax.experiment.config import Config, Python, Zoo
 from qjax.experiment.store import Store
-from qjax.experiment.user_code import Python
-from qjax.formats import is_hub_model, load, save
-from qjax.importers.hub import preprocessing
-from qjax.importers.hub.transformer import IDS
-from qjax.metrics.definitions import Metric
+from qjax.formats import load, save
+from qjax.metrics.definitions import AGAINST_FLOAT, Metric
 from qjax.readings.model import Model
 
 
@@ -71,27 +66,17 @@ def trained(choice: Zoo, sources: Sources, data_hash: str, store: Store | None) 
 def _open_data(config: Config, model: Model) -> dict[str, Dataset]:
     """Every split is labelled alike, since one may lack a class that another has."""
     inputs, sources = model.graph.input_shapes, {use: source for use, source in config.data if source}
-    hub_model = config.model if isinstance(config.model, str) and is_hub_model(config.model) else None
+    model_file = config.model if isinstance(config.model, str) else None
     # A zoo model learns whatever numbers its data gives the classes.
     classifier = None if isinstance(config.model, Zoo) else model
     listed = tuple(filter(None, (source.listed_classes() for source in sources.values())))
     known, data = KnownClasses(classifier, listed, if_unclear="ignore"), {}
     for use, source in sources.items():
-        with _blaming(use):
-            if source.preprocess is None and hub_model and IDS not in inputs:
-                source = described(dict(source) | {"preprocess": preprocessing(hub_model)})
-            data[use] = source.open(inputs, hub_model if IDS in inputs else None, known)
+        with blaming(f"data.{use}"):
+            data[use] = source.open(inputs, model_file, known)
     # A recipe that trains on labels says so itself if its data has none.
-    needed = {"evaluation": config.metric not in ("agreement", "sqnr"), "train": classifier is None}
+    needed = {"evaluation": config.metric not in AGAINST_FLOAT, "train": classifier is None}
     for use in sources:
-        with _blaming(use):
+        with blaming(f"data.{use}"):
             data[use] = labelled_for(data[use], classifier, *data.values(), needed=needed.get(use, False))
     return data
-
-
-@contextmanager
-def _blaming(use: str) -> Iterator[None]:
-    try:
-        yield
-    except QjaxError as error:
-        raise QjaxError(f"data.{use}: {error}") from error

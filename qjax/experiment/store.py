@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from qjax.errors import QjaxError
 from qjax.experiment import fingerprint
 from qjax.experiment.report import Row, jsonable, write_json
-from qjax.files import atomic_write
+from qjax.files import atomic_write, write_text
 
 _FILE_COLUMNS = ("model", "export")
 _PAGE, _PAGE_HASH = "report.html", "report.hash"
@@ -89,14 +89,13 @@ class Store:
     def put_page(self, write: Callable[[Path], None]) -> None:
         """Writes the page of the present results, and keeps a copy of it."""
         write(self.state / _PAGE)
-        with atomic_write(self.state / _PAGE_HASH) as file:
-            file.write_bytes(self._page_hash())
+        write_text(self.state / _PAGE_HASH, self._page_hash())
         self.restore_page()
 
     def restore_page(self) -> bool:
         """Copies the kept page into the folder. If it is stale or damaged, the folder is left with none."""
         try:
-            is_current = (self.state / _PAGE_HASH).read_bytes() == self._page_hash()
+            is_current = (self.state / _PAGE_HASH).read_text(errors="replace") == self._page_hash()
         except OSError:
             is_current = False
         if is_current:
@@ -106,8 +105,8 @@ class Store:
             (self.folder / _PAGE).unlink(missing_ok=True)
         return is_current
 
-    def _page_hash(self) -> bytes:
-        return fingerprint.of_files([self.folder / "results.json", self.state / _PAGE]).encode()
+    def _page_hash(self) -> str:
+        return fingerprint.of_files([self.folder / "results.json", self.state / _PAGE])
 
     def _hash(self, row: Row) -> str:
         files = (self.folder / row[column] for column in _FILE_COLUMNS if row.get(column))

@@ -1,24 +1,30 @@
 """Metrics, tallied batch by batch on the host. Each keeps at most a number for each example."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy import special
 
 from qjax.analysis.output_kinds import kind_of
-from qjax.errors import QjaxError, QjaxWarning, unknown
+from qjax.errors import QjaxError, unknown, warn
 from qjax.graph.graph import Graph
-from qjax.metrics.tokens import Tokens, is_by_token, surprisals
+from qjax.importers.hub.transformer import IDS
+from qjax.metrics.counted import Tokens, by_place, decibels, is_by_token, powers
 
 # Each output has one row for each example.
 Outputs = tuple[np.ndarray, ...]
 Metric = str | Callable[[Any, np.ndarray | None], Any]
 
 NAMES = ("accuracy", "top-5", "agreement", "sqnr", "mse", "mae", "perplexity")
+SHARES = ("accuracy", "top-5", "agreement")
+NEED_LABELS = ("accuracy", "top-5")
+AGAINST_FLOAT = ("agreement", "sqnr")
 
 # A user's metric sees all the outputs at once, up to this size.
 HELD_BYTES = 2**28
@@ -34,32 +40,34 @@ class Score(NamedTuple):
     samples: np.ndarray | None = None
 
 
-class Tally:
-    """The mean of a measure over the examples or, if the output is by token, over the real tokens."""
+class Seen(NamedTuple):
+    """What a metric sees of one batch: the outputs of a reading and of the float model, with no filler."""
 
-    def __init__(self, measure: Callable[[Outputs, Any, Any], np.ndarray]) -> None:
+    outputs: Outputs
+    floats: Outputs
+    labels: np.ndarray | None
+    tokens: Tokens | None
+
+
+class Tally:
+    """The mean of a measure, which gives a total and a count for each example of a batch."""
+
+    def __init__(self, measure: Callable[[Seen], np.ndarray]) -> None:
         self.measure = measure
         self.values: list[np.ndarray] = []
 
-    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
-        values = self.measure(outputs, floats, labels)
-        if tokens and is_by_token(outputs[0], tokens.real.shape) and values.shape[:2] == tokens.real.shape:
-            self._count(values.reshape(*tokens.real.shape, -1).mean(axis=-1), tokens.real)
-        else:
-            self._count(_row_means(values)[:, None], np.ones((len(values), 1), bool))
+    def add(self, seen: Seen) -> None:
+        self.values.append(self.measure(seen))
 
     def score(self) -> Score:
         totals, counts = np.concatenate(self.values, axis=1)
         if not counts.any():
-            raise QjaxError("There is no token to score: the rows are all padding, or too short.")
+            raise QjaxError("There is no token to score: the rows are all masked, or too short.")
         mean = float(totals.sum() / counts.sum())
         if (counts == counts[0]).all():
             return Score(mean, totals / counts)
         # A ratio of sums, linearized so that each example gives one sample (the delta method).
         return Score(mean, mean + (totals - mean * counts) / counts.mean())
-
-    def _count(self, values: np.ndarray, counted: np.ndarray) -> None:
-        self.values.append(np.stack([values.sum(1, np.float64, where=counted), counted.sum(1)]))
 
 
 class _Decisions(Tally):
@@ -69,10 +77,10 @@ class _Decisions(Tally):
         super().__init__(partial(measure, kind))
         self.output, self.ambiguous = output, kind is None
 
-    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
-        super().add(outputs, floats, labels, tokens)
-        scores = outputs[0] if floats is None else floats[0]
-        lone = scores.dtype.kind == "f" and _is_lone(scores, labels)
+    def add(self, seen: Seen) -> None:
+        super().add(seen)
+        scores = (seen.floats or seen.outputs)[0]
+        lone = scores.dtype.kind == "f" and _is_lone(scores, seen.labels)
         self.ambiguous &= lone and scores.min() >= 0 and scores.max() <= 1
 
     def score(self) -> Score:
@@ -88,12 +96,6 @@ class _Decisions(Tally):
 class _Perplexity(Tally):
     """exp(mean(−log p(next token))), over the real tokens that follow a real token."""
 
-    def __init__(self) -> None:
-        self.values = []
-
-    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
-        self._count(*surprisals(outputs[0], tokens))
-
     def score(self) -> Score:
         mean, samples = super().score()
         assert samples is not None
@@ -102,21 +104,10 @@ class _Perplexity(Tally):
 
 
 class _Sqnr(Tally):
-    """10 log10(sum(float²) / sum((output − float)²)) in dB, of the noisiest output."""
-
-    def __init__(self) -> None:
-        self.values = []
-
-    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
-        pairs = list(zip(outputs, floats, strict=True))
-        # Class indices count only if there is nothing else.
-        pairs = [pair for pair in pairs if pair[1].dtype.kind == "f"] or pairs
-        self.values.append(np.array([_powers(*pair, tokens) for pair in pairs]))
+    """That of the noisiest output. Its measure gives each output's signal and noise."""
 
     def score(self) -> Score:
-        signal, noise = np.sum(self.values, axis=0).T
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return Score(float(np.where(noise == 0, np.inf, 10 * np.log10(signal / noise)).min()))
+        return Score(float(np.min([decibels(*pair) for pair in np.sum(self.values, axis=0)])))
 
 
 class _Own(Tally):
@@ -128,7 +119,8 @@ class _Own(Tally):
         self.labelled, self.bytes = False, 0
         self.parts: list[tuple[np.ndarray, int]] = []
 
-    def add(self, outputs: Outputs, floats: Any, labels: np.ndarray | None, tokens: Tokens | None) -> None:
+    def add(self, seen: Seen) -> None:
+        outputs, _, labels, _ = seen
         arrays = outputs if labels is None else (*outputs, labels)
         reshaped = self.held and [x.shape[1:] for x in arrays] != [x.shape[1:] for x in self.held[0]]
         if reshaped or self.bytes > HELD_BYTES:
@@ -144,11 +136,9 @@ class _Own(Tally):
             return Score(float(samples.mean()), samples)
         if len(values) == 1:
             return Score(float(values[0]), self._jackknife(arrays, float(values[0])))
-        warnings.warn(
+        warn(
             "The outputs are too large or too varied in shape for one call of the metric, so it is averaged "
-            "over parts of the data. To be exact, have it return one value for each example.",
-            QjaxWarning,
-            stacklevel=2,
+            "over parts of the data. To be exact, have it return one value for each example."
         )
         return Score(float(np.average(values, weights=counts)))
 
@@ -185,9 +175,9 @@ def tally(metric: Metric, graph: Graph) -> Tally:
     if metric not in NAMES:
         raise unknown("metric", metric, NAMES)
     if metric == "sqnr":
-        return _Sqnr()
+        return _Sqnr(_powers)
     if metric == "perplexity":
-        return _Perplexity()
+        return _Perplexity(_surprisals)
     if metric in ("mse", "mae"):
         return Tally(partial(_error, np.square if metric == "mse" else np.abs))
     measure = _agreement if metric == "agreement" else partial(_top, 1 if metric == "accuracy" else 5)
@@ -244,9 +234,10 @@ def _class_scores(output: np.ndarray, labels: np.ndarray | None, kind: str | Non
     return moved if scores.shape[:-1] != wanted and moved.shape[:-1] == wanted else scores
 
 
-def _top(k: int, kind: str | None, outputs: Outputs, _: Any, labels: np.ndarray) -> np.ndarray:
+def _top(k: int, kind: str | None, seen: Seen) -> np.ndarray:
     """Whether the label is among the k best scores. Of equal scores the first wins, as in argmax."""
-    output, classes = outputs[0], _squeezed(labels)
+    assert seen.labels is not None
+    output, labels, classes = seen.outputs[0], seen.labels, _squeezed(seen.labels)
     decided = output.dtype.kind != "f" or kind == "indices"
     scores = _squeezed(output)[..., None] if decided else _class_scores(output, labels, kind)
     if classes.shape != scores.shape[:-1] or (classes.dtype.kind == "f" and (classes % 1).any()):
@@ -258,7 +249,7 @@ def _top(k: int, kind: str | None, outputs: Outputs, _: Any, labels: np.ndarray)
     if decided:
         if k > 1:
             raise QjaxError(f"Top-{k} accuracy needs scores, but the model gives class indices.")
-        return scores[..., 0] == classes
+        return _means(scores[..., 0] == classes, seen)
     classes, count = classes.astype(np.int64)[..., None], scores.shape[-1]
     if (outside := classes[(classes < 0) | (classes >= count)]).size:
         raise QjaxError(
@@ -266,36 +257,68 @@ def _top(k: int, kind: str | None, outputs: Outputs, _: Any, labels: np.ndarray)
         )
     own = np.take_along_axis(scores, classes, axis=-1)
     ahead = (scores > own) | ((scores == own) & (np.arange(count) < classes))
-    return (ahead.sum(axis=-1) < k) & ~np.isnan(own[..., 0])
+    return _means((ahead.sum(axis=-1) < k) & ~np.isnan(own[..., 0]), seen)
 
 
-def _agreement(kind: str | None, outputs: Outputs, floats: Outputs, labels: np.ndarray | None) -> np.ndarray:
+def _agreement(kind: str | None, seen: Seen) -> np.ndarray:
     ours, theirs = (
-        _class_scores(x, labels, kind).argmax(axis=-1) if x.dtype.kind == "f" and kind != "indices" else x
-        for x in (outputs[0], floats[0])
+        _class_scores(x, seen.labels, kind).argmax(-1) if x.dtype.kind == "f" and kind != "indices" else x
+        for x in (seen.outputs[0], seen.floats[0])
     )
-    return ours == theirs
+    return _means(ours == theirs, seen)
 
 
-def _error(size: Any, outputs: Outputs, floats: Outputs, labels: np.ndarray | None) -> np.ndarray:
+def _error(size: Any, seen: Seen) -> np.ndarray:
     """Against the labels or, without any, against the float model."""
-    ours, wanted = _squeezed(outputs[0]), _squeezed(floats[0] if labels is None else labels)
+    ours, wanted = map(_squeezed, (seen.outputs[0], seen.floats[0] if seen.labels is None else seen.labels))
     if ours.shape != wanted.shape:
         raise QjaxError(
             f"This metric needs labels of the output's shape {ours.shape[1:]}, not {wanted.shape[1:]}. "
             "To measure the error against the float model, use 'sqnr'."
         )
-    return size(ours.astype(np.float64) - wanted)
+    return _means(size(ours.astype(np.float64) - wanted), seen)
 
 
-def _powers(ours: np.ndarray, theirs: np.ndarray, tokens: Tokens | None) -> np.ndarray:
-    """The sums of signal² and noise², without padding and infinite values."""
-    by_token = tokens is not None and is_by_token(theirs, tokens.real.shape)
-    counted = tokens.real.ravel() if tokens and by_token else np.ones(len(theirs), bool)
-    ours, theirs = ours.reshape(len(counted), -1), theirs.reshape(len(counted), -1)
-    rows, step, powers = np.flatnonzero(counted), _VALUES_AT_ONCE // (theirs.shape[1] + 1) + 1, np.zeros(2)
-    for part in np.split(rows, range(step, len(rows), step)):
-        finite = np.isfinite(theirs[part])
-        signal = theirs[part][finite].astype(np.float64)
-        powers += np.square(signal).sum(), np.square(ours[part][finite] - signal).sum()
-    return powers
+def _surprisals(seen: Seen) -> np.ndarray:
+    """`-log p(token | those before)`, of each token but a row's first."""
+    logits, tokens = seen.outputs[0], seen.tokens
+    if tokens is None or logits.shape[:-1] != tokens.ids.shape or tokens.ids.max() >= logits.shape[-1]:
+        raise QjaxError(
+            f"Perplexity is for language models: from {IDS} (batch, length) to a score for each token of "
+            f"the vocabulary at each position. This model's output has shape {logits.shape}."
+        )
+    return _totals(np.asarray(_next_token_loss(logits, tokens.ids)), tokens.real[:, :-1] & tokens.real[:, 1:])
+
+
+@jax.jit
+def _next_token_loss(logits: Array, ids: Array) -> Array:
+    # The ids are shifted rather than the logits, which would be copied.
+    following = jnp.take_along_axis(logits, jnp.roll(ids, -1, axis=1)[..., None], axis=-1)[..., 0]
+    return (jax.nn.logsumexp(logits, axis=-1) - following)[:, :-1]
+
+
+def _powers(seen: Seen) -> np.ndarray:
+    pairs = list(zip(seen.floats, seen.outputs, strict=True))
+    # Class indices count only if there is nothing else.
+    pairs = [pair for pair in pairs if pair[0].dtype.kind == "f"] or pairs
+    sums = np.zeros((len(pairs), 2))
+    for own, (exact, noisy) in zip(sums, pairs, strict=True):
+        exact, real = by_place(exact, seen.tokens.real if seen.tokens else np.ones(len(exact), bool))
+        noisy, rows = noisy.reshape(exact.shape), np.flatnonzero(real)
+        step = _VALUES_AT_ONCE // (exact.shape[1] + 1) + 1
+        for part in np.split(rows, range(step, len(rows), step)) if len(rows) else ():
+            with np.errstate(invalid="ignore"):
+                own += powers(exact[part].astype(np.float64), noisy[part], real[part])
+    return sums
+
+
+def _means(values: np.ndarray, seen: Seen) -> np.ndarray:
+    """Each example counts once or, if the output is by token, each real token does."""
+    tokens = seen.tokens
+    if tokens and is_by_token(seen.outputs[0], tokens.real.shape) and values.shape[:2] == tokens.real.shape:
+        return _totals(values.reshape(*tokens.real.shape, -1).mean(axis=-1), tokens.real)
+    return np.stack([_row_means(values), np.ones(len(values))])
+
+
+def _totals(values: np.ndarray, real: np.ndarray) -> np.ndarray:
+    return np.stack([values.sum(1, np.float64, where=real), real.sum(1)])

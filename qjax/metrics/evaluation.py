@@ -1,7 +1,6 @@
 """Runs readings of a model over evaluation data."""
 
 import hashlib
-import warnings
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,10 @@ from qjax import sharding
 from qjax.batching.batches import Batch, Batches
 from qjax.data.dataset import labelled_for
 from qjax.devices import check_devices
-from qjax.errors import QjaxError, QjaxWarning
-from qjax.graph.graph import Graph
-from qjax.metrics.definitions import Metric, Outputs, looks_like_classes, metric_name, paired_interval, tally
-from qjax.metrics.tokens import Tokens
+from qjax.errors import QjaxError, blaming, warn
+from qjax.metrics import definitions
+from qjax.metrics.counted import Tokens, by_example
+from qjax.metrics.definitions import AGAINST_FLOAT, NEED_LABELS, SHARES, Metric, Outputs, Seen, tally
 from qjax.progress import track
 from qjax.readings.integer import IntegerModel
 from qjax.readings.lowering import by_width
@@ -23,8 +22,6 @@ from qjax.readings.simulated import SimulatedModel
 
 # The float model's outputs are kept up to this size. The rest are computed again for each recipe.
 KEPT_BYTES = 2**29
-
-_NEED_LABELS = ("accuracy", "top-5")
 
 
 def evaluate(
@@ -41,26 +38,26 @@ def evaluate(
     for given in (model, model if reference is None else reference):
         if not isinstance(given, Reading):
             raise QjaxError(f"evaluate takes a qjax model, not {type(given).__name__}. See qjax.trace.")
-    data = labelled_for(data, model, needed=metric not in ("agreement", "sqnr"))
+    data = labelled_for(data, model, needed=metric not in AGAINST_FLOAT)
     scores, batches = tally(metric, model.graph), Batches.of(model.graph, data, "evaluation data")
-    if metric in _NEED_LABELS and not batches.labelled:
+    if metric in NEED_LABELS and not batches.labelled:
         raise QjaxError(
             f"The metric {metric!r} needs labels, but the {batches.what} has none. Put them under 'label', "
             "or pass metric='agreement' or 'sqnr' with the float model as reference=."
         )
-    relative = metric in ("agreement", "sqnr") or (metric in ("mse", "mae") and not batches.labelled)
+    relative = metric in AGAINST_FLOAT or (metric in ("mse", "mae") and not batches.labelled)
     if relative and reference is None:
         raise QjaxError(f"The metric {metric!r} compares with the float model here. Pass it as reference=.")
     if reference and relative and reference.inputs != model.inputs:
         raise QjaxError(f"The model takes {list(model.inputs)}, and the reference {list(reference.inputs)}.")
     model, reference = _runnable(model), _runnable(reference) if reference and relative else None
     for batch in track(batches, "Evaluating", batches.count):
-        floats = None if reference is None else _outputs(reference, batch)
+        floats = () if reference is None else _outputs(reference, batch)
         outputs = _outputs(model, batch)
         shapes = [[output.shape[1:] for output in side] for side in (outputs, floats or outputs)]
         if shapes[0] != shapes[1]:
             raise QjaxError(f"The model's outputs have the shapes {shapes[0]}, the reference's {shapes[1]}.")
-        scores.add(outputs, floats, *_context(batch))
+        scores.add(_seen(batch, outputs, floats))
     return scores.score().value
 
 
@@ -73,9 +70,8 @@ class Evaluation:
         self._kept_bytes = 0
         data.keep()
         first = next(iter(data))
-        self._classifies = looks_like_classes(self._floats(first)[0]) or bool(
-            model.graph.kind_of(model.outputs[0])
-        )
+        declared = model.graph.kind_of(model.outputs[0])
+        self._classifies = definitions.looks_like_classes(self._floats(first)[0]) or bool(declared)
         self.metric = self._choose(metric, first.labels)
 
     def float_score(self) -> float:
@@ -83,36 +79,33 @@ class Evaluation:
         scores = tally(self.metric, self.model.graph)
         for index, batch in enumerate(track(self.data, "Evaluating in float", self.data.count)):
             floats = self._floats(batch)
-            try:
+            with blaming(f"In batch {index} of the {self.data.what}"):
                 for name, output in zip(self.model.outputs, floats, strict=True):
                     if np.isnan(output).any():
                         raise QjaxError(f"The float model's output {name!r} is NaN. Check the preprocessing.")
-                scores.add(floats, floats, *_context(batch))
-            except QjaxError as error:
-                raise QjaxError(f"In batch {index} of the {self.data.what}: {error}") from None
+                scores.add(_seen(batch, floats, floats))
         return scores.score().value
 
     def measure(self, sim: SimulatedModel, integer: IntegerModel, description: str) -> dict[str, Any]:
         """The columns of a row that come from running both models."""
-        graph: Graph = self.model.graph
-        of_float, of_sim, of_integer = (tally(self.metric, graph) for _ in range(3))
-        agreement, sqnr = tally("agreement", graph), tally("sqnr", graph)
+        metrics = (self.metric, self.metric, self.metric, "agreement", "sqnr")
+        of_float, of_sim, of_integer, agreement, sqnr = (tally(name, self.model.graph) for name in metrics)
         readings, mismatches, examples = (_runnable(sim), _runnable(integer)), 0, 0
         for batch in track(self.data, description, self.data.count):
-            floats, context = self._floats(batch), _context(batch)
+            floats = self._floats(batch)
             simulated, lowered = (_outputs(reading, batch) for reading in readings)
-            of_float.add(floats, floats, *context)
-            of_sim.add(simulated, floats, *context)
+            of_float.add(_seen(batch, floats, floats))
+            of_sim.add(_seen(batch, simulated, floats))
             for scores in (of_integer, agreement, sqnr):
-                scores.add(lowered, floats, *context)
+                scores.add(_seen(batch, lowered, floats))
             mismatches += sum(map(_differing, simulated, lowered))
             examples += batch.size
             del floats, simulated, lowered  # before the next batch's are made: logits can be large
         baseline, score = of_float.score(), of_integer.score()
-        low, high = paired_interval(score, baseline)
-        classifies = self._classifies or self.metric in (*_NEED_LABELS, "agreement")
+        low, high = definitions.paired_interval(score, baseline)
+        classifies = self._classifies or self.metric in SHARES
         return {
-            "metric": metric_name(self.metric),
+            "metric": definitions.metric_name(self.metric),
             "float": baseline.value,
             "simulated": of_sim.score().value,
             "integer": score.value,
@@ -129,10 +122,9 @@ class Evaluation:
             regression = labels.dtype.kind == "f" and (labels.ndim > 1 or not self._classifies)
             return metric if metric is not None else "mse" if regression else "accuracy"
         fallback = "agreement" if self._classifies else "sqnr"
-        if metric in _NEED_LABELS:
-            message = f"The {self.data.what} has no labels, so the metric is {fallback!r}, not {metric!r}."
-            warnings.warn(message, QjaxWarning, stacklevel=2)
-        return fallback if metric is None or metric in _NEED_LABELS else metric
+        if metric in NEED_LABELS:
+            warn(f"The {self.data.what} has no labels, so the metric is {fallback!r}, not {metric!r}.")
+        return fallback if metric is None or metric in NEED_LABELS else metric
 
     def _floats(self, batch: Batch) -> Outputs:
         """Outputs are looked up by the batch's content, since a loader may shuffle on every pass."""
@@ -156,28 +148,15 @@ def _runnable(model: Any) -> Reading:
 
 
 def _outputs(model: Reading, batch: Batch) -> Outputs:
-    """The real values of the outputs, a row for each example, without the padding."""
-    rows = len(next(iter(batch.inputs.values())))
+    """The real values of the outputs, a row for each example."""
     outputs = sharding.gather(compute(model, sharding.split(batch.inputs), model.outputs))
-    named = zip(model.outputs, outputs, strict=True)
-    return tuple(_by_example(name, output, rows)[: batch.size] for name, output in named)
+    named = by_example(batch, dict(zip(model.outputs, outputs, strict=True)))
+    return tuple(named[name] for name in model.outputs)
 
 
-def _by_example(name: str, output: np.ndarray, rows: int) -> np.ndarray:
-    if output.shape[:1] == (rows,):
-        return output
-    if output.ndim and output.shape[0] % rows == 0:
-        return output.reshape(rows, -1, *output.shape[1:])
-    if rows in output.shape:
-        return np.moveaxis(output, output.shape.index(rows), 0)
-    raise QjaxError(
-        f"The output {name!r} has shape {output.shape} for {rows} examples: it has no batch axis."
-    )
-
-
-def _context(batch: Batch) -> tuple[np.ndarray | None, Tokens | None]:
-    """What metrics need beside the outputs: the labels and the tokens."""
-    return None if batch.labels is None else batch.labels[: batch.size], Tokens.of(batch.inputs, batch.size)
+def _seen(batch: Batch, outputs: Outputs, floats: Outputs) -> Seen:
+    labels = None if batch.labels is None else by_example(batch, {"label": batch.labels})["label"]
+    return Seen(outputs, floats, labels, Tokens.of(by_example(batch, batch.inputs)))
 
 
 def _differing(ours: np.ndarray, theirs: np.ndarray) -> int:

@@ -1,1 +1,1 @@
-"""How results are shown: tables, plots and the page that holds both."""
+"""Tables and figures, whatever they show."""

@@ -12,7 +12,7 @@ from qjax.experiment import fingerprint
 from qjax.experiment.compare import Comparison
 from qjax.experiment.store import Store
 from qjax.verification.verify import Verification
-from tests.lab.experiment import classifier, examples, rows, run, untimed, write_experiment
+from tests.experiment.tiny import classifier, examples, rows, run, untimed, write_experiment
 
 RECIPES = {"a": {}, "b": {"weights": "int4"}}
 
@@ -128,7 +128,7 @@ def test_a_folder_in_use_by_another_experiment_is_refused(tmp_path, capsys):
 
 def test_python_models_and_metrics(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    code = "from tests.lab.experiment import classifier\ndef count(outputs, labels): return len(labels)\n"
+    code = "from tests.experiment.tiny import classifier\ndef count(outputs, labels): return len(labels)\n"
     (tmp_path / "own_parts.py").write_text(code)
     own = {"model": {"python": "own_parts:classifier"}, "metric": {"python": "own_parts:count"}}
     assert run(write_experiment(tmp_path, {"a": {}}, **own), "--out", tmp_path) == 0

@@ -44,14 +44,6 @@ def test_source_is_a_string_or_a_record():
     assert Source.model_validate_json(source.model_dump_json()) == source
 
 
-def test_relative_paths_resolve_and_names_stay(tmp_path):
-    base = Path("configs")
-    source = Source(path="x.npy", labels=tmp_path / "y.npy", classes="names.txt").resolve(base)
-    assert source == Source(path=base / "x.npy", labels=tmp_path / "y.npy", classes=base / "names.txt")
-    source = Source(path="fashion-mnist:test", folder="files").resolve(base)
-    assert source == Source(path="fashion-mnist:test", folder=base / "files")
-
-
 @pytest.mark.parametrize(
     ("source", "message"),
     [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qjax import QjaxError, QjaxWarning
-from qjax.data.source import Source, load
+from qjax.data.source import load
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "##s", '"', ","]
 CONFIG = {"max_position_embeddings": 70, "vocab_size": 10, "label2id": {"NEGATIVE": 0, "POSITIVE": 1}}
@@ -137,7 +137,7 @@ def test_plain_text_is_cut_into_whole_windows_by_a_byte_pair_tokenizer(tmp_path)
     (tmp_path / "gpt/vocab.json").write_text(json.dumps(ids))
     (tmp_path / "gpt/merges.txt").write_text("#version: 0.2\na b\nĠ ab\n", encoding="utf-8")
     (tmp_path / "a.txt").write_bytes(b"ab ab\r\nb<|endoftext|>a b")
-    data = Source(path="a.txt", tokenizer="gpt", length=3).resolve(tmp_path).open()
+    data = load(tmp_path / "a.txt", tokenizer=tmp_path / "gpt", length=3)
     assert rows(data) == [[ids[t] for t in row] for row in (["ab", "Ġab", "Ċ"], ["b", "<|endoftext|>", "a"])]
 
 

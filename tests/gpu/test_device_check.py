@@ -18,8 +18,8 @@ from qjax.schemes import packed, rounding
 from qjax.schemes.number_formats import Grid
 from qjax.targets.litert import rescalers
 from qjax.targets.onnxruntime import float32
+from tests.experiment.tiny import classifier, examples, run, write_experiment
 from tests.gpu import checks
-from tests.lab.experiment import classifier, examples, run, write_experiment
 from tests.loose import loose
 
 PARAMS, X = qjax.QuantParams("uint8", 0.5), np.float32([1, 2])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.experiment.cost import bit_operations
+from qjax.experiment.compare import bit_operations
 from qjax.importers.builder import Builder
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul

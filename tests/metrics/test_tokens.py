@@ -6,15 +6,15 @@ from scipy import special
 
 import qjax
 from qjax.batching.batches import Batches
-from qjax.diagnosis.noise import total, unpadded
 from qjax.experiment.config import load_experiment
 from qjax.experiment.sources import open_sources
 from qjax.importers.builder import Builder
+from qjax.metrics.counted import real_places, total
 from qjax.ops.movement import Embedding
 from tests.formats.test_hub_transformers import IDS, Twin
 
 TABLE = np.random.default_rng(0).normal(size=(5, 5)).astype(np.float32)
-# Token 0 is padding: none, on the right, on the left.
+# Token 0 is masked: none, on the right, on the left.
 ROWS = np.array([[1, 2, 3, 4], [2, 4, 0, 0], [0, 3, 3, 1]])
 DATA = {"input_ids": ROWS, "attention_mask": np.sign(ROWS)}
 
@@ -33,7 +33,7 @@ def test_perplexity_is_over_real_tokens_that_follow_real_ones():
         qjax.evaluate(bigram(TABLE[:, :2]), DATA, "perplexity")
 
 
-def test_agreement_and_sqnr_ignore_padding():
+def test_agreement_and_sqnr_ignore_masked_tokens():
     changed = TABLE * np.float32([[-9], [1], [1], [1], [-1]])
     model, reference = bigram(changed), bigram(TABLE)
     assert qjax.evaluate(model, DATA, "agreement", reference=reference) == pytest.approx(7 / 9)
@@ -43,9 +43,9 @@ def test_agreement_and_sqnr_ignore_padding():
     )
 
 
-def test_diagnosis_sums_leave_padding_out():
+def test_diagnosis_sums_leave_masked_tokens_out():
     (batch,) = Batches(bigram(TABLE).graph, DATA)
-    assert [total(np.ones(shape), unpadded(batch)) for shape in ((3, 4, 2), (3, 4))] == [18, 12]
+    assert [total(np.ones(shape), real_places(batch)) for shape in ((3, 4, 2), (3, 4))] == [18, 12]
 
 
 def test_a_comparison_by_perplexity_needs_no_labels():

@@ -1,4 +1,4 @@
-"""A tiny experiment on disk, shared by the tests of the lab and of `qjax run`."""
+"""A tiny experiment on disk, shared by the tests of metrics, of comparisons and of `qjax run`."""
 
 import json
 

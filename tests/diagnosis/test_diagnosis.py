@@ -43,7 +43,7 @@ def sim():
 
 @pytest.fixture(scope="module")
 def diagnosis(sim):
-    """The last batch is short, so its padding must not count."""
+    """The last batch is short, so its filler must not count."""
     sensitivity._outputs.clear_cache()
     found = qjax.diagnose(sim, iter([X[:24], X[24:]]))
     assert sensitivity._outputs._cache_size() == 1
@@ -102,7 +102,7 @@ def test_a_fixed_batch_of_one_is_mapped():
 def test_warnings_name_dead_channels_and_unfit_ranges(sim, diagnosis):
     assert diagnosis.tensors.loc["first", "dead_channels"] == 1
     assert any("dead" in text and "'first' (1)" in text for text in diagnosis.warnings)
-    assert any("clip much" in text and "'x' (1" in text for text in diagnosis.warnings)
+    assert any("Ranges clip much" in text and "'x' (1" in text for text in diagnosis.warnings)
     assert not any("wider" in text for text in diagnosis.warnings)
     tiny = qjax.diagnose(sim, [X[:24] / 1000], sensitivity=False)
     assert any("wider" in text and "'x'" in text for text in tiny.warnings)

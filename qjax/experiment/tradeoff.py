@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from qjax.errors import QjaxError
+from qjax.metrics.definitions import NAMES, SHARES
 from qjax.views.figure import GREY, Plot, label, panels
-from qjax.views.scores import higher_is_better, is_share, pareto_front
 
 _MARKERS = "os^Dv<>PXph*"
 # Beyond this many recipes, only those on the front are named.
@@ -35,19 +35,30 @@ def tradeoff(frame: pd.DataFrame) -> Plot:
     return figure
 
 
+def _higher_is_better(rows: pd.DataFrame) -> bool:
+    """For a user's own metric, the noisiest recipe is taken to be worse than float."""
+    metric, measured = rows["metric"].iloc[0], rows.dropna(subset=["sqnr", "float"])
+    if metric in NAMES or measured.empty:
+        return metric not in ("mse", "mae", "perplexity")
+    noisiest = measured.loc[measured["sqnr"].idxmin()]
+    return bool(noisiest["integer"] <= noisiest["float"])
+
+
+def pareto_front(points: pd.DataFrame, higher: bool) -> pd.DataFrame:
+    """The points that no other beats in both `bytes` and `score`, from the smallest."""
+    ordered = points.sort_values(["bytes", "score"], ascending=[True, not higher], kind="stable")
+    merit = ordered["score"] * (1.0 if higher else -1.0)
+    return ordered[merit > merit.cummax().shift(fill_value=-float("inf"))]
+
+
 def _draw(panel: Axes, rows: pd.DataFrame) -> None:
-    several_runs = "run" in rows and rows["run"].nunique() > 1
-    names = (
-        rows["run"].map(label) + ": " + rows["recipe"].map(label)
-        if several_runs
-        else rows["recipe"].map(label)
-    )
-    keys = [rows["run"], rows["recipe"]] if several_runs else [rows["recipe"]]
+    keys = ["run", "recipe"] if "run" in rows and rows["run"].nunique() > 1 else ["recipe"]
+    names = rows[keys].map(label).agg(": ".join, axis=1)
     points = rows.assign(name=names, bytes=rows["bytes"].astype(float)).groupby(keys, sort=False)
     points = points.agg(
         name=("name", "first"), bytes=("bytes", "mean"), score=("integer", "mean"), spread=("integer", "std")
     )
-    front = pareto_front(points, higher_is_better(rows))
+    front = pareto_front(points, _higher_is_better(rows))
     named = points if len(points) <= _LEGEND_ROWS else front.tail(_LEGEND_ROWS)
     others = points.drop(named.index)
     panel.plot(others["bytes"], others["score"], ".", color=GREY, alpha=0.6)
@@ -67,10 +78,8 @@ def _draw(panel: Axes, rows: pd.DataFrame) -> None:
         text = "float" if pd.isna(size) else f"float, {EngFormatter('B', places=1)(size)}"
         entries.append((panel.axhline(score, color=GREY, linestyle="--", linewidth=1), text))
     panel.legend(*zip(*entries, strict=True), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
-    _label_axes(panel, rows["metric"].iloc[0], points["bytes"])
 
-
-def _label_axes(panel: Axes, metric: str, sizes: pd.Series) -> None:
+    metric, sizes = rows["metric"].iloc[0], points["bytes"]
     if sizes.max() > 10 * sizes.min():
         panel.set_xscale("log")
         panel.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
@@ -78,6 +87,6 @@ def _label_axes(panel: Axes, metric: str, sizes: pd.Series) -> None:
     else:
         panel.set_xlim(0.9 * sizes.min(), 1.06 * sizes.max())
     panel.xaxis.set_major_formatter(EngFormatter("B"))
-    if is_share(metric):
+    if metric in SHARES:
         panel.yaxis.set_major_formatter(PercentFormatter(1))
     panel.set(xlabel="size of the integer model", ylabel=label(metric))

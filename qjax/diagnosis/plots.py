@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
 from qjax.batching.batches import Batches
 from qjax.display import shortened
 from qjax.errors import QjaxError, unknown
+from qjax.metrics.counted import by_place, real_rows
 from qjax.readings.model import Model, constant_values
 from qjax.readings.reading import compute
 from qjax.views.figure import BLUE, GREY, ORANGE, Plot, label, panels
@@ -84,9 +84,9 @@ def _count(model: Model, data: Batches, edges: dict[str, np.ndarray]) -> dict[st
     counts = {name: histogram(name, np.asarray(constants.get(name, ()))) for name in edges}
     live = tuple(name for name in edges if name not in constants)
     for batch in data if live else ():
-        rows = len(batch.inputs[model.inputs[0]])
-        for name, x in zip(live, map(np.atleast_1d, compute(model, batch.inputs, live)), strict=True):
-            counts[name] += histogram(name, x if len(x) % rows else x.reshape(rows, -1)[: batch.size])
+        for name, x in zip(live, compute(model, batch.inputs, live), strict=True):
+            values, real = by_place(np.asarray(x), real_rows(batch))
+            counts[name] += histogram(name, values[real])
     return counts
 
 
@@ -99,18 +99,15 @@ def learned_ranges(history: pd.DataFrame, wanted: Names) -> Plot:
     names = _chosen(wanted, list(moved.index), list(history["tensor"].unique()))
     figure, axes = panels(len(names), 3, (3.3, 2.4))
     for panel, name in zip(axes, names, strict=True):
-        _draw_range(panel, history[history["tensor"] == name])
+        rows = history[history["tensor"] == name]
+        panel.fill_between(rows["step"], rows["lo"], rows["hi"], color=BLUE, alpha=0.15, linewidth=0)
+        for end in ("lo", "hi"):
+            panel.plot(rows["step"], rows[end], color=BLUE)
+            panel.axhline(rows[end].iloc[0], color=GREY, linestyle="--", linewidth=1)
         panel.set_title(label(name), fontsize="medium")
     figure.supxlabel("training step (dashed: the starting range)", fontsize="medium")
     figure.supylabel("range", fontsize="medium")
     return figure
-
-
-def _draw_range(panel: Axes, rows: pd.DataFrame) -> None:
-    panel.fill_between(rows["step"], rows["lo"], rows["hi"], color=BLUE, alpha=0.15, linewidth=0)
-    for end in ("lo", "hi"):
-        panel.plot(rows["step"], rows[end], color=BLUE)
-        panel.axhline(rows[end].iloc[0], color=GREY, linestyle="--", linewidth=1)
 
 
 def _chosen(wanted: Names, ranked: list[str], order: list[str]) -> list[str]:

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from qjax import QjaxError, QjaxWarning
-from qjax.experiment import yaml_text
+from qjax.experiment import config_file
 from qjax.experiment.config import load_experiment
 from qjax.experiment.config_file import _BUNDLED
 from qjax.files import checked_file
@@ -11,6 +11,7 @@ HEAD = "model: m.onnx\ndata:\n  calibration: c.npz\n  evaluation: {path: e.npz, 
 CLEAN = HEAD + "recipes:\n  é.5: {ranges: learned}\n  8:\n"
 GRID = {key: list(range(10)) for key in "abcdefghi"}
 ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(20))
+MERGES = ", ".join(f"&m{n + 1} {{<<: [*m{n}, *m{n}]}}" for n in range(40))
 
 
 def load(folder, text, *overrides, encoding="utf-8"):
@@ -31,6 +32,13 @@ def test_overrides_and_where_paths_start(tmp_path, monkeypatch):
     assert (config.model, config.data.calibration.path) == (str(tmp_path / "m.onnx"), str(tmp_path / "c.npz"))
     assert (config.data.evaluation.path, config.data.evaluation.limit) == (str(tmp_path / "here/mine.npz"), 5)
     assert (entry.recipe.ranges.steps, config.seeds) == (7, (3,))
+
+
+def test_every_path_of_a_source_starts_from_the_config_and_names_stay(tmp_path):
+    data = "{path: 'fashion-mnist:test', folder: files, classes: c.txt, labels: /y.npy, tokenizer: 'hf:a/b'}"
+    source = load(tmp_path, CLEAN.replace("c.npz", data)).config.data.calibration
+    assert (source.path, source.labels, source.tokenizer) == ("fashion-mnist:test", "/y.npy", "hf:a/b")
+    assert (source.folder, source.classes) == (str(tmp_path / "files"), str(tmp_path / "c.txt"))
 
 
 def test_a_misspelled_recipe_in_an_override_is_named(tmp_path):
@@ -79,7 +87,7 @@ def test_names_stay_as_typed_and_survive_the_resolved_config(tmp_path):
     assert (config.model, evaluation.path) == (str(tmp_path / "1e3"), str(tmp_path / "007"))
     assert (evaluation.columns, train.path[-4:], train.classes) == ({"label": "1.50"}, "/010", ("off", "01"))
     tree["environment"] = names
-    assert load(tmp_path, yaml_text.dump(tree)).tree == yaml.safe_load(yaml_text.dump(tree)) == tree
+    assert load(tmp_path, config_file.dump(tree)).tree == yaml.safe_load(config_file.dump(tree)) == tree
 
 
 def test_shards_split_a_grid(tmp_path):
@@ -111,9 +119,11 @@ def test_shards_split_a_grid(tmp_path):
         ("a: " + "[" * 100_000, "nest"),
         (ALIASES, "more than 10,000 values"),
         (f"a: &a {'x' * 2**19}\nb: [*a, *a]", "more than 1,048,576 characters"),
-        (f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}", "line 2: it nests deeper than 32"),
-        ("a: &a [b, *a]", "alias .a is inside"),
+        (f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}", "it nests deeper than 32"),
+        ("a: &a [b, *a]", "deeper than 32 levels, with any aliases expanded"),
         (CLEAN + f"  a: {{sweep: {{{'a.' * 500}a: [1]}}}}", "nests deeper than 32"),
+        ("a: [" + "1," * 2**18 + "]", "more than 10,000 values"),
+        (f"a: {{<<: [&m0 {{k: 1}}, {MERGES}]}}", "more than 10,000 values"),
         ("a: !!bool x", "tag"),
         ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("#" * 2**21, "larger than the limit"),

@@ -10,8 +10,8 @@ import qjax
 from qjax.cli import main
 from qjax.display import Name, html_table
 from qjax.experiment.report import Report
-from qjax.views.scores import pareto_front
-from tests.lab.test_diagnosis import X, network
+from qjax.experiment.tradeoff import pareto_front
+from tests.diagnosis.test_diagnosis import X, network
 
 HOSTILE = "<script>alert(1)</script> $^$ =1+1"
 
@@ -76,6 +76,16 @@ Report([{row("a", 0.5, 100)}]).plot()._repr_png_()
 assert "matplotlib.pyplot" not in sys.modules and list(dict.items(matplotlib.rcParams)) == before
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_terminal_shows_the_pages_figures_and_no_control_character():
+    rows = [row("[b]\x1b", 0.875, 1000, examples=8), row("broken", None, None, error="no")]
+    assert [" ".join(line.split()) for line in repr(Report(rows)).splitlines()] == [
+        "accuracy on 8 examples",
+        "recipe float simulated integer mismatches bytes",
+        "[b]\\x1b 90.00% 87.50% 87.50% 0 1,000",
+        "broken (failed) 90.00% 0",
+    ]
 
 
 def test_schemes_and_recipes_show_their_fields():
