@@ -20,8 +20,7 @@ def quantize(
         str | None, Option(help="A range pass. By default the preset's; with none and no data, propagate.")
     ] = None,
     calibration: Annotated[
-        str | None,
-        Option(help="A .npz or .npy file, a folder of images, text, an Arm NN list or a data set."),
+        str | None, Option(help="A .npz, a .npy, a folder of images, text, an Arm NN list or a data set.")
     ] = None,
     tokenizer: Annotated[
         str | None, Option(help="For text: hf:NAME or a folder. A hub model brings its own.")

@@ -22,6 +22,7 @@ _NAMES = re.compile(
     r"model|(model|metric)\.folder"
     r"|data\.\w+(\.(path|labels|classes|folder|tokenizer|arrays|columns|preprocess\.input)(\..*)?)?"
 )
+
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = "[0-9][0-9_]*"
 _NUMBERS = {
@@ -41,6 +42,11 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
     def __init__(self, text: bytes) -> None:
         yaml.CSafeLoader.__init__(self, text)
         yaml.composer.Composer.__init__(self)
+        self._composed = itertools.count(1)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        _check_limit(next(self._composed), MAX_CONFIG_VALUES, "values")  # A long file is not read to its end.
+        return super().compose_node(parent, index)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -160,15 +166,16 @@ def _checked(document: yaml.Node) -> yaml.Node:
         items = [] if is_scalar else [*itertools.chain(*node.value)] if is_mapping else node.value
         characters += len(node.value) * is_scalar
         nodes += [(item, depth + 1) for item in items]
-        for count, limit, problem in (
-            (depth - is_scalar, MAX_CONFIG_DEPTH, "it nests deeper than {:,} levels"),
-            (len(nodes), MAX_CONFIG_VALUES, "it has more than {:,} values"),
-            (characters, MAX_CONFIG_BYTES, "it has more than {:,} characters"),
-        ):
-            if count > limit:
-                raise ValueError(f"{problem.format(limit)}, with any aliases expanded.")
+        _check_limit(depth - is_scalar, MAX_CONFIG_DEPTH, "levels of nesting")
+        _check_limit(len(nodes), MAX_CONFIG_VALUES, "values")
+        _check_limit(characters, MAX_CONFIG_BYTES, "characters")
         first: dict[str, int] = {}
         for place, key in enumerate(items[::2] if is_mapping else ()):
             if key.id == "scalar" and key.value != "<<" and first.setdefault(key.value, place) != place:
                 raise yaml.MarkedYAMLError(None, None, f"duplicate key {key.value!r}", key.start_mark)
     return document
+
+
+def _check_limit(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise ValueError(f"it has more than {limit:,} {unit}, with any aliases expanded.")
