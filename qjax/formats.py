@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -10,21 +10,12 @@ from typing import Any
 from qjax.errors import QjaxError, unknown
 from qjax.files import as_path, checked_file
 from qjax.readings.reading import Reading
+from qjax.storage import model_file
+from qjax.targets import RUNTIMES, TARGETS
 
-# Imported on use because most formats need an optional package.
-_READERS = {
-    ".onnx": "qjax.importers.onnx.reader:read",
-    ".safetensors": "qjax.storage.model_file:read",
-    ".tflite": "qjax.importers.tflite.reader:read",
-}
-_WRITERS = {
-    ".onnx": "qjax.targets.onnxruntime.export.writer:write",
-    ".safetensors": "qjax.storage.model_file:write",
-    ".tflite": "qjax.targets.litert.export.writer:write",
-}
-
+_OWN_SUFFIX = ".safetensors"
 # The target whose arithmetic runs each format that a model can be exported to.
-EXPORT_TARGETS = {"onnx": "onnxruntime", "tflite": "litert"}
+EXPORT_TARGETS = {target.runtime.suffix[1:]: name for name, target in TARGETS.items() if target.runtime}
 
 
 def load(source: str | os.PathLike[str], *, as_float: bool = False, signature: str | None = None) -> Any:
@@ -44,7 +35,7 @@ def load(source: str | os.PathLike[str], *, as_float: bool = False, signature: s
     try:
         if is_hub_model(source):
             return resolve_name("qjax.importers.hub:read")(source)
-        return _handler(_READERS, path)(checked_file(path, "model"), as_float=as_float, **options)
+        return _reader(path)(checked_file(path, "model"), as_float=as_float, **options)
     except MemoryError as error:
         raise QjaxError(f"There is not enough memory to load the model {source}.") from error
 
@@ -68,10 +59,17 @@ def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
 
 def writer(path: Path) -> Callable[..., Any]:
     """The function that writes such a file. Asking for it checks the suffix and any optional package."""
-    return _handler(_WRITERS, path)
+    return model_file.write if _suffix(path) == _OWN_SUFFIX else resolve_name(RUNTIMES[_suffix(path)].writer)
 
 
-def _handler(handlers: Mapping[str, str], path: Path) -> Callable[..., Any]:
-    if path.suffix.lower() not in handlers:
-        raise unknown(f"model format of {str(path)!r}:", path.suffix, handlers)
-    return resolve_name(handlers[path.suffix.lower()])
+def _reader(path: Path) -> Callable[..., Any]:
+    """An importer's package is named after its files' suffix. It needs an optional package too."""
+    if _suffix(path) == _OWN_SUFFIX:
+        return model_file.read
+    return resolve_name(f"qjax.importers{_suffix(path)}.reader:read")
+
+
+def _suffix(path: Path) -> str:
+    if path.suffix.lower() not in (known := sorted((_OWN_SUFFIX, *RUNTIMES))):
+        raise unknown(f"model format of {str(path)!r}:", path.suffix, known)
+    return path.suffix.lower()

@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
 
@@ -76,7 +76,7 @@ class Entry(NamedTuple):
 
     name: str
     recipe: Recipe
-    export: Literal["onnx", "tflite"] | None = None
+    export: str | None = None  # a key of `EXPORT_TARGETS`
     sweep: str | None = None
 
 

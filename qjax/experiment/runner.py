@@ -14,7 +14,7 @@ import optax
 
 import qjax
 from qjax import sharding
-from qjax.errors import QjaxError, QjaxWarning, require
+from qjax.errors import QjaxError, QjaxWarning
 from qjax.experiment import fingerprint, yaml_text
 from qjax.experiment.compare import Comparison, blaming, describe, noting_warnings
 from qjax.experiment.config import Entry, Experiment, Zoo
@@ -25,10 +25,9 @@ from qjax.files import atomic_write
 from qjax.formats import save
 from qjax.readings.integer import IntegerModel
 from qjax.readings.simulated import SimulatedModel
+from qjax.targets import RUNTIMES
 from qjax.training.checkpoint import checkpointing
 from qjax.verification.verify import verify
-
-_EXPORT_MODULES = {"onnx": {"onnx": "onnx", "onnxruntime": "onnx"}, "tflite": {"ai_edge_litert": "litert"}}
 
 
 def run_experiment(
@@ -154,8 +153,8 @@ class _Run:
         entries = self.experiment.entries
         left = Counter(entry.sweep for entry in entries)
         for entry in entries:
-            for module, extra in _EXPORT_MODULES.get(entry.export or "", {}).items():
-                require(module, extra)
+            if entry.export:
+                RUNTIMES[f".{entry.export}"].check_installed()
             try:
                 with blaming(entry.name), warnings.catch_warnings(action="ignore", category=QjaxWarning):
                     self.comparison.check(entry.recipe)

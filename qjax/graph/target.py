@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, SupportsIndex
 import jax.numpy as jnp
 from jax import Array
 
+from qjax.errors import require
 from qjax.promotion import lifted
 from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.params import decode
@@ -112,6 +113,13 @@ class IntegerForm:
         raise NotImplementedError
 
 
+class _Unlisted(IntegerForm):
+    """Stands in for the form of an op that a target does not run on codes."""
+
+    def supports(self, site: Site) -> bool:
+        return False
+
+
 def scale_ratio(scales: Sequence[Array], output_scale: Array) -> Array:
     """`prod(scales) / output_scale` in float64, where the product of two float32 scales is exact."""
     return divide_wide(reduce(mul, (scale.astype(jnp.float64) for scale in scales)), output_scale)
@@ -139,6 +147,28 @@ def _unchanged(scheme: Scheme) -> Scheme:
     return scheme
 
 
+@dataclass(frozen=True)
+class Runtime:
+    """The program that runs a target's files. Its code needs optional packages, so it is only named here.
+
+    Attributes:
+        writer: "module:function", which writes such a file from `(model, path, **options)`.
+        session: "module:class" of the `qjax.targets.sessions.Session` that runs one.
+        extra, modules: qjax's extra that installs it, and the modules that come with that.
+    """
+
+    name: str
+    suffix: str
+    writer: str
+    session: str
+    extra: str
+    modules: tuple[str, ...]
+
+    def check_installed(self) -> None:
+        for module in self.modules:
+            require(module, self.extra)
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     """One runtime's arithmetic and constraints.
@@ -146,13 +176,15 @@ class Target:
     Attributes:
         weights, activations: the schemes that "auto" stands for.
         rescaler, rescalers: the default rule, and those of particular op kinds, which may depend on the site.
-        forms: integer forms that replace an op's own, by op kind.
+        integer_kinds: the op kinds that it runs on codes; any other stays in float. None stands for all.
+        forms: integer forms that replace an op's own, for some of those kinds.
         accumulator_bits: the widest accumulator at a site.
         objection: why the runtime cannot run a site, and what would work; or None.
         adapt: a recipe's activation scheme, with the ties and limits that the runtime gives it.
         rewrites: functions from a float model to one in the runtime's ops. They run after folding and fusion.
         unrestricted: whether it may use what no runtime has: integer division and casts, scales that are
             found on each call, and the nodes that methods add.
+        runtime: what runs its exported files, if it has a file format.
     """
 
     name: str
@@ -166,10 +198,15 @@ class Target:
     adapt: Callable[[Scheme], Scheme] = _unchanged
     rewrites: tuple[Callable[[Any], Any], ...] = ()
     unrestricted: bool = False
+    integer_kinds: frozenset[str] | None = None
+    runtime: Runtime | None = None
+
+    def lists(self, op: Any) -> bool:
+        return self.integer_kinds is None or op.kind in self.integer_kinds
 
     def form(self, op: Any) -> IntegerForm:
         """The integer form that this target runs an op in."""
-        return self.forms.get(op.kind, op)
+        return self.forms.get(op.kind, op) if self.lists(op) else _Unlisted()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A built-in target is pickled by name, so that it comes back as the same object."""

@@ -141,7 +141,10 @@ def _why_dynamic(node: Node, scheme: Scheme, site: Site) -> str:
 
 
 def _why_float(node: Node, site: Site, real: set[str]) -> str | None:
-    if not site.form.supports(dataclasses.replace(site, output=site.output or site.target.activations)):
+    with_output = dataclasses.replace(site, output=site.output or site.target.activations)
+    if not site.target.lists(node.op) and node.op.supports(with_output):
+        return f"{node.op.kind} has no integer form in the {site.target.name} target"
+    if not site.form.supports(with_output):
         return f"{node.op.kind} has no integer form"
     for index, (name, scheme) in enumerate(zip(node.inputs, site.inputs, strict=True)):
         role = node.op.role(index)

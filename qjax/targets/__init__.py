@@ -1,4 +1,4 @@
-"""Targets: one package for each runtime, with its arithmetic, its rewrites, its writer and its runner."""
+"""Targets: one package for each runtime, with its arithmetic, its rewrites, its writer and its session."""
 
 from qjax.errors import unknown
 from qjax.graph.target import Target
@@ -7,6 +7,8 @@ from qjax.targets.litert import LITERT
 from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
 
 TARGETS = {target.name: target for target in (GENERIC, LITERT, ONNXRUNTIME, ONNXRUNTIME_INT8)}
+# By the suffix of their files.
+RUNTIMES = {target.runtime.suffix: target.runtime for target in TARGETS.values() if target.runtime}
 
 
 def get_target(target: str | Target) -> Target:

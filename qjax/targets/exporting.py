@@ -1,36 +1,183 @@
-"""What the writers of a runtime's file share."""
+"""What exporting shares between runtimes.
+
+A *writer* is the function that makes one runtime's file. An *export* is the state of one call to it, and an
+*emitter* adds one node's operators to an export. Each writer has a table of emitters by op kind.
+"""
 
 import dataclasses
 import json
+import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from qjax.analysis.axes import Extent, extents
 from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.files import atomic_write
-from qjax.graph.graph import Graph, Node
-from qjax.graph.interface import OUTPUT_KINDS, Interface
+from qjax.graph.graph import Graph, Node, claim_name
+from qjax.graph.interface import OUTPUT_KINDS, Interface, Port
 from qjax.graph.op import WeightedOp
+from qjax.graph.size import Size
 from qjax.graph.target import Target
-from qjax.ops.movement import Identity
+from qjax.ops.movement import Identity, Reshape
+from qjax.ops.softmax import SENTINEL
 from qjax.ops.weighted import bias_integers
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel
-from qjax.schemes import QuantParams
+from qjax.readings.model import Model, infer_specs
 
 _EDGES = ("float", "integer")
 # The entry of a file's metadata that holds what the user declared its outputs to be, as a JSON list.
 _KINDS_KEY = "qjax.output_kinds"
 # The one with the names of the classes by index, as a JSON object. It means the same in every format.
 LABELS_KEY = "qjax.id2label"
+_UNMASK = (("gt", "x", SENTINEL), ("where", "t0", "x", 0.0))
 
 
-def has_float_edges(model: Any, path: Path, edges: str | None) -> bool:
-    """Checks what `save` was given. By default a file takes and returns what the model does."""
+class Edge(NamedTuple):
+    """An input or an output of the model, and what the file declares for it."""
+
+    tensor: str
+    port: Port
+
+
+class Export:
+    """One model on its way into a file.
+
+    Attributes:
+        floats, specs: the graph's float form without values, and the shape and type of each of its tensors.
+        inputs, outputs: the file's edges, once `declare` has given them their types.
+        scope: the node or edge that is being written, after which new tensors are named.
+        cautions: what to warn the user of once the file is made.
+    """
+
+    target: ClassVar[Target]  # whose arithmetic the runtime has
+    fixes_stuck_axes: ClassVar[bool] = False  # whether a free axis counts as fixed if it cannot be stretched
+
+    def __init__(self, model: IntegerModel, edges: str | None) -> None:
+        self.model, self.plan, self.qparams = model, model.plan, jax.device_get(model.qparams)
+        self.as_source = edges is None
+        self.float_edges = model.plan.preserve_type if edges is None else edges == "float"
+        constants: dict[str, Any] = {
+            name: jax.ShapeDtypeStruct(value.shape, np.float32 if model.plan.scheme(name) else value.dtype)
+            for name, value in model.weights.items()
+        }
+        for node, _ in encoding.biased_nodes(model.plan):
+            constants[node.inputs[2]] = jax.ShapeDtypeStruct(constants[node.inputs[2]].shape[:1], np.float32)
+        self.floats = Model(model.graph.replace(model.graph.live_nodes), constants)
+        self.specs = infer_specs(self.floats)
+        self.scope, self.taken, self.cautions = "", set[str](), list[str]()
+        self._extents: dict[str, tuple[Extent, ...]] = {}
+
+    def fresh(self, wanted: str) -> str:
+        return claim_name(wanted, self.taken)
+
+    def is_integer(self, node: Node) -> bool:
+        return node.name in self.plan.integer_nodes
+
+    def rank(self, tensor: str) -> int:
+        return self.specs[tensor].ndim
+
+    def sizes(self, tensor: str, by_batch: bool = False) -> list[Any]:
+        """A tensor's shape: an int on each fixed axis, and a `Size` on each that follows the inputs'.
+
+        With `by_batch`, an axis that is as long as the first input's first one has that one's `Size`.
+        """
+        graph = self.floats.graph
+        if not self._extents:
+            for free in (None, 1, 0) if self.fixes_stuck_axes else (None,):  # how many leading axes stretch
+                shapes = ((x, x.shape[:free] + x.example[len(x.shape[:free]) :]) for x in graph.inputs)
+                inputs = tuple(dataclasses.replace(x, shape=shape) for x, shape in shapes)
+                self._extents = extents(Model(graph.replace(inputs=inputs), self.floats.params))
+                if not any(math.isnan(e.stretched) for x in inputs for e in self._extents[x.name]):
+                    break
+        first, sizes = graph.input_names[0], list[Any](self.specs[tensor].shape)
+        for axis, extent in enumerate(self._extents[tensor]):
+            if extent != (sizes[axis], sizes[axis]):
+                is_batch = by_batch and (extent,) == self._extents[first][:1]
+                sizes[axis] = Size.of(first, 0) if is_batch else Size.of(tensor, axis)
+        return sizes
+
+    def evaluated(self, size: Any, measure: Callable[[str, int], Any], combine: Callable[..., Any]) -> Any:
+        """A size as an int if it is fixed, and else from `measure(tensor, axis)` and `combine(f, a, b)`."""
+        if not isinstance(size, Size):
+            return size
+        if size.function == "axis":
+            tensor, axis = size.arguments
+            length = self.sizes(tensor)[axis]
+            return measure(tensor, axis % self.rank(tensor)) if isinstance(length, Size) else length
+        a, b = (self.evaluated(part, measure, combine) for part in size.arguments)
+        fixed = isinstance(a, Integral) and isinstance(b, Integral)
+        return Size(size.function, (a, b)).evaluate({}) if fixed else combine(size.function, a, b)
+
+    def settled(self, sizes: Iterable[Any]) -> list[Any]:
+        """With ints in place of the sizes that depend on no free axis."""
+        return [self.evaluated(size, Size.of, lambda f, a, b: Size(f, (a, b))) for size in sizes]
+
+    def new_shape(self, sizes: Iterable[Any]) -> Sequence[Any]:
+        """For a reshape, where -1 takes the place of a lone free size."""
+        return Reshape(tuple(self.settled(sizes))).shape
+
+    def bias_steps(self, bias: str) -> np.ndarray:
+        """The bias of an integer layer, as int32 or int64 `[channels]`."""
+        with jax.enable_x64(True):
+            return np.asarray(bias_integers(self.model.weights[bias]))
+
+    def bias_unit(self, node: Node) -> np.ndarray:
+        """What one step of an integer layer's bias is worth."""
+        assert isinstance(node.op, WeightedOp)
+        operands = encoding.operands(node, self.qparams, self.model.weights)
+        return np.asarray(node.op.unit(self.plan.site(node), operands))
+
+    def declare(self, edges: Iterable[Edge]) -> None:
+        """Takes the inputs and then the outputs, with their types in the source or else ""."""
+        typed = [Edge(edge.tensor, dataclasses.replace(edge.port, dtype=self._type(edge))) for edge in edges]
+        self.inputs, self.outputs = typed[: len(self.model.inputs)], typed[len(self.model.inputs) :]
+
+    def _type(self, edge: Edge) -> str:
+        """Unless the user chose the edges, codes stay codes where the source had them."""
+        port, scheme, own = edge.port, self.plan.scheme(edge.tensor), self.specs[edge.tensor].dtype.name
+        if scheme and not self.float_edges:
+            return scheme.dtype.name
+        if not self.has_codes(edge):
+            return port.dtype or own
+        if self.as_source and scheme and scheme.dtype.itemsize == jnp.dtype(port.dtype).itemsize:
+            return port.dtype
+        if self.as_source:
+            self.cautions.append(
+                f"The source's {port.name!r} is {port.dtype}, which does not fit this model's "
+                f"{scheme.name if scheme else 'float'} values, so the new file has float32 there. Quantize "
+                "that tensor to the source's width, or save with edges='float' or edges='integer'."
+            )
+        return own
+
+    def has_codes(self, edge: Edge) -> bool:
+        return self.specs[edge.tensor].dtype.kind == "f" and "int" in edge.port.dtype
+
+    def passed_input(self, output: Edge) -> int | None:
+        """The place of an input that an output repeats unrounded and in its type, so without narrowing."""
+        name, producers = output.tensor, self.model.graph.producers
+        while (node := producers.get(name)) and isinstance(node.op, Identity) and not node.clip:
+            name = node.inputs[0]
+        if name not in self.model.inputs or self.plan.scheme(name) or self.plan.scheme(output.tensor):
+            return None
+        place = self.model.inputs.index(name)
+        return place if self.inputs[place].port.dtype == output.port.dtype else None
+
+
+E = TypeVar("E", bound=Export)
+
+
+def write_file(
+    model: Any, path: Path, edges: str | None, start: Callable[..., E], content: Callable[[E], bytes]
+) -> None:
+    """Checks what `save` was given, and writes the `content` of the export that `start` makes."""
     if not isinstance(model, IntegerModel):
         raise QjaxError(
             f"A {path.suffix} file holds the IntegerModel from qjax.lower, not a {type(model).__name__}. "
@@ -43,24 +190,18 @@ def has_float_edges(model: Any, path: Path, edges: str | None) -> bool:
         )
     if edges is not None and edges not in _EDGES:
         raise unknown("edges", edges, _EDGES)
-    return model.plan.preserve_type if edges is None else edges == "float"
-
-
-def export(
-    model: IntegerModel, path: Path, target: Target, runtime: str, content: Callable[[], bytes]
-) -> None:
-    """Writes the bytes that `content` makes for a runtime, which has the arithmetic of `target`."""
     try:
-        made = content()
+        made = content(file := start(model, edges))
     except QjaxError as error:
         raise QjaxError(f"Cannot write {path}: {error}") from error
-    if model.plan.target is not target:
-        warnings.warn(
+    if model.plan.target is not (target := file.target) and target.runtime:
+        file.cautions.append(
             f"This model has the arithmetic of the {model.plan.target.name} target, so the bits that "
-            f'{runtime} computes from {path} may differ. Quantize with target="{target.name}" to fix it.',
-            QjaxWarning,
-            stacklevel=4,
+            f'{target.runtime.name} computes from {path} may differ. Quantize with target="{target.name}" '
+            "to fix it."
         )
+    for caution in file.cautions:
+        warnings.warn(caution, QjaxWarning, stacklevel=4)
     with atomic_write(path) as temporary:
         temporary.write_bytes(made)
 
@@ -87,33 +228,38 @@ def with_interface(graph: Graph, interface: Interface) -> Graph:
     return graph.replace(interface=dataclasses.replace(interface, metadata=metadata), output_kinds=kinds)
 
 
-def passed_input(model: IntegerModel, output: str) -> int | None:
-    """The place of the input that an output only repeats, unrounded. A file need not narrow it on the way."""
-    name = output
-    while (node := model.graph.producers.get(name)) and isinstance(node.op, Identity) and not node.clip:
-        name = node.inputs[0]
-    is_rounded = model.plan.scheme(name) or model.plan.scheme(output)
-    return model.inputs.index(name) if name in model.inputs and not is_rounded else None
+def run_steps(op: Any, x: Any, emit: Callable[..., Any]) -> Any:
+    """An op of one tensor as a program in float, with `emit(function, *operands)` for each step."""
+    steps = _UNMASK if op.kind == "unmask" else getattr(op, "steps", ())
+    results = {"x": x}
+    for index, (function, *operands) in enumerate(steps):
+        x = results[f"t{index}"] = emit(
+            function, *(results[o] if isinstance(o, str) else o for o in operands)
+        )
+    return x
 
 
-def constant_specs(model: IntegerModel) -> dict[str, Any]:
-    """The shape and type that each constant has in the float form of the graph."""
-    specs = {
-        name: jax.ShapeDtypeStruct(value.shape, np.float32 if model.plan.scheme(name) else value.dtype)
-        for name, value in model.weights.items()
-    }
-    for node, _ in encoding.biased_nodes(model.plan):
-        specs[node.inputs[2]] = jax.ShapeDtypeStruct(specs[node.inputs[2]].shape[:1], np.float32)
-    return specs
+def _gelu_tanh(f: Callable[..., Any], x: Any) -> Any:
+    half, cubic = f("mul", x, 0.5), f("add", x, f("mul", f("pow", x, 3.0), 0.044715))
+    return f("mul", half, f("add", f("tanh", f("mul", cubic, math.sqrt(2 / math.pi))), 1.0))
 
 
-def bias_steps(model: IntegerModel, bias: str) -> np.ndarray:
-    """The bias of an integer layer, as int32 or int64 `[channels]`."""
-    with jax.enable_x64(True):
-        return np.asarray(bias_integers(model.weights[bias]))
+def _hard_sigmoid(f: Callable[..., Any], x: Any, slope: float = 1 / 6, offset: float = 0.5) -> Any:
+    return f("clip", f("add", f("mul", x, slope), offset), 0.0, 1.0)
 
 
-def bias_unit(model: IntegerModel, node: Node, qparams: Mapping[str, QuantParams]) -> np.ndarray:
-    """What one step of an integer layer's bias is worth."""
-    assert isinstance(node.op, WeightedOp)
-    return np.asarray(node.op.unit(model.plan.site(node), encoding.operands(node, qparams, model.weights)))
+# Functions in terms of others, for a runtime that has no operator for them. `f` emits one step.
+SPELLED_OUT: dict[str, Callable[..., Any]] = {
+    "ne": lambda f, a, b: f("not", f("eq", a, b)),
+    "square": lambda f, x: f("mul", x, x),
+    "rsqrt": lambda f, x: f("div", 1.0, f("sqrt", x)),
+    "expm1": lambda f, x: f("sub", f("exp", x), 1.0),
+    "log1p": lambda f, x: f("log", f("add", x, 1.0)),
+    "erfc": lambda f, x: f("sub", 1.0, f("erf", x)),
+    "leaky_relu": lambda f, x, slope: f("where", f("ge", x, 0.0), x, f("mul", x, slope)),
+    "elu": lambda f, x, alpha: f("where", f("gt", x, 0.0), x, f("mul", f("expm1", x), alpha)),
+    "hard_sigmoid": _hard_sigmoid,
+    "silu": lambda f, x: f("mul", x, f("sigmoid", x)),
+    "gelu": lambda f, x: f("mul", f("mul", x, 0.5), f("add", f("erf", f("mul", x, math.sqrt(0.5))), 1.0)),
+    "gelu_tanh": _gelu_tanh,
+}

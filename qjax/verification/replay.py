@@ -15,7 +15,7 @@ from qjax.batching.batches import Arrays
 from qjax.graph.graph import Input, Node, claim_name
 from qjax.ops.requantize import Requantize
 from qjax.readings.integer import IntegerModel
-from qjax.targets.file_codes import recoded
+from qjax.targets.sessions import in_parts, recoded
 
 # The error that a run of float nodes may have: 32 ulps of a value, and this share of its tensor's spread.
 _LAST_BITS = 2.0**-18
@@ -115,9 +115,9 @@ def _replay(model: IntegerModel, codes: Arrays, theirs: Arrays) -> tuple[Arrays,
     # A graph for a fixed batch size has run once for each part of the batch, here and in the runtime.
     first = model.graph.inputs[0]
     count = len(codes[first.name]) // first.shape[0] if first.shape and first.shape[0] else 1
-    parts = [
-        cut.capture_codes({name: np.split(x, count)[index] if count > 1 else x for name, x in inputs.items()})
-        for index in range(count)
-    ]
-    join = np.concatenate if count > 1 else lambda values: np.asarray(values[0])
-    return {name: join([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}, unrounded
+    replayed = in_parts(
+        lambda part: cut.capture_codes(dict(zip(inputs, part, strict=True))),
+        list(inputs.values()),
+        [count] * len(inputs),
+    )
+    return {name: np.atleast_1d(np.asarray(values)) for name, values in replayed.items()}, unrounded

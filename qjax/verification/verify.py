@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -15,35 +15,12 @@ from qjax.files import checked_file
 from qjax.formats import load
 from qjax.progress import track
 from qjax.readings.integer import IntegerModel
-from qjax.targets.file_codes import EdgeGrid, recoded
+from qjax.targets import RUNTIMES
+from qjax.targets.sessions import Session, recoded
 from qjax.verification.replay import distances, first_fault
-
-_RUNTIMES = {
-    ".onnx": "qjax.targets.onnxruntime.session:Session",
-    ".tflite": "qjax.targets.litert.session:Session",
-}
 
 # Without data: about this many random input values, in 8 to 256 rows.
 _RANDOM_VALUES = 2**19
-
-
-class Runtime(Protocol):
-    """A file, opened in its runtime. Inputs and outputs go by position, in batches of any size.
-
-    It may also have `cautions`, sentences on what other processors would do, and `alternatives()`, the same
-    file under other options of the runtime, by their description.
-    """
-
-    name: str  # with its version
-    input_dtypes: Sequence[np.dtype]
-    grids: Sequence[EdgeGrid | None]  # what the file declares for each input and then each output
-    float_nodes: Sequence[str]  # what the runtime computes in float, beside quantizing and dequantizing
-
-    def run(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """The outputs of the file as it is."""
-
-    def capture(self, inputs: Sequence[np.ndarray]) -> Arrays:
-        """The codes of inner tensors by name. It may change how the file runs, so it only explains `run`."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +73,8 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
         model: the integer model that the file should equal. By default, the file itself, imported.
     """
     suffix = Path(path).suffix.lower()
-    if suffix not in _RUNTIMES:
-        raise unknown(f"format to verify {str(path)!r} in:", suffix, _RUNTIMES)
+    if suffix not in RUNTIMES:
+        raise unknown(f"format to verify {str(path)!r} in:", suffix, sorted(RUNTIMES))
     file = checked_file(path, "model")
     if model is None and not isinstance(model := imported(file), IntegerModel):
         raise QjaxError(
@@ -110,18 +87,17 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
             "Give the result of qjax.lower that the file was saved from, or leave `model` out."
         )
     batches = Batches.of(model.graph, _random_inputs(model) if data is None else data, "data")
-    runtime: Runtime = resolve_name(_RUNTIMES[suffix])(file)
-    if len(runtime.input_dtypes) != len(model.inputs):
-        raise QjaxError(f"{file} is not this model's file: it has {len(runtime.input_dtypes)} inputs.")
+    session: Session = resolve_name(RUNTIMES[suffix].session)(file)
+    if len(session.input_dtypes) != len(model.inputs):
+        raise QjaxError(f"{file} is not this model's file: it has {len(session.input_dtypes)} inputs.")
 
-    misdeclared, qparams = _misdeclared(runtime, model), model.qparams
+    misdeclared, qparams = _misdeclared(session, model), model.qparams
     edge = next(iter(misdeclared), None)
-    tally = _Tally(runtime, model, file, edge)
-    alternatives: dict[str, Runtime] = getattr(runtime, "alternatives", dict)()
-    others = {key: _Tally(other, model, file, edge) for key, other in alternatives.items()}
+    tally = _Tally(session, model, file, edge)
+    others = {key: _Tally(other, model, file, edge) for key, other in session.alternatives().items()}
     for batch in track(batches, "Verifying", batches.count):
         fed, codes = [], {}
-        for spec, dtype in zip(model.graph.inputs, runtime.input_dtypes, strict=True):
+        for spec, dtype in zip(model.graph.inputs, session.input_dtypes, strict=True):
             x = batch.inputs[spec.name]
             if dtype.kind == "f":  # the model gets what the file does, which in float16 is rounded
                 x = np.asarray(x, dtype).astype(spec.dtype)
@@ -132,15 +108,15 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
         for each in (tally, *others.values()):
             each.add(fed, codes, ours if isinstance(ours, tuple) else (ours,), batch.size)
     return Verification(
-        runtime.name,
+        session.name,
         tally.mismatches,
         tally.compared,
         tally.largest,
         tally.first,
-        tuple(runtime.float_nodes),
+        tuple(session.float_nodes),
         tally.rounded,
         {key: other.mismatches for key, other in others.items()},
-        (*misdeclared.values(), *getattr(runtime, "cautions", ())),
+        (*misdeclared.values(), *session.cautions()),
     )
 
 
@@ -151,17 +127,16 @@ def imported(file: Path) -> Any:
     return resolve_name("qjax.importers.onnx.reader:read_codes")(checked_file(file, "model"))
 
 
-def _misdeclared(runtime: Runtime, model: IntegerModel) -> dict[str, str]:
+def _misdeclared(session: Session, model: IntegerModel) -> dict[str, str]:
     """The edges whose codes mean other values in the file than in the model, with a sentence on each."""
     found, qparams = {}, model.qparams
-    for name, theirs in zip((*model.inputs, *model.outputs), runtime.grids, strict=False):
+    for name, theirs in zip((*model.inputs, *model.outputs), session.grids(), strict=False):
         if theirs is None or name not in qparams:
             continue
         params = qparams[name]
         zero_point = recoded(np.asarray(params.zero_point).astype(params.scheme.dtype), theirs.dtype)
-        if np.any(np.float32(theirs.scale) != np.asarray(params.scale)) or np.any(
-            theirs.zero_point != zero_point
-        ):
+        same_scale = np.all(np.float32(theirs.scale) == np.asarray(params.scale))
+        if not same_scale or np.any(theirs.zero_point != zero_point):
             found[name] = (
                 f"The file gives {name!r} the scale {theirs.scale:.9g} and the zero point "
                 f"{theirs.zero_point}, but the model has {params.scale} and {zero_point}."
@@ -177,30 +152,28 @@ def _random_inputs(model: IntegerModel) -> Arrays:
     inputs = {}
     for spec in model.graph.inputs:
         shape = (rows, *spec.example[1:])
-        values: np.ndarray
         if spec.name in qparams:
-            values = generator.uniform(*qparams[spec.name].range, shape)
+            inputs[spec.name] = generator.uniform(*qparams[spec.name].range, shape).astype(spec.dtype)
+        elif spec.dtype == "float32":
+            inputs[spec.name] = generator.normal(size=shape).astype(spec.dtype)
         else:
-            values = (
-                generator.normal(size=shape) if spec.dtype == "float32" else generator.integers(0, 2, shape)
-            )
-        inputs[spec.name] = values.astype(spec.dtype)
+            inputs[spec.name] = generator.integers(0, 2, shape).astype(spec.dtype)
     return inputs
 
 
 class _Tally:
-    """The differences between one runtime's outputs and ours, over all batches."""
+    """The differences between one session's outputs and ours, over all batches."""
 
-    def __init__(self, runtime: Runtime, model: IntegerModel, file: Path, misdeclared: str | None) -> None:
+    def __init__(self, session: Session, model: IntegerModel, file: Path, misdeclared: str | None) -> None:
         """With a `misdeclared` edge, equal codes are not equal values, so every output is a mismatch."""
-        self.runtime, self.model, self.file, self.misdeclared = runtime, model, file, misdeclared
+        self.session, self.model, self.file, self.misdeclared = session, model, file, misdeclared
         self.mismatches = self.rounded = self.compared = 0
         self.largest = 0.0
         self.first = misdeclared
 
     def add(self, fed: Sequence[np.ndarray], codes: Arrays, ours: Sequence[Any], size: int) -> None:
         """Counts the first `size` rows of a batch. The rest only pad it."""
-        theirs, rows, differing = self.runtime.run(fed), len(fed[0]), 0
+        theirs, rows, differing = self.session.run(fed), len(fed[0]), 0
         shapes = [[output.shape for output in outputs] for outputs in (theirs, ours)]
         if shapes[0] != shapes[1]:
             raise QjaxError(
@@ -216,8 +189,8 @@ class _Tally:
                 differing, first = differing + int(np.count_nonzero(differences)), first or name
                 self.largest = max(self.largest, float(differences.max()))
         if differing and self.first is None:
-            fault = first_fault(self.model, codes, self.runtime.capture(fed), theirs)
-            if fault is None and self.runtime.float_nodes:
+            fault = first_fault(self.model, codes, self.session.capture(fed), theirs)
+            if fault is None and self.session.float_nodes:
                 self.rounded += differing
                 return
             self.first = fault or first

@@ -16,7 +16,7 @@ from qjax.ops.pooling import AveragePool, MaxPool
 from qjax.ops.softmax import Softmax
 from qjax.pipeline import prepare
 from qjax.readings.integer import assemble
-from qjax.targets.litert.rewrites import name_activations
+from qjax.targets.litert import name_activations
 from tests.formats.tflite import cases
 from tests.formats.tflite.files import File, assert_all_equal, litert, tensor
 

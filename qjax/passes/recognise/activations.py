@@ -1,6 +1,11 @@
 """Patterns of activation functions."""
 
+from collections.abc import Container
+
+import numpy as np
+
 from qjax.graph.graph import Node
+from qjax.graph.op import Op
 from qjax.ops.arithmetic import Add, Maximum, Minimum, Multiply, PRelu
 from qjax.ops.discrete import Compare
 from qjax.ops.elementwise import Elementwise
@@ -10,7 +15,7 @@ from qjax.readings.model import is_float
 
 _SELECTING = {"gt", "ge", "lt", "le", "where", "max", "min", "clip"}
 # Each named function, and the steps of which a program must have one to be worth comparing with it.
-_NAMED = (
+_NAMED: tuple[tuple[Elementwise, set[str]], ...] = (
     (Elementwise.of("silu"), {"sigmoid", "exp"}),
     (Elementwise.of("sigmoid"), {"exp"}),
     (Elementwise.of("gelu"), {"erf", "erfc"}),
@@ -19,22 +24,33 @@ _NAMED = (
     (Elementwise.of("elu", 1), {"expm1", "exp"}),
     (Elementwise.of("hard_sigmoid"), {"clip", "min"}),
     (Elementwise.of("hard_swish"), {"clip", "min"}),
+    (Elementwise.of("tanh"), set()),
+    (Elementwise.of("abs"), set()),
 )
 
 
 def named_activation(m: Matcher, node: Node) -> str | None:
     """A chain that has a name, so that its table is the same however a library spells it out."""
-    if not isinstance(node.op, Elementwise) or len(node.op.steps) == 1:
+    found = name_of(node.op)
+    return m.add(found, *node.inputs) if found else None
+
+
+def name_of(op: Op, wanted: Container[str] = ()) -> Elementwise | None:
+    """The one function that a chain spells out. If some are `wanted`, one of those, whatever its steps."""
+    if not isinstance(op, Elementwise) or len(op.steps) == 1:
         return None
-    functions = {step[0] for step in node.op.steps}
-    candidates = [named for named, signs in _NAMED if signs & functions]
-    constants = {operand for step in node.op.steps for operand in step if isinstance(operand, float)}
-    if constants and functions <= _SELECTING:
+    functions = {step[0] for step in op.steps}
+    candidates = [named for named, signs in _NAMED if wanted or signs & functions]
+    constants = {operand for step in op.steps for operand in step if isinstance(operand, float)}
+    if wanted:
+        slope = -float(op.sample(-np.ones(1))[0])
+        candidates += [Elementwise.of("leaky_relu", slope)] if 0 < slope < 1 else []
+        candidates = [named for named in candidates if named.steps[0][0] in wanted]
+    elif constants and functions <= _SELECTING:
         candidates.append(Elementwise.of("clip", min(constants), max(constants)))
     elif functions - _SELECTING == {"mul"}:
         candidates += [Elementwise.of("leaky_relu", slope) for slope in constants - {0.0}]
-    found = next((named for named in candidates if node.op.matches(named)), None)
-    return m.add(found, *node.inputs) if found else None
+    return next((named for named in candidates if op.matches(named)), None)
 
 
 def clip(m: Matcher, node: Node) -> str | None:

@@ -22,18 +22,19 @@ def has_zero_point(scheme: Scheme) -> bool:
     return not scheme.symmetric or scaling.centre(scheme) != 0
 
 
+def is_whole_byte(scheme: Scheme) -> bool:
+    """Whether a scheme has all 256 codes and may take any zero point."""
+    return scheme.qmax - scheme.qmin == 255 and scheme.bits == 8 and not scheme.symmetric
+
+
 def objection(site: Site) -> str | None:
     """Why LiteRT cannot run a node, and what would work."""
     weight = site.inputs[1] if site.op.kind in _PRODUCTS and site.constant[1] else None
     operands = list(zip((*site.inputs, site.output), (*site.constant, False), strict=True))
-    for index, (scheme, constant) in enumerate(operands):
-        if (
-            scheme is not None
-            and not (weight and index == 1)
-            and (reason := _to_activations(scheme, constant))
-        ):
-            return reason
-    return (weight and _to_weights(weight, site)) or _to_op(site)
+    if weight:
+        del operands[1]
+    reasons = (_to_activations(scheme, constant) for scheme, constant in operands if scheme is not None)
+    return next(filter(None, reasons), None) or (weight and _to_weights(weight, site)) or _to_op(site)
 
 
 def _to_activations(scheme: Scheme, constant: bool) -> str | None:

@@ -64,14 +64,11 @@ def resize_op(code: str, sizes: Sequence[Any], options: Mapping[str, Any]) -> Re
     """The op that a RESIZE operator with these options is."""
     linear, corners = code == "RESIZE_BILINEAR", options.get("alignCorners")
     centred = "half_pixel" if linear else "tf_half_pixel_for_nn"
+    coordinates = centred if options.get("halfPixelCenters") else "asymmetric"
     return Resize(
         sizes=tuple(sizes),
         mode="linear" if linear else "nearest",
-        coordinates="align_corners"
-        if corners
-        else centred
-        if options.get("halfPixelCenters")
-        else "asymmetric",
+        coordinates="align_corners" if corners else coordinates,
         nearest="round_prefer_ceil" if corners else "floor",
         reciprocal=True,
     )

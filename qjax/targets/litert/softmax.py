@@ -16,8 +16,7 @@ from jax import Array, lax
 from qjax.graph.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 from qjax.kernels.fixed_point import shift_right
 from qjax.schemes import QuantParams, Scheme
-from qjax.targets.litert.activations import is_whole_byte
-from qjax.targets.litert.constraints import is_16_bit
+from qjax.targets.litert.constraints import is_16_bit, is_whole_byte
 from qjax.targets.litert.rescalers import TWICE, multiply, quantize_multiplier
 
 _ONE = 2**31 - 1  # in Q0

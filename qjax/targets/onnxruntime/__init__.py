@@ -1,17 +1,26 @@
 """The `onnxruntime` target: the fused integer kernels of ONNX Runtime's CPU provider."""
 
-from qjax.graph.target import IntegerForm, Site, Target
+from qjax.analysis.axes import extents
+from qjax.graph.graph import Node
+from qjax.graph.target import IntegerForm, Runtime, Site, Target
 from qjax.passes.spell_out import batch_norm_to_depthwise, spell_out_norms
+from qjax.passes.tidy import rebuild
+from qjax.readings.model import Model
 from qjax.schemes import Scheme
 from qjax.schemes.rounding import deterministic
 from qjax.targets.onnxruntime import forms
 from qjax.targets.onnxruntime.float32 import FloatMultiplier
-from qjax.targets.onnxruntime.rewrites import broadcast_second
 
 # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits. Up to this magnitude they always fit.
 SAFE_INT8 = 64
 
 _WEIGHTED = ("conv", "dense")
+_INTEGER_KINDS = (
+    *("conv", "dense", "matmul", "add", "subtract", "multiply", "maximum", "minimum", "prelu", "elementwise"),
+    *("average_pool", "max_pool", "mean", "sum", "reduce_max", "reduce_min", "softmax", "resize"),
+    *("identity", "reshape", "transpose", "broadcast", "slice", "pad", "concat", "where", "requantize"),
+    *("gather", "gather_elements", "embedding", "argmax", "top_indices"),
+)
 _THROUGH_FLOAT = ("concat", "maximum", "minimum", "prelu", "requantize", "subtract", "where")
 
 
@@ -50,12 +59,28 @@ def _against_weights(scheme: Scheme, kind: str) -> str | None:
     return None
 
 
-def _target(name: str, activations: str, shifted: bool) -> Target:
+def broadcast_second(model: Model) -> Model:
+    """Puts the smaller operand of an addition second.
+
+    QLinearAdd swaps its operands, and so rounds otherwise, when the first is broadcast along whichever axis
+    the runtime keeps last. The export expands a first operand to rule that out; this saves it the work.
+    """
+    shapes = extents(model)
+
+    def ordered(node: Node) -> Node:
+        if node.op.kind != "add":
+            return node
+        first, second = (shapes[name] == shapes[node.output] for name in node.inputs)
+        return node.replace(inputs=node.inputs[::-1]) if second and not first else node
+
+    return rebuild(model, map(ordered, model.graph.nodes))
+
+
+def _target(name: str, activations: str, shifted: bool, runtime: Runtime | None = None) -> Target:
     own: dict[str, IntegerForm] = {
         **dict.fromkeys(_THROUGH_FLOAT, forms.ThroughFloat()),
         "add": forms.Add(shifted),
         "average_pool": forms.AveragePool(shifted),
-        "batch_norm": forms.InFloat(),
         "mean": forms.Mean(),
         "multiply": forms.Multiply(shifted),
         "pad": forms.KeptOrThroughFloat(),
@@ -68,14 +93,24 @@ def _target(name: str, activations: str, shifted: bool) -> Target:
         weights=Scheme.parse("int8"),
         activations=Scheme.parse(activations),
         rescaler=FloatMultiplier(),
+        integer_kinds=frozenset(_INTEGER_KINDS),
         forms=own,
         accumulator_bits=lambda site: 32,
         objection=_objection,
         rewrites=(spell_out_norms, batch_norm_to_depthwise, broadcast_second),
+        runtime=runtime,
     )
 
 
-ONNXRUNTIME = _target("onnxruntime", "uint8", shifted=True)
+_RUNTIME = Runtime(
+    "ONNX Runtime",
+    ".onnx",
+    writer=f"{__name__}.export.writer:write",
+    session=f"{__name__}.session:OnnxSession",
+    extra="onnx",
+    modules=("onnx", "onnxruntime"),
+)
+ONNXRUNTIME = _target("onnxruntime", "uint8", shifted=True, runtime=_RUNTIME)
 
 # The same kernels on activations that stay int8, as in files from other quantizers.
 ONNXRUNTIME_INT8 = _target("onnxruntime-int8", "int8-asym", shifted=False)

@@ -83,9 +83,7 @@ class Resize(KeptOrThroughFloat):
         positions = dict(dataclasses.replace(site.op, reciprocal=False).positions(x.shape[1:3]))
         if site.op.output_sizes(x.shape[1:3]) == x.shape[1:3]:  # the runtime then ignores the scales
             return self.quantize(constants, x)
-        rows, columns = (
-            _taps(positions.get(axis, np.arange(x.shape[axis])), x.shape[axis]) for axis in (1, 2)
-        )
+        rows, columns = (_taps(positions.get(i, np.arange(x.shape[i])), x.shape[i]) for i in (1, 2))
         total = wide(0)
         for (row, row_weight), (column, column_weight) in itertools.product(rows, columns):
             weight = np.outer(row_weight, column_weight)[..., None]
@@ -104,17 +102,24 @@ def _taps(positions: np.ndarray, size: int) -> list[tuple[np.ndarray, np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
-class Add(Scaled):
-    """QLinearAdd: `round(fma(a, ra, fma(b, rb, zy - fma(ra, za, rb * zb))))`, where `ra = sa / sy`.
+class OnBytes(Scaled):
+    """A kernel that adds the zero point before it rounds, so it matters if int8 is `shifted` to uint8."""
 
-    It works on the codes themselves, so it matters whether signed ones were shifted to uint8.
-    """
+    shifted: bool
 
-    shifted: bool = True
+    def shift(self, scheme: Scheme | None) -> int:
+        return byte_shift(scheme) if scheme and self.shifted else 0
+
+    def rounded(self, site: Site, constants: Constants, steps: Array) -> Array:
+        shift = self.shift(site.output)
+        return nearest(single(steps + wide(constants["zero_point"] + shift))) - shift
+
+
+class Add(OnBytes):
+    """QLinearAdd: `round(fma(a, ra, fma(b, rb, zy - fma(ra, za, rb * zb))))`, where `ra = sa / sy`."""
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        assert site.output is not None
-        sa, sb, sy = (byte_shift(s) * self.shifted for s in (site.scheme(0), site.scheme(1), site.output))
+        sa, sb, sy = map(self.shift, (*site.inputs, site.output))
         (a, b), (ra, rb) = inputs, over(constants["scales"], constants["output_scale"])
         zeros = fused_multiply_add(ra, a.zero_point + sa, times(rb, b.zero_point + sb))
         total = single(wide(constants["zero_point"] + sy) - zeros)
@@ -122,21 +127,15 @@ class Add(Scaled):
         return nearest(fused_multiply_add(wide(a.values) + sa, ra, total)) - sy
 
 
-@dataclasses.dataclass(frozen=True)
-class Multiply(IntegerForm):
+class Multiply(OnBytes):
     """QLinearMul: `round((a - za) * (b - zb) * ((sa * sb) / sy) + zy)`, with no fused multiply-add."""
-
-    shifted: bool = True
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         return {"multiplier": ratio([operand.params.scale for operand in operands], output.scale)}
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        assert site.output is not None
-        shift = byte_shift(site.output) * self.shifted
         a, b = same_rank(*(codes.steps for codes in inputs))
-        product = times(a * b, constants["multiplier"])
-        return nearest(single(product + wide(constants["zero_point"] + shift))) - shift
+        return self.rounded(site, constants, times(a * b, constants["multiplier"]))
 
 
 class Mean(Scaled):
@@ -151,20 +150,16 @@ def _mean(constants: Constants, total: Array, count: int) -> Array:
     return nearest(times(single(total), multiplier)) + constants["zero_point"]
 
 
-@dataclasses.dataclass(frozen=True)
-class AveragePool(Scaled):
+class AveragePool(OnBytes):
     """QLinearAveragePool adds real values in float32, tap by tap, then takes `round(mean / sy + zy)`.
 
     A window that is the whole image goes to the global kernel.
     """
 
-    shifted: bool = True
-
     def supports(self, site: Site) -> bool:
         return site.output is not None and set(site.op.gaps) == {1}
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        assert site.output is not None
         op, shape = site.op, inputs[0].values.shape
         if op.window == shape[1:-1] and not np.any(op.pads(op.window, overhang=False)):
             total = inputs[0].steps.sum(range(1, len(shape) - 1), jnp.int32, keepdims=True)
@@ -179,9 +174,7 @@ class AveragePool(Scaled):
 
         starts = jnp.asarray([(0, *offset, 0) for offset in tap_offsets(op.window, op.gaps)], jnp.int32)
         total, _ = lax.scan(add_tap, jnp.zeros(sizes, jnp.float32)[strided], starts)
-        steps, shift = over(over(total, op.count(shape)), constants["output_scale"]), byte_shift(site.output)
-        shift *= self.shifted
-        return nearest(single(steps + wide(constants["zero_point"] + shift))) - shift
+        return self.rounded(site, constants, over(over(total, op.count(shape)), constants["output_scale"]))
 
 
 class Sum(IntegerForm):
@@ -219,10 +212,3 @@ class Softmax(Scaled):
         total, _ = lax.scan(lambda total, row: (total + row, None), jnp.zeros_like(powers[0]), powers)
         steps = divide_wide(wide(powers) * lax.floor(over(1, constants["output_scale"])), total)
         return jnp.moveaxis(nearest(steps) + constants["zero_point"], 0, site.op.axis)
-
-
-class InFloat(IntegerForm):
-    """For an op whose float kernel in the runtime is not reproduced."""
-
-    def supports(self, site: Site) -> bool:
-        return False

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-import onnx
-
+from qjax.errors import require
 from qjax.graph.interface import Interface, Port
+
+onnx = require("onnx", "onnx")
 
 PRODUCER = "qjax"
 # The metadata entry with the scale, the zero point and the codes' range of each integer input and output.
@@ -18,7 +19,7 @@ _MODEL_FIELDS = {f"onnx:{field}": field for field in ("doc_string", "domain", "m
 _GRAPH_FIELDS = {f"onnx:graph.{field}": field for field in ("name", "doc_string")}
 
 
-def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+def fed_inputs(graph: Any) -> list[Any]:
     """Old files list their weights among the inputs."""
     weights = {tensor.name for tensor in graph.initializer}
     return [info for info in graph.input if info.name not in weights]
@@ -28,17 +29,16 @@ def is_free(dim: Any) -> bool:
     return not dim.HasField("dim_value") or dim.dim_value < 0
 
 
-def interface_of(proto: onnx.ModelProto) -> Interface:
+def interface_of(proto: Any) -> Interface:
     metadata = [(entry.key, entry.value) for entry in proto.metadata_props if entry.key != EDGES_KEY]
     for part, fields in ((proto, _MODEL_FIELDS), (proto.graph, _GRAPH_FIELDS)):
-        metadata += [
-            (key, str(getattr(part, field))) for key, field in fields.items() if getattr(part, field)
-        ]
+        values = {key: getattr(part, field) for key, field in fields.items()}
+        metadata += [(key, str(value)) for key, value in values.items() if value]
     inputs, outputs = (tuple(map(_port, infos)) for infos in (fed_inputs(proto.graph), proto.graph.output))
     return Interface("onnx", inputs, outputs, metadata=tuple(metadata))
 
 
-def _port(info: onnx.ValueInfoProto) -> Port:
+def _port(info: Any) -> Port:
     """A free axis that the file does not name is called ""."""
     declared = info.type.tensor_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type or onnx.TensorProto.FLOAT)
@@ -46,7 +46,7 @@ def _port(info: onnx.ValueInfoProto) -> Port:
     return Port(info.name, dtype.name, axes=axes)
 
 
-def set_metadata(proto: onnx.ModelProto, entries: Iterable[tuple[str, str | bytes]]) -> None:
+def set_metadata(proto: Any, entries: Iterable[tuple[str, str | bytes]]) -> None:
     for key, value in entries:
         if field := _MODEL_FIELDS.get(key):
             setattr(proto, field, type(getattr(proto, field))(value))

@@ -10,26 +10,16 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError, require
-from qjax.targets.file_codes import EdgeGrid
 from qjax.targets.onnxruntime import SAFE_INT8
-from qjax.targets.onnxruntime.onnx_graph import onnx
-from qjax.targets.onnxruntime.ports import CODES_SUFFIX, EDGES_KEY, interface_of
+from qjax.targets.onnxruntime.ports import CODES_SUFFIX, EDGES_KEY, interface_of, onnx
+from qjax.targets.sessions import EdgeGrid, Session, in_parts
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 _BYTES = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
 # These convert or move values, and so are no arithmetic even where their tensors are floats.
-_NOT_ARITHMETIC = frozenset(
-    {
-        "DequantizeLinear",
-        "QuantizeLinear",
-        "Identity",
-        "Reshape",
-        "Transpose",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-    }
-    | {"Shape", "ReorderInput", "ReorderOutput"}
+_NOT_ARITHMETIC = (
+    *("DequantizeLinear", "QuantizeLinear", "Identity", "Shape", "ReorderInput", "ReorderOutput"),
+    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"),
 )
 _DISCRETE = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape")
 # The runtime's integer products, with the places of the first operand's zero point, the second operand and
@@ -52,9 +42,8 @@ def saturates() -> bool:
         '<ir_version: 9, opset_import: ["": 19]> '
         "probe (uint8[1, 2] x) => (int32[1, 1] y) <int8[2, 1] w = {127, 127}> { y = MatMulInteger (x, w) }"
     )
-    runtime = require("onnxruntime", "onnx")
-    session = runtime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    return session.run(None, {"x": np.full((1, 2), 255, np.uint8)})[0].item() != 2 * 255 * 127
+    (total,) = open_session(model.SerializeToString()).run(None, {"x": np.full((1, 2), 255, np.uint8)})
+    return total.item() != 2 * 255 * 127
 
 
 def open_session(source: str | bytes, entries: Mapping[str, str] = {}, optimized: Path | None = None) -> Any:
@@ -82,7 +71,7 @@ def has_int8_activations(graph: Any) -> bool:
     return 2 * sum(votes) > len(votes)
 
 
-class Session:
+class OnnxSession(Session):
     """A file in a default session, or in one with these config `entries`."""
 
     def __init__(self, path: Path, entries: Mapping[str, str] = {}) -> None:
@@ -100,7 +89,6 @@ class Session:
         self.input_dtypes = [onnx.helper.tensor_dtype_to_np_dtype(types[x.name]) for x in self._inputs]
         self.float_nodes = _float_nodes(self.optimized.graph)
 
-    @cached_property
     def grids(self) -> list[EdgeGrid | None]:
         """ONNX has no field for them, so they are those in our own entry of the metadata."""
         interface = interface_of(self.optimized)
@@ -121,7 +109,6 @@ class Session:
     def _int8_activations(self) -> bool:
         return has_int8_activations(onnx.load(self.path, load_external_data=False).graph)
 
-    @cached_property
     def cautions(self) -> list[str]:
         nodes = _saturating_nodes(self.optimized.graph)
         if not nodes:
@@ -134,17 +121,16 @@ class Session:
             f"Set {option}=1 there, or save the model with qjax.save's default types."
         ]
 
-    def alternatives(self) -> dict[str, "Session"]:
-        """The file under each session option that bears on its arithmetic on this processor."""
+    def alternatives(self) -> Mapping[str, Session]:
         entries = {}
         if self._int8_activations:
             entries[_KEEP_INT8] = "1"
-        elif self.cautions and saturates():
+        elif self.cautions() and saturates():
             entries[_PRECISION] = "1"
         if any(node.op_type == "MatMulNBits" for node in self.optimized.graph.node):
             entries["session.qdq_matmulnbits_accuracy_level"] = "1"
         label = " and ".join(f"{key}={value}" for key, value in entries.items())
-        return {label: Session(self.path, entries)} if entries else {}
+        return {label: OnnxSession(self.path, entries)} if entries else {}
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._run(self._session, inputs)
@@ -171,35 +157,28 @@ class Session:
     def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """A file with a fixed batch size is run on one such batch after another."""
         wanted = self._inputs[0].shape[0] if self._inputs[0].shape else None
-        parts = max(len(inputs[0]) // wanted, 1) if isinstance(wanted, int) and wanted > 0 else 1
-        names = [value.name for value in self._inputs]
+        count = len(inputs[0]) // wanted if isinstance(wanted, int) and wanted > 0 else 1
+
+        def run(part: Sequence[np.ndarray]) -> list[np.ndarray]:
+            return session.run(None, {value.name: x for value, x in zip(self._inputs, part, strict=True)})
+
         try:
-            results = [
-                session.run(None, dict(zip(names, part, strict=True)))
-                for part in zip(*(np.split(x, parts) for x in inputs), strict=True)
-            ]
+            return in_parts(run, inputs, [count] * len(inputs))
         except Exception as error:
             raise QjaxError(f"{self.name} cannot run {self.path}: {error}") from error
-        if parts == 1:
-            return results[0]
-        return [np.concatenate([np.atleast_1d(x) for x in outputs]) for outputs in zip(*results, strict=True)]
 
 
 def _saturating_nodes(graph: Any) -> list[str]:
     """The products of uint8 codes with large int8 ones, in an optimized graph."""
-    signed = {
-        tensor.name: tensor for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT8
-    }
+    signed = {x.name: x for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
     found = []
     for node in (node for node in graph.node if node.op_type in _PRODUCTS):
         names: dict[int | None, str] = dict(enumerate(node.input))
         first_zero, second, second_zero = (names.get(place) for place in _PRODUCTS[node.op_type])
+        large = second_zero in signed
         if second in signed:
-            large = (
-                np.abs(onnx.numpy_helper.to_array(signed[second]), dtype=np.int16).max(initial=0) > SAFE_INT8
-            )
-        else:
-            large = second_zero in signed
+            codes = onnx.numpy_helper.to_array(signed[second])
+            large = np.abs(codes, dtype=np.int16).max(initial=0) > SAFE_INT8
         if large and first_zero not in signed:
             found.append(node.name or node.output[0])
     return found
@@ -212,9 +191,7 @@ def _float_nodes(graph: Any) -> list[str]:
     found = []
     for node in graph.node:
         if node.op_type == "Cast":
-            makes_real = (
-                next(attribute.i for attribute in node.attribute if attribute.name == "to") in _FLOATS
-            )
+            makes_real = onnx.helper.get_node_attr_value(node, "to") in _FLOATS
         elif node.op_type == "QGemm":
             makes_real = len(node.input) < 8 or not node.input[7]
         else:

@@ -71,11 +71,11 @@ def test_verify_judges_a_default_session_and_names_the_option(integer, files):
 
 def test_a_file_that_is_exact_thanks_to_the_processor_is_pointed_out(files, monkeypatch):
     monkeypatch.setattr(session, "saturates", lambda: False)
-    (caution,) = session.Session(files[1]).cautions
+    (caution,) = session.OnnxSession(files[1]).cautions()
     assert "without VNNI, though not on this processor" in caution
 
 
 def test_the_advice_for_int8_activations_is_the_option_that_their_kernels_take(files, monkeypatch):
-    assert "Set session.x64quantprecision=1" in session.Session(files[1]).cautions[0]
+    assert "Set session.x64quantprecision=1" in session.OnnxSession(files[1]).cautions()[0]
     monkeypatch.setattr(session, "has_int8_activations", lambda graph: True)
-    assert "Set session.qdqisint8allowed=1" in session.Session(files[1]).cautions[0]
+    assert "Set session.qdqisint8allowed=1" in session.OnnxSession(files[1]).cautions()[0]

@@ -19,10 +19,10 @@ from qjax.ops.dense import Dense
 from qjax.ops.division import Quotient, Remainder, WholeMean
 from qjax.ops.elementwise import FUNCTIONS, Elementwise
 from qjax.ops.indexing import Arange, GatherElements, TopIndices
-from qjax.ops.movement import Pad, Transpose
+from qjax.ops.movement import Pad, Slice, Transpose
 from qjax.ops.pooling import AveragePool, MaxPool, Mean
 from qjax.ops.resize import Resize
-from qjax.targets.onnxruntime.export.writer import WRITERS
+from qjax.targets.onnxruntime.export.writer import EMITTERS
 from tests.ops.cases import CASES, IMAGE
 from tests.random_graphs import random_model
 
@@ -53,15 +53,15 @@ def run(path, inputs):
     return onnxruntime.InferenceSession(path).run(None, inputs)
 
 
-def test_no_op_loses_its_writer():
+def test_no_op_loses_its_emitter():
     """A new op need not have one."""
-    assert WRITERS.keys() <= OPS.keys() and len(WRITERS) >= 45
+    assert EMITTERS.keys() <= OPS.keys() and len(EMITTERS) >= 45
 
 
 def test_every_op_equals_the_runtime_and_imports_again(tmp_path):
     builder, inputs, outputs = Builder(), {}, []
     for op, *operands in CASES + MORE_CASES:
-        if not operands or op.kind not in WRITERS or op.kind == "gather_elements":  # its batch size is fixed
+        if not operands or op.kind not in EMITTERS or op.kind == "gather_elements":  # its batch size is fixed
             continue
         for place in enumerate(operands):
             if isinstance(place[1], tuple) and place not in inputs:
@@ -105,6 +105,20 @@ def test_random_graphs_equal_the_runtime_and_import_again(tmp_path, seed, edges,
     assert report.compared > 1000 and report.mismatches == 0
     assert all("(Sub)" in node for node in report.float_nodes)
     assert edges == "float" or qjax.verify(path).mismatches == 0
+
+
+def test_sizes_are_divided_as_in_python(tmp_path):
+    """ONNX's Div rounds towards zero, which would make this slice one short at an odd length."""
+    builder, rng = Builder(), np.random.default_rng(0)
+    length = Size.of(builder.input("x", (None, None, 4), example=(8, 8, 4)), 1)
+    whole = (None, None, None)
+    stops = (0 - (0 - length) // 2, length // -2, (0 - length) % 3 + 1)
+    model = builder.build(*(builder.add(Slice((whole, (None, stop, None))), "x") for stop in stops))
+    integer = lowered(model, rng.normal(size=(8, 8, 4)).astype(np.float32))
+    path, x = saved(integer, tmp_path), rng.normal(size=(2, 7, 4)).astype(np.float32)
+    for ours in (integer, qjax.load(path)):
+        for expected, found in zip(ours(x), run(path, {"x": x}), strict=True):
+            np.testing.assert_array_equal(found, expected, strict=True)
 
 
 def test_float_nodes_have_every_function(tmp_path):

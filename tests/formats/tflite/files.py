@@ -6,7 +6,7 @@ import numpy as np
 
 from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
 from qjax.targets.litert.file.serialize import pack
-from qjax.targets.litert.session import Session
+from qjax.targets.litert.session import LitertSession
 
 _numbers = itertools.count()
 
@@ -44,7 +44,7 @@ class File:
 
 
 def litert(path, *inputs):
-    return Session(path).run([np.asarray(x) for x in inputs])
+    return LitertSession(path).run([np.asarray(x) for x in inputs])
 
 
 def assert_all_equal(names, ours, theirs):

@@ -4,7 +4,7 @@ import pytest
 from qjax import QjaxError
 from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
 from qjax.targets.litert.file.serialize import pack
-from qjax.targets.litert.session import Session
+from qjax.targets.litert.session import LitertSession
 
 
 @pytest.mark.parametrize("float_input", [True, False])
@@ -18,7 +18,7 @@ def test_a_row_that_would_abort_the_softmax_is_refused(tmp_path, float_input, le
     operators = [Operator("QUANTIZE", [real], [x])] * float_input
     operators += [Operator("SOFTMAX", [x], [y], {"beta": 1.0})]
     (path := tmp_path / "model.tflite").write_bytes(pack(Subgraph(operators[0].inputs, operators, [y])))
-    session = Session(path)
+    session = LitertSession(path)
     rows = np.full((2, 600), -100, session.input_dtypes[0])
     rows[0, 0], rows[1, :511] = 0, 0
     assert session.run([rows])[0][:, 0].tolist() == [127, -127]

@@ -15,10 +15,10 @@ from qjax.ops.elementwise import Elementwise
 from qjax.ops.normalize import InstanceNorm, LocalResponseNorm
 from qjax.ops.requantize import Where
 from qjax.ops.softmax import LogSoftmax, Softmax
-from qjax.targets.litert.export.writer import WRITERS
+from qjax.targets.litert.export.writer import EMITTERS
 from qjax.targets.litert.file.flatbuffer import parse
 from qjax.targets.litert.file.interpreter import open_interpreter
-from qjax.targets.litert.session import Session
+from qjax.targets.litert.session import LitertSession
 from tests.formats.tflite import cases
 from tests.formats.tflite.files import assert_all_equal, litert
 from tests.random_graphs import random_model
@@ -57,7 +57,7 @@ def saved(model, folder, **options):
 )
 def test_litert_gives_the_same_bits(recipe, family, tmp_path):
     model, x = lowered(cases.build(family), **RECIPES[recipe]), cases.inputs(1, spread=1.5)
-    session = Session(saved(model, tmp_path))
+    session = LitertSession(saved(model, tmp_path))
     assert model.float_ops == () and session.float_nodes == []
     assert_all_equal(model.outputs, model(x), session.run(list(x.values())))
 
@@ -70,9 +70,9 @@ def test_random_graphs(seed, recipe, tmp_path):
     assert_all_equal(model.outputs, model(*wider), litert(path, *wider))
 
 
-def test_no_op_loses_its_writer():
+def test_no_op_loses_its_emitter():
     """A new op need not have one."""
-    assert WRITERS.keys() <= OPS.keys() and len(WRITERS) >= 42
+    assert EMITTERS.keys() <= OPS.keys() and len(EMITTERS) >= 42
 
 
 def test_activations_use_native_operators_and_come_back_equal(tmp_path):
@@ -102,7 +102,7 @@ def test_float_edges_break_ties_alike(tmp_path):
     model = lowered(cases.build(small))
     halves = np.arange(24 * 6 * 7 * 4, dtype=np.float32).reshape(24, *cases.SHAPE) % 200 - 99.5
     x = [halves * np.asarray(model.qparams[name].scale) for name in "ab"]
-    codes = Session(saved(model, tmp_path)).capture(x)
+    codes = LitertSession(saved(model, tmp_path)).capture(x)
     for name, values in zip("ab", x, strict=True):
         np.testing.assert_array_equal(codes[name], model.qparams[name].quantize(values))
 
@@ -132,7 +132,7 @@ def test_float_nodes_are_written_and_reported(tmp_path):
 
     in_float = {"activations": None}
     model, x = lowered(cases.build(layers), overrides={"dense": in_float, "silu": in_float}), cases.inputs(1)
-    session = Session(saved(model, tmp_path))
+    session = LitertSession(saved(model, tmp_path))
     assert {"LOG_SOFTMAX", "LOGISTIC"} <= {node.split("(")[-1][:-1] for node in session.float_nodes}
     for name, ours, theirs in zip(model.outputs, model(x), session.run(list(x.values())), strict=True):
         step = float(model.qparams[name].scale) if name in model.qparams else 0

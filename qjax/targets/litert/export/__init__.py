@@ -1,1 +1,1 @@
-"""Writes an integer model as LiteRT's operators, one family a file."""
+"""Writes an integer model as LiteRT's operators: the writer, its export and the emitters."""

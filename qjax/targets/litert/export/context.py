@@ -5,42 +5,47 @@ scale only moves the zero point, which is exact.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-import jax
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.graph.graph import Graph, claim_name
+from qjax.graph.graph import Node
 from qjax.graph.size import Size
 from qjax.readings.integer import IntegerModel
-from qjax.readings.model import Model, Specs, infer_specs
-from qjax.targets.exporting import constant_specs
-from qjax.targets.litert.file.flatbuffer import INT32, Operator, Tensor, type_limits
+from qjax.readings.model import Model, infer_specs
+from qjax.targets.exporting import Export
+from qjax.targets.litert import LITERT
+from qjax.targets.litert.constraints import has_zero_point, is_16_bit
+from qjax.targets.litert.file.flatbuffer import CLIPS, INT32, Operator, Tensor, type_limits
 from qjax.targets.litert.file.guards import saturating
 
-SIZE_OPERATORS = {
-    "add": "ADD",
-    "sub": "SUB",
-    "mul": "MUL",
-    "floordiv": "FLOOR_DIV",
-    "mod": "FLOOR_MOD",
-    "max": "MAXIMUM",
-    "min": "MINIMUM",
+# The operator of each function of two or three tensors, in a `Size` or in an elementwise program.
+OPERATOR_OF_FUNCTION = {
+    **{name: name.upper() for name in ("add", "sub", "mul", "div", "pow")},
+    **{"floordiv": "FLOOR_DIV", "mod": "FLOOR_MOD", "max": "MAXIMUM", "min": "MINIMUM", "where": "SELECT_V2"},
 }
 
 
-class Exporter:
-    """`specs` has each tensor's shape as the file stores it, with a batch of one."""
+class LitertExport(Export):
+    """`specs` has each tensor's shape as the file stores it, with a batch of one if the graph takes that."""
 
-    def __init__(self, model: IntegerModel) -> None:
-        self.model, self.plan = model, model.plan
+    target, fixes_stuck_axes = LITERT, True
+
+    def __init__(self, model: IntegerModel, edges: str | None) -> None:
+        super().__init__(model, edges)
+        graph = self.floats.graph
+        inputs = tuple(
+            dataclasses.replace(spec, example=(1, *spec.example[1:])) if spec.shape[:1] == (None,) else spec
+            for spec in graph.inputs
+        )
+        with suppress(QjaxError):
+            self.specs = infer_specs(Model(graph.replace(inputs=inputs), self.floats.params))
+        self.taken |= model.graph.tensors
         self.operators: list[Operator] = []
-        self.author = ""  # the node that is being written
-        self.specs, self._other_specs = _two_sets_of_specs(model)
-        self.qparams = jax.device_get(model.qparams)
-        self._taken = set(model.graph.tensors)
         self._written: dict[str, dict[str, Tensor]] = {}
 
     def signed_type(self, name: str) -> str:
@@ -58,7 +63,7 @@ class Exporter:
     def describe(self, name: str, dtype: str) -> Tensor:
         """A new record of a graph tensor: its codes in an integer type, or its real values in "float32"."""
         shape = self.specs[name].shape
-        free = tuple(axis for axis, size in enumerate(self._other_specs[name].shape) if size != shape[axis])
+        free = tuple(axis for axis, size in enumerate(self.sizes(name)) if isinstance(size, Size))
         if name not in self.qparams or dtype == "float32":
             return Tensor(name, shape, self.specs[name].dtype.name, free=free)
         scale, zero_point = self.qparams[name].scale.ravel(), self.qparams[name].zero_point.ravel()
@@ -89,17 +94,14 @@ class Exporter:
                 forms[dtype] = self.convert(source, wanted)
         return forms[wanted.dtype]
 
-    def fresh(self, wanted: str) -> str:
-        return claim_name(wanted, self._taken)
-
     def add(self, code: str, inputs: Sequence[Tensor | None], like: Tensor, **options: Any) -> Tensor:
         """Appends an operator whose output has the shape, type and quantization of `like`."""
-        output = like.replace(name=self.fresh(f"{self.author}:{code.lower()}"), data=None)
+        output = like.replace(name=self.fresh(f"{self.scope}:{code.lower()}"), data=None)
         self.operators.append(Operator(code, list(inputs), [output], options))
         return output
 
     def constant(self, value: Any, dtype: str = "int32") -> Tensor:
-        return Tensor.constant(self.fresh(f"{self.author}:constant"), value, dtype)
+        return Tensor.constant(self.fresh(f"{self.scope}:constant"), value, dtype)
 
     def codes_like(self, like: Tensor, value: Any) -> Tensor:
         """A constant with the type and quantization of `like`."""
@@ -134,70 +136,128 @@ class Exporter:
             x = self.add("MINIMUM", [x, self.codes_like(x, limits[1])], x)
         return x
 
-    def settled(self, size: Any) -> Any:
-        """A size, with numbers in place of the axes that are not free."""
-        if not isinstance(size, Size):
-            return size
-        if size.function == "axis":
-            number = size.evaluate(self.specs)
-            return number if number == size.evaluate(self._other_specs) else size
-        size = Size(size.function, (self.settled(size.arguments[0]), self.settled(size.arguments[1])))
-        return size if any(isinstance(part, Size) for part in size.arguments) else size.evaluate({})
-
-    def sizes(self, sizes: Sequence[Any]) -> Tensor:
+    def vector(self, sizes: Sequence[Any]) -> Tensor:
         """An int32 vector, computed when the model runs if it depends on a free axis."""
-        sizes = [self.settled(size) for size in sizes]
+        sizes = self.settled(sizes)
         if not any(isinstance(size, Size) for size in sizes):
             return self.constant(sizes)
-        return self.add("CONCATENATION", [self._size(size) for size in sizes], _vector(len(sizes)))
+        return self.add("CONCATENATION", [self._entry(size) for size in sizes], _vector(len(sizes)))
 
     def scalar(self, size: Any) -> Tensor:
-        size = self.settled(size)
+        (size,) = self.settled([size])
         if not isinstance(size, Size):
             return self.constant(size)
-        return self.add("SQUEEZE", [self._size(size)], Tensor("", (), "int32"), squeezeDims=[0])
+        return self.add("SQUEEZE", [self._entry(size)], Tensor("", (), "int32"), squeezeDims=[0])
 
-    def _size(self, size: int | Size) -> Tensor:
-        if not isinstance(size, Size):
-            return self.constant([size])
-        if size.function != "axis":
-            return self.add(SIZE_OPERATORS[size.function], [*map(self._size, size.arguments)], _vector(1))
-        name, axis = size.arguments
-        x = next(iter(self._written[name].values()))
-        shape = self.add("SHAPE", [x], _vector(len(x.shape)), outType=INT32)
-        return self.add("GATHER", [shape, self.constant([axis % len(x.shape)])], _vector(1))
+    def _entry(self, size: Any) -> Tensor:
+        def measure(name: str, axis: int) -> Tensor:
+            shape = self.shape_of(next(iter(self._written[name].values())))
+            return self.add("GATHER", [shape, self.constant([axis])], _vector(1))
+
+        def combine(function: str, *operands: Any) -> Tensor:
+            return self.add(OPERATOR_OF_FUNCTION[function], [*map(self._entry, operands)], _vector(1))
+
+        value = self.evaluated(size, measure, combine)
+        return value if isinstance(value, Tensor) else self.constant([value])
+
+    def shape_of(self, x: Tensor) -> Tensor:
+        return self.add("SHAPE", [x], _vector(len(x.shape)), outType=INT32)
 
     def reshape(self, x: Tensor, sizes: Sequence[Any], like: Tensor) -> Tensor:
         """`x` with these sizes, which give it the shape of `like`."""
-        sizes = [self.settled(size) for size in sizes]
-        if sum(isinstance(size, Size) or size == -1 for size in sizes) == 1:
-            sizes = [-1 if isinstance(size, Size) else size for size in sizes]
-        return self.add("RESHAPE", [x, self.sizes(sizes)], like.on_grid_of(x))
+        return self.add("RESHAPE", [x, self.vector(self.new_shape(sizes))], like.on_grid_of(x))
 
 
 def _vector(length: int) -> Tensor:
     return Tensor("", (length,), "int32")
 
 
-def _two_sets_of_specs(model: IntegerModel) -> tuple[Specs, Specs]:
-    """The shapes at two sizes of the inputs' free axes. Where they differ, an axis is free."""
-    graph, constants = model.graph, constant_specs(model)
+class Call:
+    """A node, as its emitter sees it.
 
-    def specs(batch: int | None, factor: int) -> Specs:
-        inputs = []
-        for spec in graph.inputs:
-            example = [
-                size if fixed else size * factor for fixed, size in zip(spec.shape, spec.example, strict=True)
-            ]
-            if batch and spec.shape[:1] == (None,):
-                example[0] = batch
-            inputs.append(dataclasses.replace(spec, example=tuple(example)))
-        return infer_specs(Model(Graph(tuple(inputs), graph.live_nodes, graph.outputs), constants))
+    Attributes:
+        dtype: the type that the node's kernel computes in.
+        output: the shape and quantization that its result must have, in that type.
+        within: the codes (or real values) that the result is known to stay between.
+    """
 
-    def first_that_works(*choices: tuple[int | None, int]) -> Specs:
-        try:
-            return specs(*choices[0])
-        except QjaxError:
-            return first_that_works(*choices[1:]) if choices[1:] else specs(None, 1)
+    def __init__(self, file: LitertExport, node: Node) -> None:
+        self.file, self.node, self.site = file, node, file.plan.site(node)
+        self.op: Any = node.op
+        self.input_sizes = file.sizes(node.inputs[0]) if node.inputs else []  # of the first input
+        self.sized_op: Any = node.sized_op(file.specs)  # at the shapes that the file stores
+        self.dtype = self._kernel_type()
+        self.output = file.describe(node.output, self.dtype)
+        self.within = type_limits(self.output)
 
-    return first_that_works((1, 1)), first_that_works((None, 2), (3, 1))
+    def _kernel_type(self) -> str:
+        site, kind = self.site, self.op.kind
+        gives_floats = site.output is None and self.file.specs[self.node.output].dtype == np.float32
+        if not self.file.is_integer(self.node) or gives_floats:
+            return "float32"
+        if is_16_bit(site):
+            return "int16"
+        # Only the old uint8 kernels take weights with a zero point, and pooling rounds by the codes' sign.
+        if kind in ("conv", "dense") and has_zero_point(site.scheme(1)):
+            return "uint8"
+        return "uint8" if kind == "average_pool" and not site.scheme(0).signed else "int8"
+
+    def input(self, index: int = 0) -> Tensor:
+        return self.file.read(self.node.inputs[index], self.dtype)
+
+    def inputs(self) -> list[Tensor]:
+        return [self.input(index) for index in range(len(self.node.inputs))]
+
+    def constant(self, name: str) -> np.ndarray:
+        """A table or a code that was derived for this node."""
+        return np.asarray(self.file.model.constants[self.node.name][name]).astype(np.int32)
+
+    def carried(self, codes: Any) -> Any:
+        """Codes of the node's output, as they are in the kernel's type."""
+        return codes + self.file.offset(self.node.output, self.dtype)
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        """What the result must be clamped to: the fused clip, and the ends of the output's grid."""
+        scheme = self.site.output
+        if scheme is None or self.dtype == "float32":
+            return self.node.clip or (-math.inf, math.inf)
+        lowest, highest = self.constant("limits") if self.node.clip else (scheme.qmin, scheme.qmax)
+        return self.carried(lowest), self.carried(highest)
+
+    def fuse_clip(self) -> dict[str, int]:
+        """The option that has an operator apply the node's clip, if the format has a name for that."""
+        number = next((number for number, clip in CLIPS.items() if clip == self.node.clip), 0)
+        if number and self.dtype == "float32":
+            self.within = self.limits
+        elif number and self.site.output:
+            # Where the grid ends before the clip does, the operator does not know of it.
+            ends = self.carried(self.site.output.qmin), self.carried(self.site.output.qmax)
+            lowest, highest = (
+                wide if limit == end else limit
+                for limit, end, wide in zip(self.limits, ends, self.within, strict=True)
+            )
+            self.within = lowest, highest
+        return {"fusedActivationFunction": number}
+
+    def emit(self, code: str, *inputs: Tensor, **options: Any) -> Tensor:
+        """The operator that makes the node's output. By default it reads the node's inputs."""
+        return self.file.add(code, inputs or self.inputs(), self.output, **options)
+
+    def move(self, code: str, x: Tensor, *arguments: Tensor, **options: Any) -> Tensor:
+        """The same for an operator that only moves or selects the codes of `x`."""
+        return self.kept(self.file.add(code, [x, *arguments], self.output.on_grid_of(x), **options))
+
+    def aligned(self, *inputs: Tensor) -> list[Tensor]:
+        """On the output's grid, for a kernel that only compares or copies codes."""
+        return [self.file.convert(x, self.output) for x in inputs]
+
+    def kept(self, result: Tensor) -> Tensor:
+        """Finishes a node whose kernel leaves the codes on the grid of its input."""
+        scheme = self.site.output
+        if result.scale is not None and result.has_grid_of(self.output) and scheme == self.site.scheme(0):
+            self.within = self.carried(scheme.qmin), self.carried(scheme.qmax)
+        return self.file.convert(result, self.output)
+
+
+Emitter = Callable[[Call], Tensor]

@@ -6,18 +6,17 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.targets.litert.export.call import Call, Writer
-from qjax.targets.litert.export.context import Exporter
+from qjax.targets.litert.export.context import Call, Emitter, LitertExport
 from qjax.targets.litert.file.flatbuffer import MIRROR_MODES, Tensor
 
 
-def transpose(file: Exporter, x: Tensor, permutation: Sequence[int]) -> Tensor:
+def transpose(file: LitertExport, x: Tensor, permutation: Sequence[int]) -> Tensor:
     free = tuple(place for place, axis in enumerate(permutation) if axis in x.free)
     like = x.replace(shape=tuple(x.shape[axis] for axis in permutation), free=free)
     return file.add("TRANSPOSE", [x, file.constant(permutation)], like)
 
 
-def sliced(file: Exporter, x: Tensor, bounds: Sequence[Any], like: Tensor | None = None) -> Tensor:
+def sliced(file: LitertExport, x: Tensor, bounds: Sequence[Any], like: Tensor | None = None) -> Tensor:
     """`x[start:stop:step, ...]`. Bounds that hold sizes need `like`, the result's shape."""
     bounds = [*bounds, *[(None,) * 3] * (len(x.shape) - len(bounds))]
     if like is None:
@@ -26,19 +25,19 @@ def sliced(file: Exporter, x: Tensor, bounds: Sequence[Any], like: Tensor | None
     starts, stops, steps = zip(*bounds, strict=True)
     begin, end = (sum((bound is None) << axis for axis, bound in enumerate(side)) for side in (starts, stops))
     vectors = [
-        file.sizes([default if bound is None else bound for bound in side])
+        file.vector([default if bound is None else bound for bound in side])
         for side, default in ((starts, 0), (stops, 0), (steps, 1))
     ]
     return file.add("STRIDED_SLICE", [x, *vectors], like.on_grid_of(x), beginMask=begin, endMask=end)
 
 
-def pad(file: Exporter, x: Tensor, widths: Sequence[Any], fill: Tensor | None = None) -> Tensor:
+def pad(file: LitertExport, x: Tensor, widths: Sequence[Any], fill: Tensor | None = None) -> Tensor:
     """Pads with zero unless there is a `fill`."""
     like = x.replace(shape=tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)))
     return file.add("PADV2" if fill else "PAD", [x, file.constant(widths), *([fill] if fill else [])], like)
 
 
-def take(file: Exporter, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
+def take(file: LitertExport, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
     if axis in x.free:
         raise QjaxError(f"it picks values along the free axis {axis} by position. Fix the input's shape.")
     like = x.replace(shape=(*x.shape[:axis], len(indices), *x.shape[axis + 1 :]))
@@ -51,84 +50,69 @@ def _pad(call: Call) -> Tensor:
         for axis, pair in enumerate(call.sized_op.widths):
             x = take(file, x, np.pad(np.arange(x.shape[axis]), pair, op.mode), axis) if any(pair) else x
         return call.kept(x)
-    widths = file.sizes([width for pair in op.widths for width in pair])
+    widths = file.vector([width for pair in op.widths for width in pair])
     pairs = widths.replace(shape=(len(op.widths), 2))
     if widths.data is None:
         widths = file.reshape(widths, pairs.shape, pairs)
     else:
         widths = widths.rearranged(widths.data.reshape(pairs.shape), 0)
-    like = call.output.on_grid_of(x)
     if op.mode != "constant":
-        return call.kept(file.add("MIRROR_PAD", [x, widths], like, mode=MIRROR_MODES.index(op.mode)))
+        return call.move("MIRROR_PAD", x, widths, mode=MIRROR_MODES.index(op.mode))
     if op.value == 0:
-        return call.kept(file.add("PAD", [x, widths], like))
+        return call.move("PAD", x, widths)
     x = file.convert(x, call.output)
     fill = op.value if x.scale is None else call.carried(call.constant("fill")[0])
-    return file.add("PADV2", [x, widths, file.codes_like(x, fill)], call.output)
+    return call.emit("PADV2", x, widths, file.codes_like(x, fill))
 
 
 def _gather(call: Call) -> Tensor:
     file, (x, indices) = call.file, call.inputs()
     axis = call.op.axis % len(x.shape)
     if indices.data is not None:
-        positions = indices.data.astype(np.int64)
+        positions, length = indices.data.astype(np.int64), x.shape[axis]
         if axis not in x.free:
-            positions = np.clip(
-                np.where(positions < 0, positions + x.shape[axis], positions), 0, x.shape[axis] - 1
-            )
+            positions = np.clip(np.where(positions < 0, positions + length, positions), 0, length - 1)
         elif (positions < 0).any():
             raise QjaxError("it counts from the end of a free axis. Slice instead, or fix the input's shape.")
         indices = file.constant(positions)
     elif indices.dtype != "int32":
         indices = file.add("CAST", [indices], indices.replace(dtype="int32"))
-    return call.kept(file.add("GATHER", [x, indices], call.output.on_grid_of(x), axis=axis))
+    return call.move("GATHER", x, indices, axis=axis)
 
 
 def _gather_elements(call: Call) -> Tensor:
     """Along the last axis this is a GATHER in which every other axis counts as a batch."""
-    file, (x, indices) = call.file, call.inputs()
+    x, indices = call.inputs()
     last = len(x.shape) - 1
     if call.op.axis % len(x.shape) != last or x.shape[:-1] != indices.shape[:-1]:
         raise QjaxError("it picks single values only along the last axis, and without broadcasting.")
-    return call.kept(file.add("GATHER", [x, indices], call.output.on_grid_of(x), axis=last, batchDims=last))
+    return call.move("GATHER", x, indices, axis=last, batchDims=last)
 
 
 def _top_indices(call: Call) -> Tensor:
     file, op, x = call.file, call.op, call.input()
     if not op.largest or op.axis % len(x.shape) != len(x.shape) - 1:
         raise QjaxError("it ranks only the largest values along the last axis.")
-    indices = file.add("TOPK_V2", [x, file.scalar(op.count)], call.output)
-    file.operators[-1].outputs.insert(
-        0, call.output.on_grid_of(x).replace(name=file.fresh(f"{file.author}:values"))
-    )
+    indices = call.emit("TOPK_V2", x, file.scalar(op.count))
+    values = call.output.on_grid_of(x).replace(name=file.fresh(f"{file.scope}:values"))
+    file.operators[-1].outputs.insert(0, values)
     return indices
-
-
-def _arange(call: Call) -> Tensor:
-    bounds = [call.file.scalar(bound) for bound in (call.op.start, call.op.stop, call.op.step)]
-    return call.file.add("RANGE", bounds, call.output)
 
 
 def _broadcast(call: Call) -> Tensor:
     file, x, rank = call.file, call.input(), len(call.output.shape)
-    own, wanted = ([*(1,) * (rank - len(sizes)), *sizes] for sizes in (call.input_sizes(), call.op.shape))
-    shape = file.sizes([b if a == 1 else a for a, b in zip(own, wanted, strict=True)])
-    return call.kept(file.add("BROADCAST_TO", [x, shape], call.output.on_grid_of(x)))
+    own, wanted = ([*(1,) * (rank - len(sizes)), *sizes] for sizes in (call.input_sizes, call.op.shape))
+    shape = file.vector([b if a == 1 else a for a, b in zip(own, wanted, strict=True)])
+    return call.move("BROADCAST_TO", x, shape)
 
 
 def _concat(call: Call) -> Tensor:
-    """The kernel only copies, so each part is brought to the output's grid first."""
-    parts = [call.file.convert(x, call.output) for x in call.inputs()]
-    return call.file.add("CONCATENATION", parts, call.output, axis=call.op.axis % len(call.output.shape))
+    return call.emit(
+        "CONCATENATION", *call.aligned(*call.inputs()), axis=call.op.axis % len(call.output.shape)
+    )
 
 
-def _where(call: Call) -> Tensor:
-    condition, *branches = call.inputs()
-    branches = [call.file.convert(x, call.output) for x in branches]
-    return call.file.add("SELECT_V2", [condition, *branches], call.output)
-
-
-WRITERS: dict[str, Writer] = {
+EMITTERS: dict[str, Emitter] = {
     "identity": lambda call: call.kept(call.input()),
     "requantize": lambda call: call.kept(call.input()),
     "reshape": lambda call: call.kept(call.file.reshape(call.input(), call.op.shape, call.output)),
@@ -139,8 +123,10 @@ WRITERS: dict[str, Writer] = {
     "gather": _gather,
     "gather_elements": _gather_elements,
     "top_indices": _top_indices,
-    "arange": _arange,
+    "arange": lambda call: call.emit(
+        "RANGE", *map(call.file.scalar, (call.op.start, call.op.stop, call.op.step))
+    ),
     "broadcast": _broadcast,
     "concat": _concat,
-    "where": _where,
+    "where": lambda call: call.emit("SELECT_V2", call.input(), *call.aligned(*call.inputs()[1:])),
 }

@@ -10,8 +10,7 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.ops.window import Pads, explicit_padding, spans
 from qjax.schemes.stored import real_bias
-from qjax.targets.exporting import bias_steps, bias_unit
-from qjax.targets.litert.export.call import Call, Writer
+from qjax.targets.litert.export.context import Call, Emitter
 from qjax.targets.litert.export.movement import pad, sliced, take, transpose
 from qjax.targets.litert.file.flatbuffer import PADDINGS, Tensor, type_limits
 from qjax.targets.litert.operators import resize_op
@@ -28,18 +27,18 @@ def _two(values: Sequence[Any], unit: Any = 1) -> tuple[Any, ...]:
     return (*(unit,) * (2 - len(values)), *values)
 
 
-def _on_images(write: Callable[[Call, Tensor, Tensor], Tensor]) -> Writer:
+def _on_images(emit: Callable[[Call, Tensor, Tensor], Tensor]) -> Emitter:
     """LiteRT's windows have two axes, so a sequence becomes an image of one row."""
 
-    def writer(call: Call) -> Tensor:
+    def emitter(call: Call) -> Tensor:
         file, x = call.file, call.input()
         if len(x.shape) == 4:
-            return write(call, x, call.output)
+            return emit(call, x, call.output)
         image = file.add("EXPAND_DIMS", [x, file.constant(1)], _with_unit_height(x))
-        result = write(call, image, _with_unit_height(call.output))
+        result = emit(call, image, _with_unit_height(call.output))
         return file.add("SQUEEZE", [result], call.output.on_grid_of(result), squeezeDims=[1])
 
-    return writer
+    return emitter
 
 
 def _options(field: str, values: Sequence[int]) -> dict[str, int]:
@@ -88,25 +87,23 @@ def _weight(
 def _bias(call: Call) -> Tensor:
     """Always there, since some kernels insist on it, and others narrow their accumulator without it."""
     file, bias = call.file, call.node.inputs[2:]
-    is_integer = call.node.name in file.plan.integer_nodes
+    is_integer = file.is_integer(call.node)
     if bias and not is_integer:
         return call.input(2)
-    data = bias_steps(file.model, bias[0]) if bias else np.zeros(call.output.shape[-1])
+    data = file.bias_steps(bias[0]) if bias else np.zeros(call.output.shape[-1])
     if not is_integer:
         return file.constant(data, "float32")
-    scale = bias_unit(file.model, call.node, file.qparams).ravel()
+    scale = file.bias_unit(call.node).ravel()
     if call.dtype == "float32":
         return file.constant(real_bias(data, scale), "float32")
     tensor = file.constant(data, "int64" if call.dtype == "int16" else "int32")
-    return tensor.replace(
-        name=bias[0] if bias else tensor.name, scale=scale, zero_point=np.zeros(scale.shape)
-    )
+    name = bias[0] if bias else tensor.name
+    return tensor.replace(name=name, scale=scale, zero_point=np.zeros(scale.shape))
 
 
 def _dense(call: Call) -> Tensor:
-    inputs = [call.input(), _weight(call, (1, 0)), _bias(call)]
-    keeps_rank = len(call.output.shape) != 2
-    return call.file.add("FULLY_CONNECTED", inputs, call.output, keepNumDims=keeps_rank, **call.fuse_clip())
+    inputs = call.input(), _weight(call, (1, 0)), _bias(call)
+    return call.emit("FULLY_CONNECTED", *inputs, keepNumDims=len(call.output.shape) != 2, **call.fuse_clip())
 
 
 def _as_image_kernel(weight: np.ndarray) -> np.ndarray:
@@ -161,15 +158,13 @@ def _transposed_conv(call: Call, x: Tensor, output: Tensor, pads: Pads, reach: S
         spatial = zip(_two(sizes[1:-1]), gaps, extras.tolist(), strict=True)
         return [sizes[0], *(size * gap + extra for size, gap, extra in spatial), output.shape[-1]]
 
-    inputs = [file.sizes(grown(call.input_sizes())), _weight(call, (3, 0, 1, 2), arrange), x, _bias(call)]
+    inputs = [file.vector(grown(call.input_sizes)), _weight(call, (3, 0, 1, 2), arrange), x, _bias(call)]
     options = _options("stride{}", gaps) | call.fuse_clip() | {"padding": _SAME if same else _VALID}
     result = file.add("TRANSPOSE_CONV", inputs, output.replace(shape=tuple(grown(x.shape))), **options)
     if not crops.any() and max(op.strides) == 1:
         return result
-    bounds = (
-        (a, -b or None, stride) for (a, b), stride in zip(crops.tolist(), _two(op.strides), strict=True)
-    )
-    return sliced(file, result, [(None,) * 3, *bounds])
+    sides = zip(crops.tolist(), _two(op.strides), strict=True)
+    return sliced(file, result, [(None,) * 3, *((a, -b or None, stride) for (a, b), stride in sides)])
 
 
 def _pool(call: Call, x: Tensor, output: Tensor) -> Tensor:
@@ -187,10 +182,8 @@ def _pool(call: Call, x: Tensor, output: Tensor) -> Tensor:
         if isinstance(op.padding, str) and set(x.free) - {0} and max(op.strides) > 1:
             raise QjaxError("it counts padding that depends on a free size. Fix the input's shape.")
         counted = _two(op.pads(sizes, overhang=False), (0, 0))
-        x, pads = (
-            _padded(call, x, counted),
-            tuple((0, a[1] - b[1]) for a, b in zip(pads, counted, strict=True)),
-        )
+        x = _padded(call, x, counted)
+        pads = tuple((0, a[1] - b[1]) for a, b in zip(pads, counted, strict=True))
         padding = _named_padding(call, x, pads, op.window)
     code = "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D"
     options = dict(zip(("filterHeight", "filterWidth"), _two(op.window), strict=True))
@@ -211,11 +204,8 @@ def _resize(call: Call) -> Tensor:
     """Nearest neighbours that no flag of LiteRT's picks are gathered."""
     op, old = call.sized_op, call.file.specs[call.node.inputs[0]].shape[1:-1]
     if op.mode == "linear":
-        flags = {
-            "alignCorners": op.coordinates == "align_corners",
-            "halfPixelCenters": "half" in op.coordinates,
-        }
-        return _resize_with(call, "RESIZE_BILINEAR", flags)
+        corners, centres = op.coordinates == "align_corners", "half" in op.coordinates
+        return _resize_with(call, "RESIZE_BILINEAR", {"alignCorners": corners, "halfPixelCenters": centres})
 
     def sources(op: Any, axis: int) -> np.ndarray:
         """The input pixel of each output along an axis."""
@@ -238,16 +228,16 @@ def _resize_with(call: Call, code: str, flags: dict[str, bool]) -> Tensor:
             raise QjaxError(f"it scales a free size by {scale}. Fix the input's shape.")
         return size * int(scale) if scale >= 1 else size // math.floor(1 / scale)
 
-    def write(call: Call, x: Tensor, output: Tensor) -> Tensor:
+    def emit(call: Call, x: Tensor, output: Tensor) -> Tensor:
         sizes = output.shape[1:3]
         if set(output.free) - {0}:
-            sizes = _two(call.op.sizes or [*map(scaled, call.input_sizes()[1:-1], call.op.scales)])
-        return call.kept(call.file.add(code, [x, call.file.sizes(sizes)], output.on_grid_of(x), **flags))
+            sizes = _two(call.op.sizes or [*map(scaled, call.input_sizes[1:-1], call.op.scales)])
+        return call.kept(call.file.add(code, [x, call.file.vector(sizes)], output.on_grid_of(x), **flags))
 
-    return _on_images(write)(call)
+    return _on_images(emit)(call)
 
 
-WRITERS: dict[str, Writer] = {
+EMITTERS: dict[str, Emitter] = {
     "dense": _dense,
     "conv": _on_images(_conv),
     "max_pool": _on_images(_pool),

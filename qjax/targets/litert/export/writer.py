@@ -2,24 +2,22 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node
-from qjax.graph.interface import Interface
-from qjax.readings.integer import IntegerModel
-from qjax.targets.exporting import export, file_metadata, has_float_edges
+from qjax.graph.interface import Interface, Port
+from qjax.targets.exporting import Edge, file_metadata, write_file
 from qjax.targets.litert import LITERT
-from qjax.targets.litert.export import arithmetic, elementwise, movement, windows
-from qjax.targets.litert.export.call import Call
-from qjax.targets.litert.export.context import Exporter
-from qjax.targets.litert.export.edges import ports, write_input, write_outputs
-from qjax.targets.litert.file.flatbuffer import Subgraph
+from qjax.targets.litert.export import arithmetic, movement, windows
+from qjax.targets.litert.export.context import Call, LitertExport
+from qjax.targets.litert.file.flatbuffer import CODES_SUFFIX, Subgraph, Tensor
 from qjax.targets.litert.file.interpreter import open_interpreter
 from qjax.targets.litert.file.serialize import pack
 
-WRITERS = windows.WRITERS | movement.WRITERS | arithmetic.WRITERS | elementwise.WRITERS
+EMITTERS = arithmetic.EMITTERS | movement.EMITTERS | windows.EMITTERS
 
 
 def write(model: Any, path: Path, *, edges: str | None = None) -> None:
@@ -28,31 +26,31 @@ def write(model: Any, path: Path, *, edges: str | None = None) -> None:
     By default it has the types of the file that the model came from, and else floats. A recipe with
     `preserve_type=False` gives codes.
     """
-    float_edges = has_float_edges(model, path, edges)
-    export(model, path, LITERT, "LiteRT", lambda: _content(model, float_edges, as_source=edges is None))
+    write_file(model, path, edges, LitertExport, _content)
 
 
-def _content(model: IntegerModel, float_edges: bool, as_source: bool) -> bytes:
-    file, source = Exporter(model), model.graph.interface
+def _content(file: LitertExport) -> bytes:
+    model, source = file.model, file.model.graph.interface
+    tensors, signature = (*model.inputs, *model.outputs), source.signature if source else None
+    ports = (*source.inputs, *source.outputs) if source else [Port(name, "") for name in tensors]
+    keyed = (Port(port.name, port.dtype, port.name if signature is None else port.key) for port in ports)
+    file.declare(map(Edge, tensors, keyed))
     interface = Interface(
         "tflite",
-        ports(file, "inputs", float_edges, as_source),
-        ports(file, "outputs", float_edges, as_source),
-        source.signature if source else None,
+        tuple(edge.port for edge in file.inputs),
+        tuple(edge.port for edge in file.outputs),
+        signature,
         tuple(file_metadata(model.graph, "tflite")),
     )
     authors: list[str] = []  # the node that each operator came from
-    inputs = [
-        write_input(file, name, port, on_grid=not float_edges)
-        for name, port in zip(model.inputs, interface.inputs, strict=True)
-    ]
+    inputs = [_write_input(file, edge) for edge in file.inputs]
     for node in model.graph.live_nodes:
         try:
             _write_node(file, node)
         except QjaxError as error:
             raise QjaxError(f"node {node.name!r} ({node.op.kind}) does not fit LiteRT: {error}") from error
         authors += [node.name] * (len(file.operators) - len(authors))
-    outputs = write_outputs(file, interface.outputs, inputs)
+    outputs = _write_outputs(file, inputs)
     content = pack(Subgraph(inputs, file.operators, outputs, interface))
     try:  # each kernel has limits of its own, on ranks above all
         open_interpreter(content).allocate_tensors()
@@ -63,11 +61,11 @@ def _content(model: IntegerModel, float_edges: bool, as_source: bool) -> bytes:
     return content
 
 
-def _write_node(file: Exporter, node: Node) -> None:
-    file.author, first = node.name, len(file.operators)
+def _write_node(file: LitertExport, node: Node) -> None:
+    file.scope, first = node.name, len(file.operators)
     _check(file, node)
     call = Call(file, node)
-    result = WRITERS[node.op.kind](call)
+    result = EMITTERS[node.op.kind](call)
     result = file.clamp(result, call.limits, call.within)
     if result.scale is None:
         result = file.quantized(node.output, result)
@@ -78,7 +76,7 @@ def _write_node(file: Exporter, node: Node) -> None:
     file.record(node.output, result)
 
 
-def _check(file: Exporter, node: Node) -> None:
+def _check(file: LitertExport, node: Node) -> None:
     """Holds a model of any target to LiteRT's constraints, but for how its activations round."""
     site = file.plan.site(node)
     *inputs, output = (
@@ -88,7 +86,54 @@ def _check(file: Exporter, node: Node) -> None:
     site = dataclasses.replace(site, inputs=tuple(inputs), output=output)
     if objection := LITERT.objection(site):
         raise QjaxError(objection)
-    if node.op.kind not in WRITERS:
+    if node.op.kind not in EMITTERS:
         raise QjaxError("it has no such operator.")
     if (site.accumulator_bits or 0) > LITERT.accumulator_bits(site):
         raise QjaxError(f'its accumulator takes {site.accumulator_bits} bits. Quantize with target="litert".')
+
+
+def _write_input(file: LitertExport, edge: Edge) -> Tensor:
+    name, port = edge
+    file.scope = name
+    own = file.describe(name, port.dtype if file.has_codes(edge) else "float32")
+    given = own.replace(name=port.name, dtype=port.dtype)
+    x = given if given.dtype == own.dtype else file.add("CAST", [given], own)
+    # The caller of a file with integer edges gives only the codes that the tensor's scheme has.
+    x = x if file.has_codes(edge) and not file.float_edges else file.quantized(name, x)
+    if x is not given and x.scale is not None:
+        x.name = name + CODES_SUFFIX
+    file.record(name, x)
+    return given
+
+
+def _write_outputs(file: LitertExport, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """An output that is listed twice under one name is one tensor. One that is an input is a second."""
+    written: dict[tuple[str, str], Tensor] = {}
+    for edge in file.outputs:
+        if (edge.tensor, edge.port.name) not in written:
+            written[edge.tensor, edge.port.name] = _write_output(file, edge, [*inputs, *written.values()])
+    names = {edge.port.name for edge in (*file.inputs, *file.outputs)}
+    for operator in file.operators:
+        if operator.outputs[-1].name in names:
+            operator.outputs[-1].name += CODES_SUFFIX
+    for (_, name), tensor in written.items():
+        tensor.name = name
+    return [written[name, port.name] for name, port in file.outputs]
+
+
+def _write_output(file: LitertExport, edge: Edge, others: Sequence[Tensor]) -> Tensor:
+    """`others` are the file's inputs, and then its outputs so far."""
+    name, port = edge
+    file.scope = name
+    if (place := file.passed_input(edge)) is not None:
+        tensor = others[place]
+    else:
+        tensor = file.read(name, port.dtype if file.has_codes(edge) else "float32")
+    if tensor.scale is None and name in file.qparams and any(tensor in op.inputs for op in file.operators):
+        # With a DEQUANTIZE of its own, the output is imported as the codes that it is.
+        tensor = file.convert(file.read(name, file.signed_type(name)), tensor)
+    if tensor.dtype != port.dtype:
+        return file.add("CAST", [tensor], tensor.replace(dtype=port.dtype))
+    if tensor in others or tensor.data is not None or tensor.name in file.plan.graph.tensors - {name}:
+        return file.add("RESHAPE", [tensor, file.shape_of(tensor)], tensor)
+    return tensor

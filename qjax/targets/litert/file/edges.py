@@ -23,13 +23,9 @@ def fold_edges(subgraph: Subgraph) -> Subgraph:
 
     def folds_output(operator: Operator) -> bool:
         x, y = _converted(operator, "DEQUANTIZE") or (None, None)
-        if (
-            x is None
-            or y is None
-            or y not in outputs
-            or read[y]
-            or (x in inputs + outputs and x.name != y.name)
-        ):
+        if x is None or y is None or y not in outputs or read[y]:
+            return False
+        if x in inputs + outputs and x.name != y.name:
             return False
         outputs[:], x.name = [x if output is y else output for output in outputs], y.name
         read[x] -= 1

@@ -1,10 +1,13 @@
 """A `.tflite` file as plain records: tensors, and operators that refer to them."""
 
 import dataclasses
+import io
 import math
 import struct
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,7 +19,6 @@ from qjax.errors import QjaxError, require, unknown
 from qjax.graph.interface import Interface, Port
 from qjax.limits import check_nodes
 from qjax.schemes.stored import real_values
-from qjax.targets.litert.file.metadata import read_entries, text
 
 IDENTIFIER = b"TFL3"
 # The schema's enumerations, by number. Of its fused activations, these are the ones that kernels apply.
@@ -26,6 +28,27 @@ CLIPS = {0: None, 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 INT32 = 2
 # An input or output of our files has its tensor's name. Codes next to it that had the same name get this.
 CODES_SUFFIX = ":codes"
+# Our names in an interface's metadata for the parts of a file that have none.
+# Every other entry is a named metadata buffer.
+DESCRIPTION = "qjax.description"
+SUBGRAPH_NAME = "qjax.subgraph_name"
+UNNAMED_BUFFER = "qjax.metadata_buffer"
+# The zip archive that follows the flatbuffer, with the labels and vocabularies that TFLITE_METADATA names.
+ASSOCIATED_FILES = "qjax.associated_files"
+
+# These describe a file's operators, tensors or bytes, and would be false of an export.
+_OF_THE_OLD_BYTES = (
+    "min_runtime_version",
+    "CONVERSION_METADATA",
+    "reduced_precision_support",
+    "keep_stablehlo_constant",
+    "buffer_location",
+    "model_control_dependencies",
+    "OfflineMemoryAllocation",
+    "COMPRESSION_METADATA",
+    "vela_version",
+)
+_EMPTY_ARCHIVE_BYTES = 22
 
 
 @dataclass(eq=False)
@@ -135,7 +158,7 @@ def _check_counts(model: Any, size: int) -> None:
 
 
 def _subgraph(model: Any, content: bytes, key: str | None) -> Subgraph:
-    signatures = {text(signature.signatureKey): signature for signature in model.signatureDefs or ()}
+    signatures = {_text(signature.signatureKey): signature for signature in model.signatureDefs or ()}
     if key is None:
         key = next((name for name, signature in signatures.items() if signature.subgraphIndex == 0), None)
     elif not signatures:
@@ -154,7 +177,7 @@ def _subgraph(model: Any, content: bytes, key: str | None) -> Subgraph:
         entry = model.operatorCodes[operator.opcodeIndex]
         number = max(entry.builtinCode, entry.deprecatedBuiltinCode)
         code = builtins.get(number, f"builtin {number}")
-        code = text(entry.customCode) if code == "CUSTOM" and entry.customCode else code
+        code = _text(entry.customCode) if code == "CUSTOM" and entry.customCode else code
         options = vars(operator.builtinOptions) if operator.builtinOptions else {}
         operators.append(Operator(code, listed(operator.inputs), listed(operator.outputs), options))
     inputs, outputs = listed(main.inputs), listed(main.outputs)
@@ -165,14 +188,14 @@ def _subgraph(model: Any, content: bytes, key: str | None) -> Subgraph:
         _ports(inputs, signature.inputs, tensors),
         _ports(outputs, signature.outputs, tensors),
         key,
-        read_entries(model, main, content, partial(_buffer, model, content)),
+        tuple(_metadata(model, main, content)),
     )
     return Subgraph(inputs, operators, outputs, interface, tuple(name for name in signatures if name != key))
 
 
 def _ports(edges: list[Tensor], entries: Any, tensors: list[Tensor]) -> tuple[Port, ...]:
     """A tensor that is listed several times takes its names in the signature in turn."""
-    keys = {edge: [text(e.name) for e in entries or () if tensors[e.tensorIndex] is edge] for edge in edges}
+    keys = {edge: [_text(e.name) for e in entries or () if tensors[e.tensorIndex] is edge] for edge in edges}
     return tuple(Port(edge.name, edge.dtype, keys[edge].pop(0) if keys[edge] else None) for edge in edges)
 
 
@@ -185,7 +208,7 @@ def _buffer(model: Any, content: bytes, index: int) -> bytes:
 
 def _tensor(index: int, stored: Any, model: Any, content: bytes) -> Tensor:
     tensor = Tensor(
-        name=text(stored.name) or f"tensor_{index}",
+        name=_text(stored.name) or f"tensor_{index}",
         shape=() if stored.shape is None else tuple(map(int, stored.shape)),
         dtype=enum_names(schema().TensorType)[stored.type].lower(),
     )
@@ -217,3 +240,21 @@ def _array(raw: bytes, tensor: Tensor) -> np.ndarray:
     if not hasattr(jnp, tensor.dtype) or tensor.dtype in ("int2", "uint4"):
         raise QjaxError(f"the constant {tensor.name!r} has the type {tensor.dtype}, which qjax cannot read.")
     return np.frombuffer(raw, jnp.dtype(tensor.dtype)).reshape(tensor.shape)
+
+
+def _text(stored: bytes | None) -> str:
+    return (stored or b"").decode(errors="replace")
+
+
+def _metadata(model: Any, main: Any, content: bytes) -> Iterator[tuple[str, str | bytes]]:
+    """What a file says beside its graph. `main` is the subgraph that is read."""
+    yield DESCRIPTION, _text(model.description)
+    yield SUBGRAPH_NAME, _text(main.name)
+    for entry in model.metadata or ():
+        if _text(entry.name) not in _OF_THE_OLD_BYTES:
+            yield _text(entry.name), _buffer(model, content, entry.buffer)
+    for index in () if model.metadataBuffer is None else model.metadataBuffer:
+        yield UNNAMED_BUFFER, _buffer(model, content, index)
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(content)) as archive:
+        starts = [member.header_offset for member in archive.infolist()]
+        yield ASSOCIATED_FILES, content[min(starts, default=-_EMPTY_ARCHIVE_BYTES - len(archive.comment)) :]

@@ -13,6 +13,8 @@ import numpy as np
 from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
 from qjax.targets.litert.rescalers import MEAN_FRACTION_BITS, SUM_DROPPED_BITS
 
+# The 8-bit softmax aborts the process once a row's sum of exp(x - max) reaches this. No guard prevents it.
+SOFTMAX_SUM_LIMIT = 512
 _INT32_MAX = 2**31 - 1
 # Far beyond any code, and still safe from the left shift with which a kernel starts to rescale.
 _SATURATED_STEPS = 2**28
@@ -80,6 +82,14 @@ def widened(reduction: Operator) -> list[Operator]:
     return run.end("SELECT_V2", [fits, native, rescaled], y)
 
 
+def can_abort(operator: Operator) -> bool:
+    """Whether this is an 8-bit softmax whose rows may be long enough to reach the kernel's limit."""
+    if operator.code != "SOFTMAX" or operator.outputs[0].dtype not in ("int8", "uint8"):
+        return False
+    x = operator.inputs[0]
+    return not x.shape or x.shape[-1] >= SOFTMAX_SUM_LIMIT or len(x.shape) - 1 in x.free
+
+
 def fold_guards(subgraph: Subgraph) -> Subgraph:
     """The subgraph with each run that `saturating` or `widened` makes replaced by its one operator."""
     operators, folded, start = subgraph.operators, [], 0
@@ -119,14 +129,7 @@ def _outline(operators: list[Operator]) -> list[Any]:
     def operand(x: Tensor | None) -> Any:
         return places.get(x, x) if x is None or x.data is None else (x.dtype, x.shape, x.data.tobytes())  # type: ignore[arg-type]
 
-    return [
-        (
-            operator.code,
-            [operand(x) for x in operator.inputs],
-            [
-                (y.dtype, np.ravel(y.scale).tolist(), np.ravel(y.zero_point).tolist())
-                for y in operator.outputs
-            ],
-        )
-        for operator in operators
-    ]
+    def grid(y: Tensor) -> Any:
+        return y.dtype, np.ravel(y.scale).tolist(), np.ravel(y.zero_point).tolist()
+
+    return [(op.code, [*map(operand, op.inputs)], [*map(grid, op.outputs)]) for op in operators]

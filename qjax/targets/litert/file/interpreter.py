@@ -36,9 +36,7 @@ def tabulate(operator: Operator, codes: np.ndarray) -> np.ndarray | None:
 
     LiteRT builds its own tables with the C library's `expf` and `tanhf`, whose last bits only it can tell.
     """
-    x, y = (
-        tensor.replace(shape=codes.shape, free=()) for tensor in (operator.inputs[0], operator.outputs[0])
-    )
+    x, y = (t.replace(shape=codes.shape, free=()) for t in (operator.inputs[0], operator.outputs[0]))
     alone = Subgraph([x], [Operator(operator.code, [x], [y], operator.options)], [y])
     if operator.code in ("SQRT", "RSQRT"):
         codes = np.maximum(codes, x.zero_point[0])  # these stop at a negative number

@@ -1,12 +1,15 @@
 """From tensors and operators to the bytes of a `.tflite` file."""
 
+import io
+import zipfile
+import zlib
 from typing import Any
 
 import numpy as np
 
 from qjax.errors import QjaxError, require
 from qjax.graph.interface import Interface, Port
-from qjax.targets.litert.file import metadata
+from qjax.targets.litert.file import flatbuffer
 from qjax.targets.litert.file.flatbuffer import IDENTIFIER, Operator, Subgraph, Tensor, schema
 from qjax.targets.litert.file.versions import version
 
@@ -35,14 +38,20 @@ def pack(subgraph: Subgraph) -> bytes:
     """A model with this subgraph. Without an interface, its signature uses the tensors' names."""
     fb, tensors = schema(), tensors_of(subgraph)
     interface = subgraph.interface or Interface("tflite", _ports(subgraph.inputs), _ports(subgraph.outputs))
-    entries, extra = dict(interface.metadata), list(metadata.buffers(interface.metadata))
+    entries = dict(interface.metadata)
+    extra = [
+        (name, value.encode() if isinstance(value, str) else value)
+        for name, value in interface.metadata
+        if name not in (flatbuffer.DESCRIPTION, flatbuffer.SUBGRAPH_NAME, flatbuffer.ASSOCIATED_FILES)
+    ]
     places = [(name, place) for place, (name, _) in enumerate(extra, len(tensors) + 1)]
+    named = [fb.MetadataT(name, place) for name, place in places if name != flatbuffer.UNNAMED_BUFFER]
     if sum(tensor.data.nbytes for tensor in tensors if tensor.data is not None) > _MAX_BYTES:
         raise QjaxError("A .tflite file holds under 2 GB of weights. Save the model as .safetensors.")
     indices: dict[Tensor | None, int] = {None: -1, **{tensor: i for i, tensor in enumerate(tensors)}}
     codes = list(dict.fromkeys((operator.code, version(operator)) for operator in subgraph.operators))
     main = fb.SubGraphT(
-        name=entries.get(metadata.SUBGRAPH_NAME, "main"),
+        name=entries.get(flatbuffer.SUBGRAPH_NAME, "main"),
         tensors=[_tensor(tensor, buffer=index + 1) for index, tensor in enumerate(tensors)],
         inputs=[indices[tensor] for tensor in subgraph.inputs],
         outputs=[indices[tensor] for tensor in subgraph.outputs],
@@ -59,18 +68,33 @@ def pack(subgraph: Subgraph) -> bytes:
     arrays = [None, *(tensor.data for tensor in tensors), *(np.frombuffer(raw, np.uint8) for _, raw in extra)]
     model = fb.ModelT(
         version=3,
-        description=entries.get(metadata.DESCRIPTION, "qjax"),
+        description=entries.get(flatbuffer.DESCRIPTION, "qjax"),
         operatorCodes=[_operator_code(*pair) for pair in codes],
         subgraphs=[main],
         buffers=[*map(_Buffer, arrays)],
-        metadataBuffer=[place for name, place in places if name == metadata.UNNAMED_BUFFER] or None,
-        metadata=[fb.MetadataT(name, place) for name, place in places if name != metadata.UNNAMED_BUFFER]
-        or None,
+        metadataBuffer=[place for name, place in places if name == flatbuffer.UNNAMED_BUFFER] or None,
+        metadata=named or None,
         signatureDefs=[signature],
     )
     builder = require("flatbuffers", "litert").Builder(1024)
     builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
-    return metadata.with_associated_files(bytes(builder.Output()), interface.metadata)
+    return _with_files(bytes(builder.Output()), entries.get(flatbuffer.ASSOCIATED_FILES))
+
+
+def _with_files(content: bytes, stored: str | bytes | None) -> bytes:
+    """The associated files are packed anew, because their offsets count from the start of the file."""
+    if not isinstance(stored, bytes):
+        return content
+    file = io.BytesIO(content)
+    try:
+        with zipfile.ZipFile(io.BytesIO(stored)) as old, zipfile.ZipFile(file, "a") as new:
+            for member in old.infolist():
+                new.writestr(member, old.read(member))
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise QjaxError(
+            f"the files attached to its source are damaged ({error}). Copy or download that model again."
+        ) from error
+    return file.getvalue()
 
 
 def _ports(edges: list[Tensor]) -> tuple[Port, ...]:
@@ -101,9 +125,7 @@ def _tensor(tensor: Tensor, buffer: int) -> Any:
     dtype = "int8" if tensor.dtype == "int4" else tensor.dtype  # `parse` has unpacked these
     stored.type = getattr(fb.TensorType, dtype.upper())
     if tensor.free:
-        stored.shapeSignature = [
-            -1 if axis in tensor.free else size for axis, size in enumerate(tensor.shape)
-        ]
+        stored.shapeSignature = [-1 if i in tensor.free else size for i, size in enumerate(tensor.shape)]
     if tensor.scale is not None:
         stored.quantization = fb.QuantizationParametersT(
             scale=np.asarray(tensor.scale, np.float32),

@@ -1,1 +1,1 @@
-"""Writes an integer model as ONNX nodes in the QDQ form, one family a file."""
+"""Writes an integer model as ONNX nodes in the QDQ form: the writer, its export and the emitters."""

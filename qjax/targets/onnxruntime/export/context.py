@@ -8,38 +8,35 @@ Our ops are channels-last and ONNX's channels-first, so each tensor is held with
 its producer left them, and is transposed only for a reader that needs another.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.analysis.axes import ONE, extents
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node
 from qjax.graph.op import Role
 from qjax.graph.size import Size
 from qjax.passes.axis_orders import Order
 from qjax.readings.integer import IntegerModel
-from qjax.readings.model import Model, infer_specs
 from qjax.schemes import Scheme
 from qjax.schemes.params import encode
-from qjax.targets.exporting import constant_specs
-from qjax.targets.onnxruntime import SAFE_INT8
+from qjax.targets.exporting import Export
+from qjax.targets.onnxruntime import ONNXRUNTIME, SAFE_INT8
 from qjax.targets.onnxruntime.forms import byte_shift
-from qjax.targets.onnxruntime.onnx_graph import Argument, Emitter, int64s
-from qjax.targets.onnxruntime.ports import CODES_SUFFIX
+from qjax.targets.onnxruntime.ports import CODES_SUFFIX, onnx
 
-_SIZE_OPS = {
-    "add": "Add",
-    "sub": "Sub",
-    "mul": "Mul",
-    "floordiv": "Div",
-    "mod": "Mod",
-    "max": "Max",
-    "min": "Min",
-}
+# A tensor's name, a constant, or None for an optional input that is left out.
+Argument = str | np.ndarray | np.generic | None
+
+
+def element_type(dtype: Any) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def int64s(values: Any) -> np.ndarray:
+    return np.asarray(values, np.int64)
 
 
 class Held(NamedTuple):
@@ -65,31 +62,47 @@ def channels_first(rank: int) -> Order:
     return (0, rank - 1, *range(1, rank - 1))
 
 
-class Exporter(Emitter):
-    def __init__(self, model: IntegerModel, types: str, edges: Iterable[str]) -> None:
-        """`edges` are the names of the file's inputs and outputs."""
-        graph = model.graph.replace(model.graph.live_nodes)
-        self.edges = {*graph.outputs, *edges}
-        super().__init__({*graph.activations, *self.edges, *(node.name for node in graph.nodes)})
-        self.model, self.plan = model, model.plan
+class OnnxExport(Export):
+    """New names start with `scope`. Those of the graph and of the edges are only given out by `rename`."""
+
+    target = ONNXRUNTIME
+    node: Node  # the one that is being written
+
+    def __init__(self, model: IntegerModel, edges: str | None, types: str) -> None:
+        super().__init__(model, edges)
+        graph = self.floats.graph
+        self.taken |= {*graph.activations, *graph.outputs, *(node.name for node in graph.nodes)}
         self.native_types, self.vnni = types == "native", types == "vnni"
-        self.qparams = jax.device_get(model.qparams)
         self.weights = {node.inputs[1] for node in graph.nodes if node.op.role(1) is Role.WEIGHT}
-        floats = Model(graph, constant_specs(model))
-        self.specs, self.shapes = infer_specs(floats), extents(floats)
+        self.nodes: dict[str, Any] = {}  # ONNX's, by output
+        self.initializers: list[Any] = []
         self.held: dict[str, Held] = {}
         self.needs_opset_21 = False
         self.copies: dict[tuple[str, Order], str] = {}
         self._quantizers: dict[str, tuple[str, str]] = {}
 
-    def is_integer(self, node: Node) -> bool:
-        return node.name in self.plan.integer_nodes
+    def constant(self, value: Any, wanted: str | None = None) -> str:
+        name = self.fresh(wanted or f"{self.scope}/constant")
+        self.initializers.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+        return name
 
-    def has_integer_bias(self, node: Node) -> bool:
-        return self.is_integer(node) and len(node.inputs) == 3 and node.op.role(2) is Role.BIAS
+    def op(self, op_type: str, *arguments: Argument, **attributes: Any) -> str:
+        """Appends a node and returns its output. Attributes that are None are left out."""
+        inputs = ["" if x is None else x if isinstance(x, str) else self.constant(x) for x in arguments]
+        while not inputs[-1]:
+            inputs.pop()
+        output = self.fresh(f"{self.scope}/{op_type}")
+        self.nodes[output] = onnx.helper.make_node(op_type, inputs, [output], output, **attributes)
+        return output
 
-    def rank(self, tensor: str) -> int:
-        return len(self.shapes[tensor])
+    def cast(self, x: str, dtype: Any) -> str:
+        return self.op("Cast", x, to=element_type(dtype))
+
+    def rename(self, x: str, name: str) -> str:
+        """Calls a node's output otherwise, before anything reads it."""
+        self.nodes[name] = self.nodes.pop(x)
+        self.nodes[name].output[0] = name
+        return name
 
     def order(self, tensor: str) -> Order:
         return self.held[tensor].order if tensor in self.held else tuple(range(self.rank(tensor)))
@@ -103,9 +116,8 @@ class Exporter(Emitter):
             )
         if self.native_types and not 4 < scheme.bits <= 8:
             self.needs_opset_21 = True
-            return Storage(
-                scheme.dtype if scheme.bits > 8 else np.dtype(jnp.int4 if scheme.signed else jnp.uint4)
-            )
+            nibble = np.dtype(jnp.int4 if scheme.signed else jnp.uint4)
+            return Storage(scheme.dtype if scheme.bits > 8 else nibble)
         is_weight = tensor in self.weights and self.plan.graph.is_constant(tensor)
         if is_weight and (max(-scheme.qmin, scheme.qmax) <= SAFE_INT8 or (self.vnni and scheme.signed)):
             return Storage(np.dtype(np.int8))
@@ -195,9 +207,8 @@ class Exporter(Emitter):
         limits = self._limits(tensor, clip)
         if tuple(limits) != self.storage(tensor).limits:
             x = self._clip(x, np.asarray(self.qparams[tensor].dequantize(limits)), (-np.inf, np.inf))
-        return self.op(
-            "DequantizeLinear", self.op("QuantizeLinear", x, *self.quantizer(tensor)), *self.quantizer(tensor)
-        )
+        codes = self.op("QuantizeLinear", x, *self.quantizer(tensor))
+        return self.op("DequantizeLinear", codes, *self.quantizer(tensor))
 
     def clamped(self, tensor: str, codes: str, clip: tuple[float, float] | None) -> str:
         storage = self.storage(tensor)
@@ -212,72 +223,73 @@ class Exporter(Emitter):
             return x
         return self.op("Clip", x, *(bound if np.isfinite(bound) else None for bound in bounds))
 
-    def keep(self, node: Node, x: str, order: Order | None = None) -> None:
-        """Records `x`, which is already in the form to be held, as a node's result."""
-        if (
-            x == next(reversed(self.nodes), None)
-            and x.startswith(f"{self.scope}/")
-            and x not in self.copies.values()
-        ):
-            is_edge = node.output in self.edges
-            x = self.rename(x, self.fresh(node.output + CODES_SUFFIX) if is_edge else node.output)
-        self.held[node.output] = Held(x, self.order(node.output) if order is None else order)
+    def keep(self, x: str, order: Order | None = None) -> None:
+        """Records `x`, which is already in the form to be held, as the node's result."""
+        name, is_last = self.node.output, x == next(reversed(self.nodes), None)
+        if is_last and x.startswith(f"{self.scope}/") and x not in self.copies.values():
+            is_edge = name in self.model.outputs or any(
+                name == e.port.name for e in self.inputs + self.outputs
+            )
+            x = self.rename(x, self.fresh(name + CODES_SUFFIX) if is_edge else name)
+        self.held[name] = Held(x, self.order(name) if order is None else order)
 
-    def named(self, node: Node, x: str) -> str:
+    def named(self, x: str) -> str:
         """Gives the operator that made `x` the node's name, which the runtime's profiles then show."""
         if x in self.nodes and x.startswith(f"{self.scope}/"):
-            self.nodes[x].name = node.name
+            self.nodes[x].name = self.node.name
         return x
 
-    def finish(self, node: Node, real: str, order: Order | None = None) -> None:
-        """Records real values as a node's result."""
-        self.keep(node, self.quantized(node.output, self.named(node, real), node.clip), order)
+    def rounded(self, real: str) -> str:
+        """What the node's own operator computes, in the form to be held."""
+        return self.quantized(self.node.output, self.named(real), self.node.clip)
 
-    def moves_codes(self, node: Node) -> bool:
-        return node.output in self.plan.shared and self.is_coded(node.output)
+    def finish(self, real: str, order: Order | None = None) -> None:
+        """Records real values as the node's result."""
+        self.keep(self.rounded(real), order)
 
-    def movable(self, node: Node, order: Order | None = None) -> str:
+    def moves_codes(self) -> bool:
+        return self.node.output in self.plan.shared and self.is_coded(self.node.output)
+
+    def movable(self, order: Order | None = None) -> str:
         """The first input of an op that only moves values: its codes if it can, else its real values."""
-        return (self.stored if self.moves_codes(node) else self.real)(node.inputs[0], order)
+        return (self.stored if self.moves_codes() else self.real)(self.node.inputs[0], order)
 
-    def moved(self, node: Node, x: str, order: Order | None = None) -> None:
+    def moved(self, x: str, order: Order | None = None) -> None:
         """Records what such an op made of `movable`."""
-        if not self.moves_codes(node):
-            self.finish(node, x, order)
-            return
-        self.named(node, x)
-        self.keep(node, self.clamped(node.output, x, node.clip) if node.clip else x, order)
-
-    def row_major_order(self, tensor: str) -> Order | None:
-        """The order that a tensor is held in, if only axes of length 1 are out of place."""
-        longer = [axis for axis in self.order(tensor) if self.shapes[tensor][axis] != ONE]
-        return self.order(tensor) if longer == sorted(longer) else None
-
-    def size(self, tensor: str, axis: int) -> int | Size:
-        extent = self.shapes[tensor][axis]
-        return extent.example if extent.fixed else Size.of(tensor, axis)
-
-    def sizes(self, tensor: str, axes: Sequence[int] | None = None) -> list[int | Size]:
-        return [self.size(tensor, axis) for axis in (range(self.rank(tensor)) if axes is None else axes)]
+        if not self.moves_codes():
+            self.finish(x, order)
+        elif self.node.clip:
+            self.keep(self.clamped(self.node.output, self.named(x), self.node.clip), order)
+        else:
+            self.keep(self.named(x), order)
 
     def vector(self, sizes: Sequence[int | Size]) -> Argument:
         """An int64 vector, computed from shapes at run time where it has to be."""
+        sizes = self.settled(sizes)
         if not any(isinstance(size, Size) for size in sizes):
             return int64s(sizes)
         return self.op("Concat", *map(self._entry, sizes), axis=0)
 
-    def _entry(self, size: int | Size) -> Argument:
-        if not isinstance(size, Size):
-            return int64s([size])
-        if size.function != "axis":
-            return self.op(_SIZE_OPS[size.function], *map(self._entry, size.arguments))
-        tensor, axis = size.arguments
-        if self.shapes[tensor][axis].fixed:
-            return int64s([self.shapes[tensor][axis].example])
-        place = self.order(tensor).index(axis % self.rank(tensor))
-        return self.op("Shape", self.held[tensor].name, start=place, end=place + 1)
+    def _entry(self, size: Any) -> Argument:
+        def measure(tensor: str, axis: int) -> str:
+            place = self.order(tensor).index(axis)
+            return self.op("Shape", self.held[tensor].name, start=place, end=place + 1)
+
+        def combine(function: str, *operands: Any) -> str:
+            a, b = map(self._entry, operands)
+            if function == "floordiv":  # Div rounds towards zero, but Mod has the sign of b, as ours does
+                return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+            return self.op(function.capitalize(), a, b)
+
+        value = self.evaluated(size, measure, combine)
+        return value if isinstance(value, str) else int64s([value])
 
     def reshape(self, x: str, sizes: Sequence[int | Size]) -> str:
-        if sum(isinstance(size, Size) or size == -1 for size in sizes) == 1:
-            sizes = [-1 if isinstance(size, Size) else size for size in sizes]
-        return self.op("Reshape", x, self.vector(sizes))
+        return self.op("Reshape", x, self.vector(self.new_shape(sizes)))
+
+    def sliced(self, x: str, cuts: Sequence[tuple[Any, Any, int, int]]) -> str:
+        """Each cut is a start, an end, an axis and a step."""
+        return self.op("Slice", x, *map(self.vector, zip(*cuts, strict=True))) if cuts else x
+
+
+Emitter = Callable[[OnnxExport, Node, Any], None]

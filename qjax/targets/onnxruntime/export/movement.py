@@ -1,51 +1,49 @@
-"""Writes the ops that move or pick values."""
+"""Emits the ops that move or pick values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qjax.graph.graph import Node
 from qjax.passes.axis_orders import Order, reordered
-from qjax.targets.onnxruntime.export.context import Exporter
-from qjax.targets.onnxruntime.export.layers import Writer
+from qjax.targets.onnxruntime.export.context import Emitter, OnnxExport
 
 _INT64 = np.iinfo(np.int64)
 
 
-def _in_place(file: Exporter, node: Node, op: Any) -> tuple[Any, Order | None, Order | None]:
+def _in_place(file: OnnxExport, op: Any) -> tuple[Any, Order | None, Order | None]:
     """The op for its input as that is held, if there is one; with the orders of the input and the result."""
-    order = file.order(node.inputs[0])
-    moved = reordered(op, order, file.rank(node.output))
+    order = file.order(file.node.inputs[0])
+    moved = (op, order) if op.pointwise else reordered(op, order, file.rank(file.node.output))
     return (op, None, None) if moved is None else (moved[0], order, moved[1])
 
 
-def _identity(file: Exporter, node: Node, op: Any) -> None:
-    order = file.order(node.inputs[0])
-    file.moved(node, file.movable(node, order), order)
+def _moving(move: Callable[[OnnxExport, Any, str], str]) -> Emitter:
+    """`move` gets the op and its first input, as codes where it can, and returns the result."""
+
+    def emitter(file: OnnxExport, node: Node, op: Any) -> None:
+        op, order, result_order = _in_place(file, op)
+        file.moved(move(file, op, file.movable(order)), result_order)
+
+    return emitter
 
 
-def _transpose(file: Exporter, node: Node, op: Any) -> None:
+def _transpose(file: OnnxExport, node: Node, op: Any) -> None:
     """No operator: the same values are now held in another order."""
     order = file.order(node.inputs[0])
-    file.moved(node, file.movable(node, order), tuple(map(op.permutation.index, order)))
+    file.moved(file.movable(order), tuple(map(op.permutation.index, order)))
 
 
-def _reshape(file: Exporter, node: Node, op: Any) -> None:
-    file.moved(node, file.reshape(file.movable(node, file.row_major_order(node.inputs[0])), op.shape))
+def _reshape(file: OnnxExport, node: Node, op: Any) -> None:
+    """The input is taken as it is held if only axes of length 1 are out of place."""
+    order, sizes = file.order(node.inputs[0]), file.sizes(node.inputs[0])
+    longer = [axis for axis in order if sizes[axis] != 1]
+    file.moved(file.reshape(file.movable(order if longer == sorted(longer) else None), op.shape))
 
 
-def _broadcast(file: Exporter, node: Node, op: Any) -> None:
-    op, order, result_order = _in_place(file, node, op)
-    file.moved(node, file.op("Expand", file.movable(node, order), file.vector(op.shape)), result_order)
-
-
-def _slice(file: Exporter, node: Node, op: Any) -> None:
-    op, order, result_order = _in_place(file, node, op)
-    x = file.movable(node, order)
-    cuts = [_cut(axis, *triple) for axis, triple in enumerate(op.bounds) if triple != (None, None, None)]
-    if cuts:
-        x = file.op("Slice", x, *map(file.vector, zip(*cuts, strict=True)))
-    file.moved(node, x, result_order)
+def _slice(file: OnnxExport, op: Any, x: str) -> str:
+    return file.sliced(x, [_cut(axis, *cut) for axis, cut in enumerate(op.bounds) if cut != (None,) * 3])
 
 
 def _cut(axis: int, start: Any, stop: Any, step: int | None) -> tuple[Any, Any, int, int]:
@@ -53,86 +51,65 @@ def _cut(axis: int, start: Any, stop: Any, step: int | None) -> tuple[Any, Any, 
     return first if start is None else start, last if stop is None else stop, axis, step or 1
 
 
-def _gather(file: Exporter, node: Node, op: Any) -> None:
-    op, order, result_order = _in_place(file, node, op)
-    indices = file.real(node.inputs[1])
-    if file.specs[node.inputs[1]].dtype != np.int32:
+def _gather(file: OnnxExport, op: Any, x: str) -> str:
+    indices = file.real(file.node.inputs[1])
+    if file.specs[file.node.inputs[1]].dtype != np.int32:
         indices = file.cast(indices, np.int32)
-    file.moved(node, file.op("Gather", file.movable(node, order), indices, axis=op.axis), result_order)
+    return file.op("Gather", x, indices, axis=op.axis)
 
 
-def _pad(file: Exporter, node: Node, op: Any) -> None:
-    op, order, result_order = _in_place(file, node, op)
-    x, source = file.movable(node, order), node.inputs[0]
-    if op.mode == "symmetric":
-        file.moved(node, _mirrored(file, x, op.widths), result_order)
-        return
-    fill = (
-        file.quantizer(source)[1]
-        if file.moves_codes(node)
-        else np.asarray(op.value, file.specs[source].dtype)
-    )
+def _pad(file: OnnxExport, op: Any, x: str) -> str:
+    if op.mode == "symmetric":  # ONNX's Pad has no mode that repeats the edge in its mirror image
+        for axis, (before, after) in enumerate(op.widths):
+            front = [file.sliced(x, [_cut(axis, before - 1, None, -1)])] if before else []
+            back = [file.sliced(x, [_cut(axis, -1, -1 - after, -1)])] if after else []
+            x = file.op("Concat", *front, x, *back, axis=axis) if front or back else x
+        return x
+    source = file.node.inputs[0]
+    fill = file.zero(source) if file.moves_codes() else np.asarray(op.value, file.specs[source].dtype)
     widths = file.vector([pair[side] for side in (0, 1) for pair in op.widths])
-    file.moved(
-        node, file.op("Pad", x, widths, fill if op.mode == "constant" else None, mode=op.mode), result_order
-    )
+    return file.op("Pad", x, widths, fill if op.mode == "constant" else None, mode=op.mode)
 
 
-def _mirrored(file: Exporter, x: str, widths: Any) -> str:
-    """ONNX's Pad has no mode that repeats the edge in its mirror image."""
-    for axis, (before, after) in enumerate(widths):
-        cuts = {0: (before - 1, _INT64.min)} if before else {}
-        cuts |= {2: (-1, -1 - after)} if after else {}
-        parts = {
-            place: file.op("Slice", x, *(file.vector([value]) for value in (*cut, axis, -1)))
-            for place, cut in cuts.items()
-        }
-        if parts:
-            x = file.op("Concat", *(part for _, part in sorted((parts | {1: x}).items())), axis=axis)
-    return x
-
-
-def _argmax(file: Exporter, node: Node, op: Any) -> None:
-    op, order, result_order = _in_place(file, node, op)
+def _argmax(file: OnnxExport, node: Node, op: Any) -> None:
+    op, order, result_order = _in_place(file, op)
     x = (file.stored if file.is_integer(node) else file.real)(node.inputs[0], order)
     index = file.op("ArgMin" if op.minimum else "ArgMax", x, axis=op.axis, keepdims=int(op.keepdims))
-    file.keep(node, file.cast(file.named(node, index), np.int32), result_order)
+    file.keep(file.cast(file.named(index), np.int32), result_order)
 
 
-def _top_indices(file: Exporter, node: Node, op: Any) -> None:
-    values = file.op(
-        "TopK", file.real(node.inputs[0]), file.vector([op.count]), axis=op.axis, largest=int(op.largest)
-    )
+def _top_indices(file: OnnxExport, node: Node, op: Any) -> None:
+    x, count = file.real(node.inputs[0]), file.vector([op.count])
+    values = file.named(file.op("TopK", x, count, axis=op.axis, largest=int(op.largest)))
     file.nodes[values].output.append(indices := file.fresh(f"{values}/indices"))
-    file.named(node, values)
-    file.keep(node, file.cast(indices, np.int32))
+    file.keep(file.cast(indices, np.int32))
 
 
-def _gather_elements(file: Exporter, node: Node, op: Any) -> None:
-    file.moved(node, file.op("GatherElements", file.movable(node), file.real(node.inputs[1]), axis=op.axis))
+def _gather_elements(file: OnnxExport, node: Node, op: Any) -> None:
+    file.moved(file.op("GatherElements", file.movable(), file.real(node.inputs[1]), axis=op.axis))
 
 
-def _arange(file: Exporter, node: Node, op: Any) -> None:
+def _arange(file: OnnxExport, node: Node, op: Any) -> None:
     bounds = (file.op("Squeeze", file.vector([bound])) for bound in (op.start, op.stop, op.step))
-    file.keep(node, file.cast(file.named(node, file.op("Range", *bounds)), np.int32))
+    file.keep(file.cast(file.named(file.op("Range", *bounds)), np.int32))
 
 
-def _cumulative_sum(file: Exporter, node: Node, op: Any) -> None:
-    file.finish(node, file.op("CumSum", file.real(node.inputs[0]), np.int64(op.axis)))
+def _cumulative_sum(file: OnnxExport, node: Node, op: Any) -> None:
+    file.finish(file.op("CumSum", file.real(node.inputs[0]), np.int64(op.axis)))
 
 
-WRITERS: dict[str, Writer] = {
+EMITTERS: dict[str, Emitter] = {
     "arange": _arange,
     "argmax": _argmax,
-    "broadcast": _broadcast,
+    "broadcast": _moving(lambda file, op, x: file.op("Expand", x, file.vector(op.shape))),
     "cumulative_sum": _cumulative_sum,
-    "embedding": _gather,
-    "gather": _gather,
+    "embedding": _moving(_gather),
+    "gather": _moving(_gather),
     "gather_elements": _gather_elements,
-    "identity": _identity,
-    "pad": _pad,
+    "identity": _moving(lambda file, op, x: x),
+    "pad": _moving(_pad),
     "reshape": _reshape,
-    "slice": _slice,
+    "slice": _moving(_slice),
     "top_indices": _top_indices,
     "transpose": _transpose,
 }

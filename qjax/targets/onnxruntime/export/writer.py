@@ -1,30 +1,24 @@
 """Writes an `IntegerModel` as an `.onnx` file in the QDQ form."""
 
+import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from qjax.errors import QjaxError, unknown
-from qjax.readings.integer import IntegerModel
-from qjax.targets.exporting import export, file_metadata, has_float_edges
-from qjax.targets.onnxruntime import ONNXRUNTIME
-from qjax.targets.onnxruntime.export import division, layers, movement, pointwise, windows
-from qjax.targets.onnxruntime.export.context import Exporter
-from qjax.targets.onnxruntime.export.edges import (
-    describe,
-    grid,
-    has_codes,
-    named_edges,
-    typed_edges,
-    write_input,
-    write_output,
-)
-from qjax.targets.onnxruntime.onnx_graph import onnx
-from qjax.targets.onnxruntime.ports import EDGES_KEY, PRODUCER, set_metadata
+from qjax.graph.graph import Graph, claim_name
+from qjax.graph.interface import Port
+from qjax.graph.size import Size
+from qjax.targets.exporting import Edge, file_metadata, write_file
+from qjax.targets.onnxruntime.export import layers, movement, pointwise
+from qjax.targets.onnxruntime.export.context import Held, OnnxExport, element_type
+from qjax.targets.onnxruntime.ports import EDGES_KEY, PRODUCER, onnx, set_metadata
+from qjax.targets.sessions import recoded
 
-WRITERS = layers.WRITERS | movement.WRITERS | pointwise.WRITERS | windows.WRITERS
-WRITERS |= division.WRITERS
-
+EMITTERS = layers.EMITTERS | movement.EMITTERS | pointwise.EMITTERS
 _TYPES = ("8bit", "native", "vnni")
 _PROTOBUF_LIMIT = 2**31
 
@@ -37,47 +31,126 @@ def write(model: Any, path: Path, *, edges: str | None = None, types: str = "8bi
     ONNX Runtime computes in float. With `types="vnni"`, 8-bit weights are int8 and not uint8. On x86 that
     file is only exact with VNNI, or with the session option `session.x64quantprecision`.
     """
-    float_edges = has_float_edges(model, path, edges)
     if types not in _TYPES:
         raise unknown("types", types, _TYPES)
-    export(
-        model, path, ONNXRUNTIME, "ONNX Runtime", lambda: _content(model, float_edges, edges is None, types)
-    )
+    write_file(model, path, edges, partial(OnnxExport, types=types), _content)
 
 
-def _content(model: IntegerModel, float_edges: bool, as_source: bool, types: str) -> bytes:
+def _content(file: OnnxExport) -> bytes:
+    model, edges = file.model, _named_edges(file.model.graph)
     if sum(weight.nbytes for weight in model.weights.values()) >= _PROTOBUF_LIMIT:
         raise QjaxError("an ONNX file holds at most 2 GiB. Save the model as .safetensors.")
-    edges = named_edges(model.graph)
-    file = Exporter(model, types, (port.name for _, port in edges))
-    edges = typed_edges(file, edges, float_edges, as_source)
-    inputs, outputs = edges[: len(model.inputs)], edges[len(model.inputs) :]
-    for edge in inputs:
-        write_input(file, *edge)
+    # If the source has codes at any edge, its types count for more than the recipe's `preserve_type`.
+    file.float_edges |= file.as_source and any(map(file.has_codes, edges))
+    file.declare(edges)
+    file.taken |= {edge.port.name for edge in edges}
+    for edge in file.inputs:
+        _write_input(file, edge)
     for node in model.graph.live_nodes:
-        if node.op.kind not in WRITERS:
+        if node.op.kind not in EMITTERS:
             raise QjaxError(
                 f"node {node.name!r} ({getattr(node.op, 'primitive', node.op.kind)}) has no ONNX form. "
                 "Write it with ops that qjax knows, or leave it out of the model."
             )
-        file.scope = node.name
-        WRITERS[node.op.kind](file, node, node.op)
-    for edge in outputs:
-        write_output(file, *edge, inputs)
-    graph = onnx.helper.make_graph(
-        file.nodes.values(),
-        "qjax",
-        [describe(file, *edge, inputs) for edge in inputs],
-        [describe(file, *edge, inputs) for edge in outputs],
-        file.initializers,
-    )
+        file.node, file.scope = node, node.name
+        EMITTERS[node.op.kind](file, node, node.op)
+    for edge in file.outputs:
+        _write_output(file, edge)
+    inputs, outputs = ([_describe(file, edge) for edge in side] for side in (file.inputs, file.outputs))
+    graph = onnx.helper.make_graph(file.nodes.values(), "qjax", inputs, outputs, file.initializers)
     opsets = [onnx.helper.make_opsetid("", 21 if file.needs_opset_21 else 19)]
-    proto = onnx.helper.make_model(
-        graph,
-        opset_imports=opsets,
-        ir_version=onnx.helper.find_min_ir_version_for(opsets),
-        producer_name=PRODUCER,
-    )
-    grids = {edge[1].name: grid(file, *edge) for edge in edges if has_codes(file, *edge)}
+    version = onnx.helper.find_min_ir_version_for(opsets)
+    proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name=PRODUCER)
+    grids = {edge.port.name: _grid(file, edge) for edge in file.inputs + file.outputs if file.has_codes(edge)}
     set_metadata(proto, [(EDGES_KEY, json.dumps(grids))] * bool(grids) + file_metadata(model.graph, "onnx"))
     return proto.SerializeToString()
+
+
+def _named_edges(graph: Graph) -> list[Edge]:
+    """The inputs and then the outputs. Two share a name only where the source lists one tensor twice."""
+    tensors, source, taken = (*graph.input_names, *graph.outputs), graph.interface, set[str]()
+    if source is None:
+        return [Edge(name, Port(claim_name(name, taken), "")) for name in tensors]
+    edges = list(zip(tensors, (*source.inputs, *source.outputs), strict=True))
+    wanted = dict.fromkeys((name, port.name) for name, port in edges)
+    given = {(name, called): claim_name(called or name, taken) for name, called in wanted}
+    return [Edge(name, dataclasses.replace(port, name=given[name, port.name])) for name, port in edges]
+
+
+def _in_type(file: OnnxExport, edge: Edge, codes: Any) -> np.ndarray:
+    return recoded(
+        np.asarray(codes).astype(file.qparams[edge.tensor].scheme.dtype), np.dtype(edge.port.dtype)
+    )
+
+
+def _quantizer(file: OnnxExport, edge: Edge) -> tuple[str, np.ndarray]:
+    """The scale, and the zero point in the edge's type."""
+    return file.quantizer(edge.tensor)[0], _in_type(file, edge, file.qparams[edge.tensor].zero_point)
+
+
+def _is_held_as_is(file: OnnxExport, edge: Edge) -> bool:
+    return file.is_coded(edge.tensor) and file.storage(edge.tensor).dtype == edge.port.dtype
+
+
+def _write_input(file: OnnxExport, edge: Edge) -> None:
+    name, port = edge
+    file.scope = name
+    x, dtype = port.name, file.specs[name].dtype
+    if not file.has_codes(edge):
+        x = file.quantized(name, x if port.dtype == dtype else file.cast(x, dtype))
+    elif not _is_held_as_is(file, edge):
+        x = file.quantized(name, file.op("DequantizeLinear", x, *_quantizer(file, edge)))
+    file.held[name] = Held(x, file.order(name))
+
+
+def _write_output(file: OnnxExport, edge: Edge) -> None:
+    name, port = edge
+    file.scope, count = name, len(file.nodes)
+    is_input = any(port.name == other.port.name for other in file.inputs)
+    if is_input and name in file.qparams and not file.has_codes(edge):
+        file.cautions.append(
+            f"The input {port.name!r} is also an output. The file returns it as it came, "
+            "like the source, while the integer model returns it rounded."
+        )
+    if is_input or port.name in file.nodes:  # the second if it is listed twice
+        return
+    if (place := file.passed_input(edge)) is not None:
+        x = file.inputs[place].port.name
+    elif not file.has_codes(edge):
+        x = file.real(name)
+        x = x if port.dtype == file.specs[name].dtype else file.cast(x, port.dtype)
+    elif _is_held_as_is(file, edge):
+        x = file.stored(name)
+    else:
+        x = file.op("QuantizeLinear", file.real(name), *_quantizer(file, edge))
+    if len(file.nodes) == count or x in file.copies.values():
+        x = file.op("Identity", x)
+    file.rename(x, port.name)
+
+
+def _describe(file: OnnxExport, edge: Edge) -> Any:
+    """Where the source does not name a free axis, we do at the inputs, and at an output for the batch."""
+    (name, port), first = edge, file.inputs[0]
+    declared = file.model.graph.input_shapes.get(name)
+    shape: list[int | str | None]
+    if declared is not None:
+        shape = [size or (f"{name}_{axis}" if axis else "batch") for axis, size in enumerate(declared)]
+    else:
+        sizes = file.sizes(name, by_batch=True)
+        shape = [None if isinstance(size, Size) else size for size in sizes]
+        if sizes[:1] == [Size.of(first.tensor, 0)]:
+            shape[0] = _describe(file, first).type.tensor_type.shape.dim[0].dim_param or None
+    if len(port.axes) == len(shape):
+        shape = [
+            ours if theirs is None or (declared and isinstance(ours, int)) else theirs or None
+            for ours, theirs in zip(shape, port.axes, strict=True)
+        ]
+    return onnx.helper.make_tensor_value_info(port.name, element_type(port.dtype), shape)
+
+
+def _grid(file: OnnxExport, edge: Edge) -> dict[str, Any]:
+    params = file.qparams[edge.tensor]
+    zero_point, *ends = _in_type(
+        file, edge, [params.zero_point, params.scheme.qmin, params.scheme.qmax]
+    ).tolist()
+    return {"scale": float(params.scale), "zero_point": zero_point, "range": ends}
