@@ -211,7 +211,7 @@ def _step(file: LitertExport, function: str, *operands: Any) -> Tensor:
             return file.add(code, [x], x, **options)
     if function == "clip":
         return file.clamp(x, operands[1:], (-math.inf, math.inf))
-    if function not in SPELLED_OUT:
+    if function not in ("square", "silu", "hard_sigmoid"):  # others, such as expm1, would lose their digits
         raise QjaxError(
             f"LiteRT has no float operator for {function!r}. Quantize this node, which makes it a table."
         )
