@@ -14,7 +14,7 @@ import optax
 
 import qjax
 from qjax import sharding
-from qjax.errors import QjaxError, QjaxWarning, blaming, require, warn
+from qjax.errors import QjaxError, QjaxWarning, blaming, warn
 from qjax.experiment import config_file, fingerprint
 from qjax.experiment.compare import Comparison, describe, noting_warnings
 from qjax.experiment.config import Entry, Experiment, Zoo
@@ -25,10 +25,9 @@ from qjax.files import write_text
 from qjax.formats import save
 from qjax.readings.integer import IntegerModel
 from qjax.readings.simulated import SimulatedModel
+from qjax.targets import RUNTIMES
 from qjax.training.checkpoint import checkpointing
 from qjax.verification.verify import verify
-
-_EXPORT_MODULES = {"onnx": {"onnx": "onnx", "onnxruntime": "onnx"}, "tflite": {"ai_edge_litert": "litert"}}
 
 
 def run_experiment(
@@ -150,8 +149,8 @@ class _Run:
         entries = self.experiment.entries
         left = Counter(entry.sweep for entry in entries)
         for entry in entries:
-            for module, extra in _EXPORT_MODULES.get(entry.export or "", {}).items():
-                require(module, extra)
+            if entry.export:
+                RUNTIMES[f".{entry.export}"].check_installed()
             quiet = warnings.catch_warnings(action="ignore", category=QjaxWarning)
             try:
                 with blaming(f"Recipe {entry.name!r}"), quiet:
