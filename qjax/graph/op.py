@@ -157,12 +157,11 @@ class WeightedOp(AccumulatingOp):
         """The float bias in accumulator units: int32 `[channels]`, or `[channels, 2]` words of an int64."""
         raise NotImplementedError
 
-    def accumulator_reach(self, site: Site, operands: Sequence[Operand]) -> Array:
-        """Each channel's largest accumulator on any input, as float64. A sum of -n counts as n - 1."""
-        raise NotImplementedError
+    def accumulator_reach(self, site: Site, operands: Sequence[Operand]) -> Any:
+        """Each channel's largest accumulator on any input. A sum of -n counts as n - 1.
 
-    def accumulator_bound(self, site: Site, operands: Sequence[Operand]) -> int:
-        """The largest magnitude that the accumulator can reach with these concrete weights and bias."""
+        Concrete operands give Python's integers, which prove the bound, and traced ones give float64.
+        """
         raise NotImplementedError
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,32 +72,23 @@ class Product(WeightedOp):
         steps = round_values(divide_wide(operands[2].data, input_scale * weight_scale), ties)
         return _stored(jnp.clip(steps, -limit, limit).astype(jnp.int64), as_words=limit >= 2**31)
 
-    def accumulator_reach(self, site: Site, operands: Sequence[Operand]) -> Array:
-        x, w = site.scheme(0), operands[1]
-        steps = _weight_steps(site, _codes(w), _group_multipliers(site, w.params))
-        # Float64 cannot wrap, and is exact up to 2^53, beyond any limit that a recipe can set.
-        steps = steps.reshape(-1, steps.shape[-1]).astype(jnp.float64)
-        positive, negative = (part(steps, 0).sum(axis=0) for part in (jnp.maximum, jnp.minimum))
-        bias = bias_integers(operands[2].data).astype(jnp.float64) if len(operands) == 3 else 0
-        below, above = (code - operands[0].params.zero_point.astype(jnp.float64) for code in (x.qmin, x.qmax))
-        highest = positive * above + negative * below + bias
-        return jnp.maximum(highest, -1 - (positive * below + negative * above + bias))
+    def accumulator_reach(self, site: Site, operands: Sequence[Operand]) -> Any:
+        # Neither type can wrap. Float64 is exact up to 2^53, beyond any limit that a recipe can set.
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(operands))
+        xp, number = (jnp, jnp.float64) if traced else (np, object)
+        # On the host if it can be, because JAX would compile each step anew for every weight's shape.
+        x, w, *bias = operands if traced else jax.device_get(operands)
 
-    def accumulator_bound(self, site: Site, operands: Sequence[Operand]) -> int:
-        x, w = site.scheme(0), operands[1]
-        # On the host, because JAX would compile each of these steps anew for every weight's shape.
-        w = jax.device_get(w)
-        steps = np.asarray(_weight_steps(site, _codes(w), _group_multipliers(site, w.params)), np.int64)
-        steps = steps.reshape(-1, steps.shape[-1])
-        # Python's integers, since this is the one sum that must not be trusted to fit.
-        positive, negative = (part(steps, 0).sum(axis=0).astype(object) for part in (np.maximum, np.minimum))
-        bias = np.asarray(bias_integers(operands[2].data)).astype(object) if len(operands) == 3 else 0
-        below, above = (code - int(operands[0].params.zero_point) for code in (x.qmin, x.qmax))
-        highest, lowest = (
-            positive * above + negative * below + bias,
-            positive * below + negative * above + bias,
-        )
-        return int(max(highest.max(), -1 - lowest.min(), 0))
+        def widened(whole: Any) -> Any:
+            return xp.asarray(whole).astype(np.int64).astype(number)
+
+        steps = xp.asarray(_weight_steps(site, _codes(w), _group_multipliers(site, w.params)))
+        steps = steps.reshape(-1, steps.shape[-1]).astype(np.int64)
+        positive, negative = (widened(part(steps, 0).sum(axis=0)) for part in (xp.maximum, xp.minimum))
+        offset = widened(bias_integers(bias[0].data)) if bias else 0
+        below, above = (code - widened(x.params.zero_point) for code in site.scheme(0).format.code_range)
+        highest = positive * above + negative * below + offset
+        return xp.maximum(highest, -1 - (positive * below + negative * above + offset))
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         x, w, *bias = operands

@@ -48,7 +48,8 @@ def accumulator_bounds(plan: Plan, qparams: ParamsByTensor, weights: Tensors) ->
     for node in plan.graph.live_nodes:
         if node.name in plan.integer_nodes and isinstance(node.op, WeightedOp):
             with jax.enable_x64(True):
-                bound = node.op.accumulator_bound(plan.site(node), encoding.operands(node, qparams, weights))
+                reach = node.op.accumulator_reach(plan.site(node), encoding.operands(node, qparams, weights))
+            bound = int(reach.max(initial=0))
             bounds[node.name] = bound, bound.bit_length() + 1
     return bounds
 
