@@ -13,7 +13,6 @@ from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.health import examine
 from qjax.health.cautions import cautions
-from qjax.methods.budget import Budgeted
 from qjax.passes.fills import tame_fills
 from qjax.passes.fold import fold_batch_norm
 from qjax.passes.fuse import fuse_activations
@@ -27,8 +26,7 @@ from qjax.readings.place import place
 from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
-from qjax.recipe.biases import check_biases
-from qjax.recipe.leftovers import leftover_weights
+from qjax.recipe.checks import check_biases, leftover_weights
 from qjax.recipe.settings import accumulator_limits, matching, node_settings, settled_schemes
 from qjax.targets import get_target
 from qjax.training.losses import objective
@@ -65,8 +63,9 @@ def quantize(
     if data is not None and _rereads_calibration(recipe, training is data):
         data.keep()
 
-    if (allocated := allocate(model, recipe, data, seed)) is not recipe:
-        recipe, task = allocated, prepare(model, allocated, seed).replace(calibration=data)
+    if any(method.allocates for method in recipe.methods):
+        recipe = _allocated(task, recipe)
+        task = prepare(model, recipe, seed).replace(calibration=data)
     task = _rewritten(task, recipe)
     sim = task.simulate(_choose_ranges(recipe, task))
     check_biases(sim, recipe.bias_bits)
@@ -94,18 +93,21 @@ def ruin(sim: SimulatedModel, model: Model, recipe: Recipe, data: Batches, seen:
 
 def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 0) -> Recipe:
     """The recipe with any mixed-precision method replaced by the overrides that it chooses."""
-    budgeted = [method for method in recipe.methods if isinstance(method, Budgeted)]
-    if not budgeted:
+    if not any(method.allocates for method in recipe.methods):
         return recipe
-    if len(budgeted) > 1:
-        raise QjaxError("A recipe takes one mixed-precision method: remove all but one from methods.")
     data = None if calibration is None else Batches.of(model.graph, calibration, "calibration data")
-    task = prepare(model, recipe, seed).replace(calibration=data)
+    return _allocated(prepare(model, recipe, seed).replace(calibration=data), recipe)
+
+
+def _allocated(task: Task, recipe: Recipe) -> Recipe:
+    method, *others = (method for method in recipe.methods if method.allocates)
+    if others:
+        raise QjaxError("A recipe takes one mixed-precision method: remove all but one from methods.")
     task.data.keep()
-    chosen = budgeted[0].allocate(_rewritten(task, recipe), settled_schemes(recipe, task.model))
+    chosen = method.allocate(_rewritten(task, recipe), settled_schemes(recipe, task.model))
     overrides = {pattern: override.changed_fields() for pattern, override in recipe.overrides.items()}
     overrides |= {name: overrides.get(name, {}) | fields for name, fields in chosen.items()}
-    return recipe.replace(overrides=overrides, methods=[m for m in recipe.methods if m is not budgeted[0]])
+    return recipe.replace(overrides=overrides, methods=[m for m in recipe.methods if m is not method])
 
 
 def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:

@@ -127,7 +127,7 @@ def _check_output(out: Path, force: bool) -> None:
 
 def _save_options(out: Path, bit_order: str | None) -> dict[str, str]:
     from qjax.formats import writer
-    from qjax.schemes.packing import BitOrder
+    from qjax.schemes.bitstream import BitOrder
 
     writer(out)
     if bit_order is None:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from qjax.readings.encoding import ParamsByTensor
 from qjax.schemes.params import bounds
-from qjax.training.watch import watching
+from qjax.training.trainer import watching
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from qjax.graph.op import Range
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes.params import bounds
-
-Bounds = tuple[float, float]
 
 # A range is absurd beyond this value, or this many times the median range of the model.
 _ABSURD, _ABSURD_RATIO = 1e8, 1e4
@@ -17,7 +16,7 @@ _NARROWER, _FEW_STEPS = 16, 4
 
 
 def cautions(
-    sim: SimulatedModel, qparams: ParamsByTensor, seen: Mapping[str, Bounds] | None = None
+    sim: SimulatedModel, qparams: ParamsByTensor, seen: Mapping[str, Range] | None = None
 ) -> list[str]:
     """A message for each finding. `seen` has the extremes of tensors on data, which beat their ranges."""
     ranges = {name: bounds(own) for name, own in qparams.items() if not sim.graph.is_constant(name)}
@@ -28,7 +27,7 @@ def cautions(
     ]
 
 
-def _absurd_ranges(sim: SimulatedModel, ranges: Mapping[str, Bounds]) -> Iterator[str]:
+def _absurd_ranges(sim: SimulatedModel, ranges: Mapping[str, Range]) -> Iterator[str]:
     reach = {name: max(-lo, hi) for name, (lo, hi) in ranges.items() if name in sim.plan.schemes}
     typical = float(np.median(list(reach.values()) or [0]))
     limit = min(_ABSURD, _ABSURD_RATIO * max(typical, 1))
@@ -57,7 +56,7 @@ def _flattened_weights(sim: SimulatedModel, qparams: ParamsByTensor) -> Iterator
 
 
 def _flattened_inputs(
-    sim: SimulatedModel, qparams: ParamsByTensor, ranges: Mapping[str, Bounds]
+    sim: SimulatedModel, qparams: ParamsByTensor, ranges: Mapping[str, Range]
 ) -> Iterator[str]:
     for node in sim.graph.live_nodes:
         if node.op.kind != "concat" or node.output not in qparams or qparams[node.output].scale.ndim:

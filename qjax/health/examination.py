@@ -44,9 +44,8 @@ def examine(
     widths = {name: scheme.bits if scheme.uniform else 4 for name, scheme in schemes.items()}
     bits, narrow = min(widths.values()), {name for name, width in widths.items() if width < 8}
     # Few bits are expected to cost signal, and must not hide what the wide tensors or unfit data cost.
-    rounds: list[tuple[set[str], int]] = [
-        (set(), max(bits, 7) if not seen and _has_unfit_input(probe) else bits)
-    ]
+    judged_as = max(bits, 7) if not seen and _has_unfit_input(probe) else bits
+    rounds: list[tuple[set[str], int]] = [(set(), judged_as)]
     learns = any(hasattr(part, "scale_rate") for part in (recipe.train, recipe.ranges, *recipe.methods))
     if narrow and len(narrow) < len(widths) and not learns:
         rounds.append((narrow, 8))
@@ -63,12 +62,8 @@ def examine(
 
 def _has_unfit_input(probe: Probe) -> bool:
     own = probe.whole.params
-    spans = (
-        (bounds(own[name]), (x.min(initial=0), x.max(initial=0)))
-        for name, x in probe.inputs.items()
-        if name in own
-    )
-    return any(_misfits(*pair) for pair in spans)
+    spans = {name: (x.min(initial=0), x.max(initial=0)) for name, x in probe.inputs.items() if name in own}
+    return any(_misfits(bounds(own[name]), span) for name, span in spans.items())
 
 
 def _misfits(grid: Range, data: Range) -> bool:
@@ -139,9 +134,8 @@ class _Examination:
         """The layer at which the model fails, when layers are quantized one by one from the inputs on."""
         layers = [layer for layer in self.layers if layer not in spared]
         places = range(len(layers) - 1)
-        return layers[
-            bisect.bisect(places, False, key=lambda i: fails(self._run(self._only(layers[: i + 1]))))
-        ]
+        first = bisect.bisect(places, False, key=lambda i: fails(self._run(self._only(layers[: i + 1]))))
+        return layers[first]
 
     def _few_to_blame(self, culprit: str) -> list[str]:
         """The layers without whose rounding the model is repaired, if they are few."""

@@ -16,7 +16,8 @@ from jax import Array, lax
 
 from qjax import sharding
 from qjax.batching.forms import Arrays
-from qjax.graph.graph import Graph
+from qjax.graph.graph import Graph, Node
+from qjax.graph.interpreter import interpret
 from qjax.graph.op import ForwardingOp, Range
 from qjax.readings.dynamic import round_tokens
 from qjax.readings.model import Model, constant_values
@@ -65,14 +66,8 @@ class Probe:
         graph, own = self.plan.graph, self.whole.params
         read = {name for node in graph.live_nodes for name in node.reads if graph.is_constant(name)}
         # Methods move a layer's bias along with its weights, so the two go together.
-        moved = {
-            name
-            for node in graph.live_nodes
-            if any(
-                name in own and name in read and choice.params.get(name) is own[name] for name in node.inputs
-            )
-            for name in node.inputs
-        }
+        as_given = {name for name in read & own.keys() if choice.params.get(name) is own[name]}
+        moved = {name for node in graph.live_nodes if as_given & set(node.inputs) for name in node.inputs}
         constants = {name: self._constant(name, choice.params.get(name), name in moved) for name in read}
         live = {owner: own[owner] for _, owner in self._program.owners}
         grids = {name: _grid(choice.params.get(name), np.shape(p.scale)) for name, p in live.items()}
@@ -142,15 +137,16 @@ def _run(
             x = jnp.where(chosen, decode(params, encode(params, x)), x)
         return _round(x, grids[owners[name]])
 
+    def apply(node: Node, tensors: Mapping[str, Array]) -> Array:
+        read = {name: tensors[name] for name in node.reads}
+        if node.name in dynamic:
+            x = read[node.inputs[0]]
+            read[node.inputs[0]] = jnp.where(by_token[node.name], round_tokens(dynamic[node.name], x), x)
+        return rounded(node.output, node.apply(read))
+
     def forward(inputs: Tensors) -> Tensors:
         tensors = constants | {name: rounded(name, x) for name, x in inputs.items()}
-        for node in program.graph.live_nodes:
-            read = {name: tensors[name] for name in node.reads}
-            if node.name in dynamic:
-                x = read[node.inputs[0]]
-                read[node.inputs[0]] = jnp.where(by_token[node.name], round_tokens(dynamic[node.name], x), x)
-            tensors[node.output] = rounded(node.output, node.apply(read))
-        return tensors
+        return interpret(program.graph.live_nodes, tensors, apply)
 
     return over_batch(program.graph, forward, inputs, program.watched)
 

@@ -4,9 +4,8 @@ from qjax.methods.adaround import AdaRound
 from qjax.methods.bias_correction import BiasCorrection
 from qjax.methods.equalize import Equalize
 from qjax.methods.gptq import GPTQ
-from qjax.methods.learned_widths import LearnedWidths
 from qjax.methods.method import Method
-from qjax.methods.mixed_precision import MixedPrecision
+from qjax.methods.mixed_precision import LearnedWidths, MixedPrecision
 from qjax.methods.smooth import Smooth
 from qjax.methods.tune import Tune
 

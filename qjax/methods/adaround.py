@@ -5,6 +5,7 @@ Blocks are from BRECQ (Li et al. 2021, arXiv 2102.05426) and QDrop from Wei et a
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -20,7 +21,7 @@ from qjax.methods.block_walk import BlockWalk
 from qjax.methods.blocks import Cut, Piece, blocks, is_layer
 from qjax.methods.method import Method
 from qjax.progress import track
-from qjax.promotion import lifted, standard_promotion
+from qjax.promotion import lifted
 from qjax.ranges.task import Task
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.model import is_float
@@ -28,8 +29,9 @@ from qjax.readings.reading import Tensors
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode, fake_quantize, make_valid
+from qjax.training.descent import Descent, Point
 from qjax.training.losses import logits_of
-from qjax.training.variables import Offsets, initial_offsets, moved_range
+from qjax.training.variables import Offsets, by_kind, initial_offsets, moved_range
 
 # The sigmoid is stretched by this much at each end and then clipped, so that it reaches 0 and 1.
 _STRETCH = 0.1
@@ -118,23 +120,25 @@ class AdaRound(Method):
             for offsets in [learnable.get(kind, {})]
         }
         variables["rounding"] = cut.inward({name: logits for name, (_, logits) in started.items()})
-        state = _ADAM.init(variables)
+        descent = _descent(self, cut.piece)
+        point = descent.start(variables)
         batches = _batches(walk, cut, self.batch_size, rng)
         probes = [next(batches) for _ in range(_PROBE_BATCHES)]
 
-        def error(variables: Offsets) -> float:
+        def error(point: Point) -> float:
             phase = _Phase(0.0, 0.0, True, np.uint32(0))
-            errors = [_step(self, cut.piece, block, variables, state, *batch, phase)[2] for batch in probes]
-            return float(np.mean(errors))
+            return float(np.mean([descent.run(point, [(block, phase, *batch)]).found for batch in probes]))
 
-        if not 0 < (before := error(variables)) < math.inf:
+        if not 0 < (before := error(point)) < math.inf:
             return
         block = block._replace(unit=before)
-        for index in range(self.steps):
-            phase = _Phase(index / self.steps, self.drop, False, rng.integers(2**32, dtype=np.uint32))
-            variables, state, _ = _step(self, cut.piece, block, variables, state, *next(batches), phase)
-        if error(variables) < before and all(np.isfinite(x).all() for x in jax.tree.leaves(variables)):
-            ranges, codes = map(cut.outward, _decide(block, variables))
+        phases = (
+            _Phase(index / self.steps, self.drop, False, rng.integers(2**32, dtype=np.uint32))
+            for index in range(self.steps)
+        )
+        point = descent.run(point, ((block, phase, *next(batches)) for phase in phases))
+        if error(point) < before and all(np.isfinite(x).all() for x in jax.tree.leaves(point.variables)):
+            ranges, codes = map(cut.outward, _decide(block, point.variables))
             walk.qparams |= ranges
             for layer, name in zip(layers, weights, strict=True):
                 walk.set_codes(layer, ranges[name], codes[name])
@@ -168,10 +172,9 @@ def _start(params: QuantParams, weight: Array, original: Array) -> tuple[_Choice
     scheme, nearest = params.scheme, encode(params, weight)
     value = decode(params, nearest)
     upward = jnp.where(weight == value, original, weight) > value
-    other = jnp.clip(nearest.astype(jnp.int32) + jnp.where(upward, 1, -1), scheme.qmin, scheme.qmax)
-    share = jnp.where(
-        other == nearest.astype(jnp.int32), 0, (weight - value) / (decode(params, other) - value)
-    )
+    code = nearest.astype(jnp.int32)
+    other = jnp.clip(code + jnp.where(upward, 1, -1), scheme.qmin, scheme.qmax)
+    share = jnp.where(other == code, 0, (weight - value) / (decode(params, other) - value))
     stretched = (jnp.clip(share, 0.01, 0.99) + _STRETCH) / (1 + 2 * _STRETCH)
     return _Choice(params, nearest, other.astype(scheme.dtype)), jax.scipy.special.logit(stretched)
 
@@ -190,69 +193,57 @@ def _decide(block: _Block, variables: Offsets) -> tuple[ParamsByTensor, Tensors]
     return {name: _moved(name, params, variables) for name, params in ranges.items()}, codes
 
 
-# The gradient of one weight among millions is small beside Adam's usual epsilon.
-_ADAM = optax.scale_by_adam(b2=0.99, eps=1e-14)
+@lru_cache(maxsize=256)
+def _descent(settings: AdaRound, piece: Piece) -> Descent:
+    """Pieces that are built alike share one, and so its compilation."""
+    progress = np.float32(np.arange(settings.steps + 1) / settings.steps)
+
+    def range_rate(index: Array) -> Array:
+        return settings.scale_rate * (1 + jnp.cos(jnp.pi * jnp.asarray(progress)[index])) / 2
+
+    rates = {"rounding": settings.rounding_rate, "scales": range_rate, "zero_points": range_rate}
+    # The gradient of one weight among millions is small beside Adam's usual epsilon.
+    adam = by_kind(partial(optax.adam, b2=0.99, eps=1e-14), rates)
+    return Descent(partial(_loss, piece, bool(settings.drop)), adam)
 
 
-@jax.jit(static_argnums=(0, 1))
-def _step(
-    settings: AdaRound,
-    piece: Piece,
-    block: _Block,
-    variables: Offsets,
-    state: Any,
-    inputs: Tensors,
-    exact_inputs: Tensors,
-    wanted: Tensors,
-    phase: _Phase,
-) -> tuple[Offsets, Any, Array]:
-    """One step of Adam, and the squared error before it."""
+def _loss(
+    piece: Piece, drops: bool, variables: Offsets, block: _Block, phase: _Phase, *batch: Tensors
+) -> tuple[Array, Array]:
+    """What is minimized on one of `_batches`, and the squared error alone."""
+    inputs, exact_inputs, wanted = batch
     annealed = jnp.maximum(phase.progress - _WARM_UP, 0) / (1 - _WARM_UP)
     # Against an error of 1, a weight of about 3 decides every weight. It grows past that by the end.
     penalty = jnp.where(annealed > 0, 0.02 * 500**annealed, 0)
+    constants, undecided = dict(block.constants), []
+    for name, (params, nearest, other) in block.choices.items():
+        h = jnp.clip(jax.nn.sigmoid(variables["rounding"][name]) * (1 + 2 * _STRETCH) - _STRETCH, 0, 1)
+        undecided.append((1 - jnp.maximum(jnp.abs(2 * h - 1), 1e-2) ** (20 - 18 * annealed)).mean())
+        h = jnp.where(phase.hard, (h > 0.5).astype(h.dtype), h)
+        gain = scaling.spread(params.scheme, _moved(name, params, variables).scale / params.scale, h.shape)
+        constants[name] = gain * ((1 - h) * decode(params, nearest) + h * decode(params, other))
+    ranges = {name: _moved(name, params, variables) for name, params in block.ranges.items()}
 
-    def run(
-        constants: Tensors, ranges: ParamsByTensor, example: Tensors, exact: Tensors, seed: Array
-    ) -> Tensors:
+    def run(example: Tensors, exact: Tensors, seed: Array) -> Tensors:
         def dropped(name: str, kept: Array, x: Array) -> Array:
-            if not settings.drop or not is_float(x):
+            if not drops or not is_float(x):
                 return kept
             return jnp.where(_uniform(seed + np.uint32(int(name)), x.shape) < phase.drop, x, kept)
 
         example = {name: dropped(name, x, exact[name]) for name, x in example.items()}
         return piece.run(constants, ranges, example, lambda n, p, x: dropped(n, fake_quantize(p, x), x))
 
-    def loss(variables: Offsets) -> tuple[Array, Array]:
-        constants, undecided = dict(block.constants), []
-        for name, (params, nearest, other) in block.choices.items():
-            h = jnp.clip(jax.nn.sigmoid(variables["rounding"][name]) * (1 + 2 * _STRETCH) - _STRETCH, 0, 1)
-            undecided.append((1 - jnp.maximum(jnp.abs(2 * h - 1), 1e-2) ** (20 - 18 * annealed)).mean())
-            h = jnp.where(phase.hard, (h > 0.5).astype(h.dtype), h)
-            gain = scaling.spread(
-                params.scheme, _moved(name, params, variables).scale / params.scale, h.shape
-            )
-            constants[name] = gain * ((1 - h) * decode(params, nearest) + h * decode(params, other))
-        ranges = {name: _moved(name, params, variables) for name, params in block.ranges.items()}
-        seeds = jax.random.bits(jax.random.key(phase.seed), (len(next(iter(wanted.values()))),))
-        found = jax.vmap(run, in_axes=(None, None, 0, 0, 0))(constants, ranges, inputs, exact_inputs, seeds)
-        errors = [jnp.square(found[name] - x).mean() for name, x in wanted.items() if is_float(x)]
-        error = jnp.sum(jnp.array(errors))
-        return error / block.unit + penalty * jnp.stack(undecided).mean(), error
-
-    gradients, error = jax.grad(loss, has_aux=True)(variables)
-    with standard_promotion():
-        updates, state = _ADAM.update(gradients, state)
-    range_rate = settings.scale_rate * (1 + jnp.cos(jnp.pi * phase.progress)) / 2
-    rates = {"rounding": jnp.float32(settings.rounding_rate), "scales": range_rate, "zero_points": range_rate}
-    moved = {kind: optax.tree.add_scale(variables[kind], -rates[kind], updates[kind]) for kind in rates}
-    return moved, state, error
+    seeds = jax.random.bits(jax.random.key(phase.seed), (len(next(iter(wanted.values()))),))
+    found = jax.vmap(run)(inputs, exact_inputs, seeds)
+    errors = [jnp.square(found[name] - x).mean() for name, x in wanted.items() if is_float(x)]
+    error = jnp.sum(jnp.array(errors))
+    return error / block.unit + penalty * jnp.stack(undecided).mean(), error
 
 
 def _uniform(seed: Array, shape: tuple[int, ...]) -> Array:
     """Noise in [0, 1) from MurmurHash3's finalizer. JAX's generator would cost as much as the layers do."""
-    bits = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + lifted(seed, len(shape)) * np.uint32(
-        0x9E3779B9
-    )
+    offset = lifted(seed, len(shape)) * np.uint32(0x9E3779B9)
+    bits = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + offset
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
     return (bits >> 8).astype(jnp.float32) * 2.0**-24

@@ -9,7 +9,9 @@ import jax
 from jax import Array
 
 from qjax.graph.graph import Graph, Node
+from qjax.graph.interpreter import interpret
 from qjax.graph.op import ForwardingOp, WeightedOp
+from qjax.ops.movement import Identity
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
@@ -68,8 +70,7 @@ class Piece:
 
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
-    owners: tuple[tuple[str, str], ...]  # each quantized tensor that is read, with the owner of its range
-    forwarded: frozenset[str]  # outputs of nodes that only move codes, and so commute with rounding
+    owners: tuple[tuple[str, str], ...]  # each rounded copy of a tensor, with the owner of its range
 
     def run(
         self,
@@ -79,16 +80,14 @@ class Piece:
         quantizer: Quantizer = lambda _, params, x: fake_quantize(params, x),
     ) -> Tensors:
         """The outputs for one example, before their own quantizers. Without `ranges`, the float model's."""
-        tensors, owners = constants | inputs, dict(self.owners)
-        rounded: Tensors = {}
-        for node in self.nodes:
-            if ranges is None or node.output in self.forwarded:
-                tensors[node.output] = node.apply(tensors)
-                continue
-            for name in node.inputs:
-                if name in owners and name not in rounded:
-                    rounded[name] = quantizer(name, ranges[owners[name]], tensors[name])
-            tensors[node.output] = node.apply(tensors | rounded)
+        owners = dict(self.owners)
+
+        def apply(node: Node, tensors: Mapping[str, Array]) -> Array:
+            if ranges is None or node.output not in owners:
+                return node.apply(tensors)
+            return quantizer(node.inputs[0], ranges[owners[node.output]], tensors[node.inputs[0]])
+
+        tensors = interpret(self.nodes, constants | inputs, apply)
         return {name: tensors[name] for name in self.outputs}
 
 
@@ -101,6 +100,7 @@ class Cut:
     """A piece of a plan, with the way between the graph's names and the piece's."""
 
     def __init__(self, plan: Plan, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+        # Nodes that only move codes commute with rounding.
         forwarded = {n.output for n in nodes if isinstance(n.op, ForwardingOp) and n.output in plan.shared}
         self.owners = {
             name: plan.owner(name)
@@ -111,12 +111,17 @@ class Cut:
         used = [*(name for node in nodes for name in (*node.reads, node.output)), *self.owners.values()]
         self.read = {name for node in nodes for name in node.reads}
         self.names = {name: str(index) for index, name in enumerate(dict.fromkeys(used))}
-        self.piece = Piece(
-            tuple(node.renamed(self.names).replace(name=node.op.kind) for node in nodes),
-            tuple(self.names[name] for name in outputs),
-            tuple((self.names[name], self.names[owner]) for name, owner in self.owners.items()),
-            frozenset(self.names[name] for name in forwarded),
-        )
+        copies = {self.names[name]: f"{self.names[name]}:rounded" for name in self.owners}
+        own: dict[str, Node] = {}
+        for node in nodes:
+            step = node.renamed(self.names).replace(name=node.op.kind)
+            if node.output not in forwarded:
+                for x in filter(copies.get, step.inputs):
+                    own.setdefault(copies[x], Node("round", Identity(), (x,), copies[x]))
+                step = step.replace(inputs=tuple(copies.get(x, x) for x in step.inputs))
+            own[step.output] = step
+        owners = tuple((copies[self.names[name]], self.names[owner]) for name, owner in self.owners.items())
+        self.piece = Piece(tuple(own.values()), tuple(self.names[name] for name in outputs), owners)
 
     def inward(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `values` that the piece reads, under its names."""

@@ -10,25 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 import scipy.sparse
-from jax import Array, lax
+from jax import Array
 from pydantic import Field, PositiveFloat, model_validator
 
 from qjax.errors import QjaxError
 from qjax.methods.blocks import layers
-from qjax.methods.method import Method
+from qjax.methods.method import Method, Overrides
 from qjax.promotion import lifted
 from qjax.ranges.calibrated import MSE
+from qjax.ranges.search import best_for_weight
 from qjax.ranges.statistics import collect
 from qjax.ranges.task import Task
 from qjax.readings import encoding
 from qjax.readings.cost import Term, operation_terms
 from qjax.readings.integer import IntegerModel, assemble
 from qjax.readings.simulated import SimulatedModel, in_force
-from qjax.schemes import Scheme, scaling
-from qjax.schemes.packing import packed_size
+from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes.bitstream import packed_size
 
 Width = Annotated[int, Field(ge=2, le=16)]
-Overrides = dict[str, dict[str, Scheme]]
 
 _FRACTIONS = np.geomspace(1, 0.15, 16)
 
@@ -39,6 +39,10 @@ class Candidate(NamedTuple):
     scale: Array
     lo: Array
     hi: Array
+
+    @staticmethod
+    def of(params: QuantParams) -> "Candidate":
+        return Candidate(params.scale, *params.range)
 
     def error(self, x: Array) -> Array:
         scale, lo, hi = (lifted(part, x.ndim) for part in self)
@@ -68,6 +72,7 @@ class Budgeted(Method):
         widths: the widths to choose among.
     """
 
+    allocates = True
     bytes: PositiveFloat | None = None
     bit_operations: PositiveFloat | None = None
     widths: tuple[Width, ...] = Field((2, 3, 4, 5, 6, 8), min_length=2)
@@ -134,16 +139,12 @@ class Budgeted(Method):
         found = []
         for scheme in (_at_width(task.schemes[name], width) for width in self.widths):
             if name in task.weights:
-                tried = scheme.params(
-                    *(np.multiply.outer(_FRACTIONS, bound) for bound in task.extremes(name))
-                )
-                found.append(
-                    _best(task.schemes[name], Candidate(tried.scale, *tried.range), task.weights[name])
-                )
+                tried = scheme.params(*(np.multiply.outer(_FRACTIONS, end) for end in task.extremes(name)))
+                found.append(_best(task.schemes[name], Candidate.of(tried), task.weights[name]))
             else:
                 seen = collect(task, histograms=True)[name]
                 params = scheme.params(*(MSE().bounds(scheme, seen) if seen.bins()[2].size else (0, 0)))
-                found.append(Candidate(params.scale, *params.range))
+                found.append(Candidate.of(params))
         return jax.tree.map(lambda *parts: jnp.stack(parts), *found)
 
 
@@ -154,11 +155,7 @@ def _best(layout: Scheme, tried: Candidate, weight: Array) -> Candidate:
     def spread(candidate: Candidate) -> Candidate:
         return Candidate(*(scaling.spread(layout, part, weight.shape) for part in candidate))
 
-    errors = lax.map(
-        lambda own: scaling.blocks(layout, spread(own).error(weight) ** 2, "constant").sum(0), tried
-    )
-    best = jnp.argmin(errors, axis=0, keepdims=True)
-    return spread(Candidate(*(jnp.take_along_axis(part, best, axis=0)[0] for part in tried)))
+    return spread(best_for_weight(layout, tried, lambda own: spread(own).error(weight) ** 2))
 
 
 def _at_width(scheme: Scheme, bits: int) -> Scheme:

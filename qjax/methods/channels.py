@@ -1,16 +1,15 @@
 """Finds the sets of tensors whose channels can be rescaled without changing what a model computes."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from qjax.graph.graph import Node
+from qjax.graph.graph import Graph, Node
 from qjax.methods.blocks import is_layer
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Pad, Reshape, Transpose
 from qjax.ops.pooling import Reduction
 from qjax.readings.model import Model, Specs, infer_specs
-
-_CHANNELWISE = frozenset({"identity", "requantize", "max_pool", "average_pool", "add", "subtract", "maximum"})
 
 
 @dataclass
@@ -37,7 +36,7 @@ def find_links(model: Model, pinned: frozenset[str] = frozenset()) -> list[Link]
     links: dict[str, Link] = {}
     for node in graph.live_nodes:
         read = [links[name] for name in node.inputs if name in links]
-        own_weights = all(name in model.params and graph.uses(name) == 1 for name in node.inputs[1:])
+        own_weights = all(is_own(model, name) for name in node.inputs[1:])
         if is_layer(graph, node) and own_weights and pinned.isdisjoint(node.inputs[1:]):
             for link in read:
                 link.consumers.append(node)
@@ -77,6 +76,7 @@ def _is_scale_free(clip: tuple[float, float] | None) -> bool:
 
 
 def _commutes_with_scaling(node: Node, specs: Specs) -> bool:
+    """Whether dividing a channel of all inputs by a positive number divides that channel of the result."""
     op, shape, result = node.op, specs[node.inputs[0]].shape, specs[node.output].shape
     if isinstance(op, Elementwise):
         leaky = len(op.steps) == 1 and op.steps[0][0] == "leaky_relu"
@@ -89,4 +89,17 @@ def _commutes_with_scaling(node: Node, specs: Specs) -> bool:
         return op.permutation[-1] == len(shape) - 1
     if isinstance(op, Pad):
         return op.keeps_params(op) and result[-1] == shape[-1]
-    return op.kind in _CHANNELWISE
+    return op.kind in ("identity", "requantize", "max_pool", "average_pool", "add", "subtract", "maximum")
+
+
+def is_own(model: Model, weight: str) -> bool:
+    """Whether a tensor is a stored weight with one use, so that changing it changes no other node."""
+    return weight in model.params and model.graph.uses(weight) == 1
+
+
+def readers(graph: Graph, tensor: str, through: Callable[[Node], bool]) -> Iterator[Node | None]:
+    """The nodes that read a tensor's values, past those that it goes `through`. None is a model's output."""
+    if tensor in graph.outputs:
+        yield None
+    for node in (node for node in graph.consumers(tensor) if tensor in node.inputs):
+        yield from readers(graph, node.output, through) if through(node) else [node]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array, lax
+from jax import Array
 from pydantic import PositiveFloat, PositiveInt
 
 from qjax.analysis.im2col import as_matrices, from_matrices, input_rows
@@ -15,6 +15,7 @@ from qjax.graph.graph import Node
 from qjax.methods.block_walk import BlockWalk
 from qjax.methods.blocks import layers
 from qjax.methods.method import Method
+from qjax.ranges.search import best_for_weight
 from qjax.ranges.task import Task
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, scaling
@@ -157,12 +158,10 @@ def _best_scales(params: QuantParams, weight: Array, cost: Array) -> QuantParams
     def scaled(factor: Array) -> QuantParams:
         return make_valid(QuantParams(params.scheme, params.scale * factor, params.zero_point))
 
-    def error(factor: Array) -> Array:
-        errors = cost * jnp.square(fake_quantize(scaled(factor), weight) - weight)
-        return scaling.blocks(params.scheme, errors, "constant").sum(axis=0)
+    def errors(factor: Array) -> Array:
+        return cost * jnp.square(fake_quantize(scaled(factor), weight) - weight)
 
-    factors = jnp.append(1.0, _SCALE_FACTORS)
-    return scaled(factors[jnp.argmin(lax.map(error, factors), axis=0)])
+    return scaled(best_for_weight(params.scheme, jnp.append(1.0, _SCALE_FACTORS), errors))
 
 
 def _round_in_turn(

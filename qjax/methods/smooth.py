@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import Field
 
 from qjax.batching.masked_tokens import find_padding, without_padding
-from qjax.graph.graph import Graph, Node, claim_name
+from qjax.graph.graph import Node, claim_name
+from qjax.methods.channels import is_own, readers
 from qjax.methods.method import Method
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.layer_norm import LayerNorm
@@ -53,7 +54,7 @@ class Smooth(Method):
         for node in graph.nodes:
             if _is_smoothable(model, node) and settings[node.name].reads and settings[node.name].weights:
                 x, source = node.inputs[0], graph.producers.get(node.inputs[0])
-                if x not in scaled and not (source and _readers(model, source)):
+                if x not in scaled and not (source and _smoothed_layers(model, source)):
                     name = scaled[x] = fresh(f"{source.name if source else x}:smooth")
                     start = {"gamma": 1, "beta": 0, "mean": 0, "variance": 1}
                     vectors = {fresh(f"{name}.{part}"): value for part, value in start.items()}
@@ -68,7 +69,7 @@ class Smooth(Method):
 
     def rewrite(self, task: Task) -> Model:
         model = task.model
-        found = {node: layers for node in model.graph.live_nodes if (layers := _readers(model, node))}
+        found = {node: layers for node in model.graph.live_nodes if (layers := _smoothed_layers(model, node))}
         found = {
             node: layers
             for node, layers in found.items()
@@ -167,27 +168,15 @@ def _relative(reach: np.ndarray) -> np.ndarray:
     return np.maximum(reach / typical, _FLOOR).astype(np.float32)
 
 
-def _is_own(model: Model, weight: str) -> bool:
-    return weight in model.params and model.graph.uses(weight) == 1
-
-
 def _is_smoothable(model: Model, node: Node) -> bool:
     is_layer = node.op.kind == "dense" and not model.graph.is_constant(node.inputs[0])
-    return is_layer and _is_own(model, node.inputs[1])
+    return is_layer and is_own(model, node.inputs[1])
 
 
-def _readers(model: Model, node: Node) -> list[Node]:
+def _smoothed_layers(model: Model, node: Node) -> list[Node]:
     """The layers that read a norm, if a scale can move from its gamma and beta into all of them."""
     if not isinstance(node.op, LayerNorm | BatchNorm) or node.clip not in (None, (0, np.inf)):
         return []
-    readers = _behind_quantizers(model.graph, node.output)
-    own = all(_is_own(model, name) for name in node.inputs[1:3])
-    return readers if own and all(reader and _is_smoothable(model, reader) for reader in readers) else []  # type: ignore[return-value]
-
-
-def _behind_quantizers(graph: Graph, tensor: str) -> list[Node | None]:
-    """The nodes that read a tensor's values. None stands for the model's output."""
-    found: list[Node | None] = [None] if tensor in graph.outputs else []
-    for node in (node for node in graph.consumers(tensor) if tensor in node.inputs):
-        found += _behind_quantizers(graph, node.output) if node.op.kind == "requantize" else [node]
-    return found
+    found = list(readers(model.graph, node.output, lambda reader: reader.op.kind == "requantize"))
+    layers = [reader for reader in found if reader and _is_smoothable(model, reader)]
+    return layers if layers == found and all(is_own(model, name) for name in node.inputs[1:3]) else []

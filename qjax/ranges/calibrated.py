@@ -1,6 +1,6 @@
 """Ranges from statistics of the float model on calibration data."""
 
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array
 from pydantic import Field
 
 from qjax.kernels.dot import matmul
+from qjax.ranges.search import best_range
 from qjax.ranges.statistics import Statistics, collect
 from qjax.ranges.task import RangePass, Ranges, Task
 from qjax.ranges.weight_search import search_weight_ranges
@@ -102,13 +103,8 @@ class MSE(Clipping):
         points, counts = (
             np.pad(x[kept], (0, _POINTS - len(kept))).astype(np.float32) for x in (points, counts)
         )
-        scheme = scheme.replace(granularity="tensor")
-
-        def best(lows: Any, highs: Any) -> tuple[float, float]:
-            lows, highs = np.broadcast_arrays(lows, highs)
-            index = int(np.argmin(_histogram_errors(scheme.params(lows, highs), points, counts)))
-            return lows[index], highs[index]
-
+        errors = partial(_histogram_errors, points=points, counts=counts)
+        best = partial(best_range, scheme.replace(granularity="tensor"), errors=errors)
         lowest, highest = min(left[0], 0.0), max(right[-1], 0.0)
         lo, hi = best(lowest * _FRACTIONS, highest * _FRACTIONS)
         if not scheme.symmetric and lowest < 0 < highest:

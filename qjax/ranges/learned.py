@@ -1,5 +1,7 @@
 """Ranges learned by gradient descent on the simulated model, with the weights frozen."""
 
+from typing import ClassVar
+
 from qjax.ranges.calibrated import MSE
 from qjax.ranges.task import AnyRangePass, RangePass, Ranges, Task
 from qjax.training.settings import Learning
@@ -10,12 +12,9 @@ class Learned(Learning, RangePass):
     """Learns every scale and zero point, starting from another pass. `Learning` has the other options."""
 
     name = "learned"
+    rereads_data: ClassVar[bool] = True
 
     start: AnyRangePass = MSE(weights=True)
-
-    @property
-    def rereads_data(self) -> bool:
-        return True
 
     def __call__(self, task: Task) -> Ranges:
         task.data.keep()

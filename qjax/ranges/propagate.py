@@ -7,6 +7,7 @@ shifted and scaled to the stated statistics at every batch norm, folded or not.
 """
 
 import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from jax import Array
 from pydantic import PositiveFloat
 
 from qjax.graph.graph import Graph, Node
+from qjax.graph.interpreter import interpret
 from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
 from qjax.ops.arithmetic import Add
 from qjax.ops.batch_norm import BatchNorm
@@ -71,19 +73,14 @@ class Propagate(RangePass):
         seen = moments[node.name]
         if isinstance(node.op, Elementwise):
             found = node.op.image(*inputs[0])
-            if (
-                found
-                and not node.op.as_clip()
-                and (reach := _MAX_STRETCH * float(np.maximum(-seen.lo, seen.hi)))
-            ):
+            reach = _MAX_STRETCH * float(np.maximum(-seen.lo, seen.hi))
+            if found and reach and not node.op.as_clip():
                 found = max(found[0], -reach), min(found[1], reach)
         else:
             found = None if _is_guess(node) else node.op.static_range(*inputs)
         if found is None:
-            lo, hi = (
-                np.min(seen.mean - self.sigmas * seen.deviation),
-                np.max(seen.mean + self.sigmas * seen.deviation),
-            )
+            spread = self.sigmas * seen.deviation
+            lo, hi = np.min(seen.mean - spread), np.max(seen.mean + spread)
             one_sided = seen.lo >= 0 and not isinstance(node.op, WeightedOp | BatchNorm)
             found = 0.0 if one_sided else lo, hi
         lo, hi = np.clip(found, *(node.clip or (-np.inf, np.inf)))
@@ -157,20 +154,19 @@ def _table_rows(graph: Graph, indices: str, shapes: dict[str, tuple[int, ...]]) 
 def _propagate(
     model: Model, source: Model, inputs: Tensors, normalized: tuple[tuple[str, Node], ...]
 ) -> dict[str, Moments]:
-    stated, constants = _stated_moments(model, source, inputs, normalized), constant_values(model)
-    samples, moments = dict(inputs), {}
-    for node in model.graph.live_nodes:
-        x = _unclipped(node, constants, samples)
-        if is_float(x):
-            if node.name in stated:
-                x = _rescaled(x, *stated[node.name])
-            elif isinstance(node.op, Averaging) and _last_axis(x) == _last_axis(samples[node.inputs[0]]) > 1:
-                before, after = _moments(samples[node.inputs[0]]), _moments(x)
-                deviation = jnp.maximum(after.deviation, _POOLED_DEVIATION * before.deviation)
-                x = jnp.clip(_rescaled(x, after.mean, deviation), before.lo, before.hi)
-            moments[node.name] = _moments(x)
-        samples[node.output] = node.clipped(x)
-    return moments
+    stated = _stated_moments(model, source, inputs, normalized)
+
+    def corrected(node: Node, read: Tensors, x: Array) -> Array:
+        if is_float(x) and node.name in stated:
+            return _rescaled(x, *stated[node.name])
+        pools = is_float(x) and isinstance(node.op, Averaging)
+        if pools and _last_axis(x) == _last_axis(read[node.inputs[0]]) > 1:
+            before, after = _moments(read[node.inputs[0]]), _moments(x)
+            deviation = jnp.maximum(after.deviation, _POOLED_DEVIATION * before.deviation)
+            return jnp.clip(_rescaled(x, after.mean, deviation), before.lo, before.hi)
+        return x
+
+    return {name: _moments(x) for name, x in _run(model, inputs, corrected).items() if is_float(x)}
 
 
 def _stated_moments(
@@ -190,27 +186,25 @@ def _stated_moments(
             gamma, beta, _, variance = (constants[tensor] for tensor in norm.inputs[1:])
             x, y = _channels(theirs[norm.name]), _channels(ours[name])
             spread = x.var(axis=0)
-            covariance = ((x - x.mean(axis=0, keepdims=True)) * (y - y.mean(axis=0, keepdims=True))).mean(
-                axis=0
-            )
+            centred_x, centred_y = (side - side.mean(axis=0, keepdims=True) for side in (x, y))
+            covariance = (centred_x * centred_y).mean(axis=0)
             slope = jnp.where(spread > 1e-8 * jnp.square(x).mean(axis=0), covariance / spread, 1)
             deviation = jnp.abs(slope * norm.op.factor(gamma, variance)) * jnp.sqrt(variance)
             stated[name] = y.mean(axis=0) + slope * (beta - x.mean(axis=0)), deviation
     return stated
 
 
-def _run(model: Model, inputs: Tensors) -> Tensors:
-    """Each node's samples before its clip, by the node's name."""
-    samples, constants, results = dict(inputs), constant_values(model), {}
-    for node in model.graph.live_nodes:
-        results[node.name] = _unclipped(node, constants, samples)
-        samples[node.output] = node.clipped(results[node.name])
-    return results
+def _run(model: Model, inputs: Tensors, corrected: Callable[..., Array] = lambda node, read, x: x) -> Tensors:
+    """Each node's samples before its clip, by the node's name. A clip is applied where its result is read."""
+    graph, constants = model.graph, constant_values(model)
 
+    def unclipped(node: Node, samples: Mapping[str, Array]) -> Array:
+        read = {name: samples[name] for name in node.reads if name in samples}
+        read |= {name: graph.producers[name].clipped(x) for name, x in read.items() if name not in inputs}
+        return corrected(node, read, jax.vmap(lambda x: node.replace(clip=None).apply(constants | x))(read))
 
-def _unclipped(node: Node, constants: Tensors, samples: Tensors) -> Array:
-    live = {name: samples[name] for name in node.reads if name in samples}
-    return jax.vmap(lambda one: node.replace(clip=None).apply(constants | one))(live)
+    samples = interpret(graph.live_nodes, inputs, unclipped)
+    return {node.name: samples[node.output] for node in graph.live_nodes}
 
 
 def _last_axis(samples: Array) -> int:

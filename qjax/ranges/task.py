@@ -42,10 +42,6 @@ class Task:
     pins: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
-    def input_ranges(self) -> dict[str, tuple[float, float]]:
-        return {name: self.pins[name] for name in self.model.inputs if name in self.pins}
-
-    @property
     def schemes(self) -> Mapping[str, Scheme]:
         """The scheme of every tensor that has a range of its own, weights included."""
         return self.plan.schemes

@@ -4,6 +4,8 @@ A layer's inputs are strongly correlated, so of many nearly equal scales a few r
 whose errors cancel. The weights' own squared error cannot see that. AIMET calls this "sequential MSE".
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
 from qjax.kernels.dot import matmul
 from qjax.progress import track
+from qjax.ranges.search import best_range
 from qjax.ranges.task import Ranges, Task
 from qjax.readings.reading import compute
 from qjax.schemes import QuantParams, scaling
@@ -65,9 +68,8 @@ def _search(task: Task, layer: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndar
     if rows.shape[1] > terms:  # the same norms from fewer rows
         rows = np.linalg.qr(rows, mode="r")
     fractions = _FRACTIONS if scheme.bits < 8 else _FRACTIONS_AT_8_BITS
-    candidates = scheme.params(*(np.multiply.outer(fractions, bound) for bound in (lo, hi)))
-    fraction = fractions[np.argmin(np.asarray(_errors(candidates, weight, rows, damping)), axis=0)]
-    return lo * fraction, hi * fraction
+    errors = partial(_errors, weight=weight, rows=rows, damping=damping)
+    return best_range(scheme, np.multiply.outer(fractions, lo), np.multiply.outer(fractions, hi), errors)
 
 
 def _relative_noise(layer: Node, weight: np.ndarray, params: QuantParams, rows: np.ndarray) -> float:
@@ -84,7 +86,7 @@ def _errors(candidates: QuantParams, weight: Array, rows: Array, damping: float)
 
     def error(params: QuantParams) -> Array:
         rounding = (decode(params, encode(params, weight)) - weight) / unit
-        own = scaling.blocks(params.scheme, jnp.square(rounding), "constant").sum(axis=0)
+        own = scaling.total_by_scale(params.scheme, jnp.square(rounding))
         if params.scale.shape not in ((), weight.shape[-1:]):  # groups share an output, so each is on its own
             return own
         matrices = rounding.reshape(rows.shape[-1], len(rows), -1).swapaxes(0, 1)

@@ -24,8 +24,8 @@ from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
 from qjax.readings.tiles import in_tiles
 from qjax.schemes import QuantParams, scaling
+from qjax.schemes.bitstream import packed_size
 from qjax.schemes.packed import Packed, unpacked
-from qjax.schemes.packing import packed_size
 from qjax.schemes.params import decode, encode
 
 

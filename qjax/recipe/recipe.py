@@ -17,8 +17,8 @@ from qjax.ranges.task import AnyRangePass, RangePass
 from qjax.recipe.presets import preset_fields
 from qjax.recipe.select import Kinds, Select
 from qjax.schemes import Scheme
-from qjax.schemes.estimators import NamedEstimator
 from qjax.targets import get_target
+from qjax.training.estimators import NamedEstimator
 from qjax.training.settings import Train
 
 

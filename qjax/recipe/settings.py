@@ -1,7 +1,7 @@
 """Applies a recipe to a graph: the schemes of each node, from the defaults, the edges and the overrides."""
 
 import dataclasses
-from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 from qjax.analysis.edges import edge_nodes
@@ -10,7 +10,9 @@ from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, Node
 from qjax.graph.masks import mask_logic
 from qjax.graph.op import ForwardingOp, WeightedOp
+from qjax.methods.channels import readers
 from qjax.ranges import Static
+from qjax.ranges.static import matches
 from qjax.readings.model import Model, infer_specs
 from qjax.readings.place import Settings
 from qjax.readings.plan import Plan
@@ -23,9 +25,18 @@ from qjax.targets import get_target
 def matching(pattern: str, graph: Graph) -> set[str]:
     """The node and input names that a glob matches. Matching none is an error."""
     names = [*(node.name for node in graph.live_nodes), *graph.input_names]
-    if found := {name for name in names if name == pattern or fnmatchcase(name, pattern)}:
+    if found := {name for name in names if matches(name, pattern)}:
         return found
     raise unknown("node (after folding and fusion) in overrides:", pattern, names)
+
+
+def _overridden(recipe: Recipe, graph: Graph) -> dict[str, dict[str, Any]]:
+    """The fields that overrides give each node and input. Later ones win."""
+    fields: dict[str, dict[str, Any]] = {}
+    for pattern, override in recipe.overrides.items():
+        for name in matching(pattern, graph):
+            fields[name] = fields.get(name, {}) | override.changed_fields()
+    return fields
 
 
 def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str, Settings]]:
@@ -35,10 +46,7 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
         if name not in graph.input_names:
             raise unknown("input in input_ranges:", name, graph.input_names)
     edge_weights, edge_outputs = edge_nodes(graph, target)
-    overridden: dict[str, dict[str, Any]] = {}
-    for pattern, override in recipe.overrides.items():
-        for name in matching(pattern, graph):
-            overridden[name] = overridden.get(name, {}) | override.changed_fields()
+    overridden = _overridden(recipe, graph)
 
     def settings(name: str, output_at_edge: bool, node: Node | None = None) -> Settings:
         own = overridden.get(name, {})
@@ -59,16 +67,11 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
             activations, reads = None, reads or activations
         activations, reads = (found and target.adapt(found) for found in (activations, reads))
         reads = reads if node and _takes(reads, node, graph) else None
-        constants = scheme(
-            "constants", widened(reads if reads and not reads.dynamic else activations, 8), False
-        )
+        static_reads = reads if reads and not reads.dynamic else None
+        constants = scheme("constants", widened(static_reads or activations, 8), False)
         # What only products read is made in their scheme. A float op's result is quantized after it.
-        tensor, on_codes = (
-            node.output if node else name,
-            activations or not node or (reads and not reads.dynamic),
-        )
-        if on_codes and "activations" not in own:
-            activations = _read_by_products(tensor, graph, nodes) or activations
+        if (activations or static_reads or not node) and "activations" not in own:
+            activations = _read_by_products(node.output if node else name, graph, nodes) or activations
         return Settings(
             weights=weights,
             activations=activations,
@@ -125,17 +128,15 @@ def _takes(scheme: Scheme | None, node: Node, graph: Graph) -> bool:
 
 def _read_by_products(tensor: str, graph: Graph, later: dict[str, Settings]) -> Scheme | None:
     """The one scheme, if any, in which all of a tensor's readers want it, through ops that only move it."""
-    wanted: set[Scheme | None] = set()
-    waiting = [tensor]
-    while waiting and None not in wanted:
-        name = waiting.pop()
-        wanted |= {None} if name in graph.outputs else set()
-        for node in (node for node in graph.consumers(name) if name in node.inputs):
-            own = later[node.name]
-            if isinstance(node.op, ForwardingOp) and node.op.keeps_params(node.op) and not own.skipped:
-                waiting.append(node.output)
-            else:
-                wanted.add(own.reads if own.weights or node.op.kind == "matmul" else None)
+
+    def moves(node: Node) -> bool:
+        keeps = isinstance(node.op, ForwardingOp) and node.op.keeps_params(node.op)
+        return keeps and not later[node.name].skipped
+
+    wanted = {
+        later[node.name].reads if node and (later[node.name].weights or node.op.kind == "matmul") else None
+        for node in readers(graph, tensor, moves)
+    }
     scheme = wanted.pop() if len(wanted) == 1 else None
     return None if scheme is None or scheme.dynamic else scheme
 
@@ -148,16 +149,10 @@ def _wanted_as_codes(node: Node, graph: Graph, later: dict[str, Settings], recip
 
 def settled_schemes(recipe: Recipe, model: Model) -> set[tuple[str, str]]:
     """Each node and field that `edge_bits` or an override decides, which mixed precision leaves alone."""
-    edges = edge_nodes(model.graph, get_target(recipe.target)) if recipe.edge_bits else ((), ())
-    settled = {
-        (name, field)
-        for field, names in zip(("weights", "activations"), edges, strict=True)
-        for name in names
-    }
-    for pattern, override in recipe.overrides.items():
-        settled |= {
-            (name, field) for name in matching(pattern, model.graph) for field in override.model_fields_set
-        }
+    weights, outputs = edge_nodes(model.graph, get_target(recipe.target)) if recipe.edge_bits else ((), ())
+    settled = {*product(weights, ["weights"]), *product(outputs, ["activations"])}
+    for name, fields in _overridden(recipe, model.graph).items():
+        settled.update(product([name], fields))
     return settled
 
 

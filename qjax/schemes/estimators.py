@@ -1,13 +1,11 @@
 """Straight-through estimators: the gradients that stand in for those of rounding."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-from qjax.options import Options
 
 
 class Rounded(NamedTuple):
@@ -23,15 +21,6 @@ class Rounded(NamedTuple):
 
 # Returns a surrogate whose derivatives are used for the quantized value. Its own value is discarded.
 Estimator = Callable[[Rounded], Array]
-
-
-class NamedEstimator(Options):
-    """An estimator with options, which a config gives as `{name: {option: value}}`."""
-
-    name: ClassVar[str]
-
-    def __call__(self, rounded: Rounded) -> Array:
-        raise NotImplementedError
 
 
 def lsq(rounded: Rounded) -> Array:

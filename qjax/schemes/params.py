@@ -87,9 +87,8 @@ class QuantParams:
 
 def _spread(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
     zero_point = straight_through(jnp.round(params.zero_point), params.zero_point)
-    return scaling.spread(params.scheme, params.scale, shape), scaling.spread(
-        params.scheme, zero_point, shape
-    )
+    spread = partial(scaling.spread, params.scheme, shape=shape)
+    return spread(params.scale), spread(zero_point)
 
 
 @jax.jit

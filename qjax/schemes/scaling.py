@@ -119,13 +119,14 @@ def blocks(scheme: "Scheme", x: Array, pad_mode: str = "edge") -> Array:
     return grouped.swapaxes(1, 2).reshape(-1, grouped.shape[1], channels)
 
 
-def extremes(scheme: "Scheme", x: ArrayLike) -> tuple[Array, Array]:
-    """The minimum and maximum over each set of values that share a scale."""
-    return _extremes(scheme, jnp.asarray(x, jnp.float32))
+def total_by_scale(scheme: "Scheme", x: Array) -> Array:
+    """The sum over each set of values that share a scale."""
+    return blocks(scheme, x, "constant").sum(axis=0)
 
 
 @jax.jit(static_argnums=0)
-def _extremes(scheme: "Scheme", x: Array) -> tuple[Array, Array]:
+def extremes(scheme: "Scheme", x: Array) -> tuple[Array, Array]:
+    """The minimum and maximum over each set of values that share a scale."""
     if scheme.granularity == "token":
         return x.min(axis=-1, keepdims=True), x.max(axis=-1, keepdims=True)
     values = blocks(scheme, x)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,8 +15,7 @@ from jax.typing import ArrayLike
 from qjax.display import html_table
 from qjax.errors import QjaxError, unknown
 from qjax.schemes import scaling
-from qjax.schemes.named_formats import NAMED_FORMATS
-from qjax.schemes.number_formats import Codebook, Grid, NumberFormat
+from qjax.schemes.number_formats import NAMED_FORMATS, Codebook, Grid, NumberFormat
 from qjax.schemes.rounding import Rounding
 
 if TYPE_CHECKING:
@@ -204,7 +204,7 @@ class Scheme:
 
     def observe(self, x: ArrayLike) -> tuple[Array, Array]:
         """The extremes of `x` at this granularity: `()`, `[channels]`, `[groups, channels]` or `[..., 1]`."""
-        return scaling.extremes(self, x)
+        return scaling.extremes(self, jnp.asarray(x, jnp.float32))
 
     @property
     def name(self) -> str:

@@ -18,8 +18,8 @@ from qjax.readings.model import Model
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
 from qjax.readings.simulated import SimulatedModel
+from qjax.schemes.file_values import real_bias
 from qjax.schemes.packed import unpacked
-from qjax.schemes.stored import real_bias
 
 
 def float_model(model: SimulatedModel | IntegerModel) -> Model:

@@ -21,7 +21,7 @@ from qjax.readings.model import Model
 from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams
-from qjax.schemes.packing import BitOrder, pack, unpack
+from qjax.schemes.bitstream import BitOrder, pack, unpack
 from qjax.schemes.scaling import exponent_bytes, from_exponent_bytes
 from qjax.storage.consistency import check_model
 from qjax.storage.dequantize import float_model

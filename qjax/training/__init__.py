@@ -1,1 +1,1 @@
-"""One trainer, for learned ranges and for quantization-aware training."""
+"""One optimizer loop, and on it the trainer for learned ranges and quantization-aware training."""

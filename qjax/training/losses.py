@@ -7,14 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 
 from qjax.batching.batches import Batches
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
+from qjax.graph.op import WeightedOp
 from qjax.ops.softmax import LogSoftmax, Softmax
 from qjax.readings.model import Model, infer_specs, is_float
 from qjax.readings.reading import compute, unwrap
+from qjax.readings.simulated import SimulatedModel, in_force
+from qjax.schemes import scaling
+from qjax.schemes.params import fake_quantize
 from qjax.training.settings import Learning
 
 
@@ -81,9 +85,8 @@ def divergence(logits: Array, teacher: Array, temperature: float) -> Array:
 
 def relative_error(values: Array, reference: Array) -> Array:
     """The squared error as a share of the reference's power."""
-    return jnp.square(values - reference).mean() / jnp.maximum(
-        jnp.square(reference).mean(), np.finfo(np.float32).tiny
-    )
+    power = jnp.maximum(jnp.square(reference).mean(), np.finfo(np.float32).tiny)
+    return jnp.square(values - reference).mean() / power
 
 
 def check_classes(labels: np.ndarray | None, output_shape: tuple[int, ...]) -> None:
@@ -108,8 +111,27 @@ def _supervised(outputs: Array, labels: Array | None) -> Array:
     if is_float(labels):
         return jnp.square(outputs - labels.reshape(outputs.shape)).mean()
     if _logits_per_label(outputs.shape) == 1:
-        return optax.sigmoid_binary_cross_entropy(
-            outputs, labels.reshape(outputs.shape).astype(jnp.float32)
-        ).mean()
+        truth = labels.reshape(outputs.shape).astype(jnp.float32)
+        return optax.sigmoid_binary_cross_entropy(outputs, truth).mean()
     classes = labels.reshape(outputs.shape[:-1]).astype(jnp.int32)
     return optax.softmax_cross_entropy_with_integer_labels(outputs, classes).mean()
+
+
+def distance_from_codes(sim: SimulatedModel) -> Array:
+    """The mean of `((w - quantized w) / scale)²` over the layers' weights, with gradients to w alone.
+
+    A weight whose best value lies between two codes flips between them for as long as training lasts. As a
+    penalty, this pulls it to one (Nagel et al. 2022, arXiv 2203.11086). Weights outside the range stay free.
+    """
+    floats, qparams = in_force(sim)
+    names = [node.inputs[1] for node in sim.graph.live_nodes if isinstance(node.op, WeightedOp)]
+    total, count = jnp.float32(0), 0
+    for name in (name for name in names if name in floats and name in qparams):
+        weight, params = floats[name], lax.stop_gradient(qparams[name])
+        scale, lo, hi = (
+            scaling.spread(params.scheme, x, weight.shape) for x in (params.scale, *params.range)
+        )
+        steps = (weight - lax.stop_gradient(fake_quantize(params, weight))) / scale
+        total += jnp.where((weight >= lo) & (weight <= hi), jnp.square(steps), 0).sum()
+        count += weight.size
+    return total / max(count, 1)

@@ -5,24 +5,12 @@ from functools import partial
 from typing import Annotated, Any
 
 import optax
-from jax import Array
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from qjax.errors import QjaxError, unknown
 from qjax.options import Options, choose
-from qjax.schemes.estimators import Estimator, NamedEstimator, Rounded, lsq
-from qjax.training.ewgs import EWGS
-from qjax.training.pact import PACT
-
-
-class LSQ(NamedEstimator):
-    """LSQ+, the default."""
-
-    name = "lsq"
-
-    def __call__(self, rounded: Rounded) -> Array:
-        return lsq(rounded)
-
+from qjax.schemes.estimators import Estimator
+from qjax.training.estimators import EWGS, LSQ, PACT
 
 ESTIMATORS = {estimator.name: estimator for estimator in (LSQ, PACT, EWGS)}
 # Gradients shrink fast in the first steps. With a long memory of them, Adam would then hardly move.

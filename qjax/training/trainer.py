@@ -1,6 +1,8 @@
-"""The training loop."""
+"""Learns ranges and weights through the simulation, and lets a caller watch the ranges move."""
 
-import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,20 +13,20 @@ import optax
 from jax import Array
 
 from qjax import sharding
-from qjax.batching.batches import Batches
+from qjax.batching.batches import Batch, Batches
 from qjax.errors import QjaxError
 from qjax.progress import track
-from qjax.promotion import standard_promotion
+from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.model import Model, infer_specs
 from qjax.readings.reading import Tensors, compute, over_batch
 from qjax.readings.simulated import SimulatedModel, simulate
+from qjax.schemes.params import make_valid
 from qjax.training.augment import shifted
 from qjax.training.checkpoint import Checkpoints
-from qjax.training.dampening import distance_from_codes
-from qjax.training.losses import check_classes, objective
+from qjax.training.descent import Descent, Point
+from qjax.training.losses import check_classes, distance_from_codes, objective
 from qjax.training.settings import OPTIMIZERS, Learning, Train
-from qjax.training.variables import Offsets, initial_offsets, moved
-from qjax.training.watch import show
+from qjax.training.variables import Offsets, by_kind, initial_offsets, moved
 
 # Looking at the loss waits for the device, so it is not done at every step.
 _CHECK_EVERY = 25
@@ -35,76 +37,57 @@ def train(
 ) -> SimulatedModel:
     """Learns the ranges, and with `Train` settings the weights too, through the exact simulation."""
     tensors, loss_of = objective(teacher, data, settings)
-    move = partial(moved, keep_codes=isinstance(settings, Train) and settings.keep_codes)
-    dampening = settings.dampening if isinstance(settings, Train) else 0.0
-    optimizer = _optimizer(start, settings)
-    augment = settings.augment and settings.loss == "distill"
-
-    # The models are arguments, since as constants they would be compiled into the program.
-    @partial(jax.jit, donate_argnames=("offsets", "state"))
-    def step(
-        offsets: Offsets,
-        state: Any,
-        start: SimulatedModel,
-        teacher: Model,
-        inputs: Tensors,
-        labels: Any,
-        index: int,
-    ) -> tuple[Offsets, Any, Array]:
-        shifting_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
-        inputs = shifted(inputs, shifting_key) if augment else inputs
-        wanted = compute(teacher, inputs, tensors)
-
-        def loss(offsets: Offsets) -> Array:
-            sim = move(start, offsets)
-            forward = partial(simulate, sim, key=rounding_key, estimator=settings.estimator)
-            value = loss_of(over_batch(start.graph, forward, inputs, tensors), wanted, labels)
-            if dampening:  # it rises along a cosine, so that weights are free to move at first
-                value += (
-                    dampening * (1 - jnp.cos(jnp.pi * index / settings.steps)) / 2 * distance_from_codes(sim)
-                )
-            return value
-
-        value, gradients = jax.value_and_grad(loss)(offsets)
-        with standard_promotion():
-            updates, state = optimizer.update(gradients, state, offsets)
-        return sharding.keep_replicated((optax.apply_updates(offsets, updates), state, value))
-
-    offsets = initial_offsets(start, weights=isinstance(settings, Train))
-    checkpoints = Checkpoints()
-    done, saved = checkpoints.restore((offsets, optimizer.init(offsets)))
-    (offsets, state), models = sharding.replicate((saved, (start, teacher)))
-    batches = itertools.islice(data.shuffled(settings.batch_size, seed, done), settings.steps - done)
-    description = "Training" if isinstance(settings, Train) else "Learning ranges"
+    trains_weights, steps = isinstance(settings, Train), settings.steps
+    extra = settings if isinstance(settings, Train) else Train(learning_rate=0)
+    move = partial(moved, keep_codes=extra.keep_codes)
     output_shape = infer_specs(teacher)[tensors[0]].shape
-    for index, batch in enumerate(track(batches, description, settings.steps - done), done):
+
+    def loss(
+        offsets: Offsets, start: SimulatedModel, teacher: Model, inputs: Tensors, labels: Any, index: int
+    ) -> tuple[Array, Array]:
+        shifting_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
+        inputs = shifted(inputs, shifting_key) if settings.augment and settings.loss == "distill" else inputs
+        wanted, sim = compute(teacher, inputs, tensors), move(start, offsets)
+        forward = partial(simulate, sim, key=rounding_key, estimator=settings.estimator)
+        value = loss_of(over_batch(start.graph, forward, inputs, tensors), wanted, labels)
+        if extra.dampening:  # it rises along a cosine, so that weights are free to move at first
+            value += extra.dampening * (1 - jnp.cos(jnp.pi * index / steps)) / 2 * distance_from_codes(sim)
+        return value, value
+
+    descent = Descent(loss, _optimizer(start, settings, extra), sharding.keep_replicated, donate=True)
+    checkpoints = Checkpoints()
+    done, point = checkpoints.restore(descent.start(initial_offsets(start, weights=trains_weights)))
+    point, models = sharding.replicate((point, (start, teacher)))
+
+    def arguments(index: int, batch: Batch) -> tuple[Any, ...]:
         if settings.loss == "labels":
             check_classes(batch.labels, output_shape)
-        show(start, offsets, index, settings.steps)
-        inputs, labels = sharding.split((batch.inputs, batch.labels))
-        offsets, state, value = step(offsets, state, *models, inputs, labels, index)
+        return *models, *sharding.split((batch.inputs, batch.labels)), index
+
+    def after(taken: int, point: Point) -> None:
+        index, (offsets, state, value) = done + taken, point
         if index % _CHECK_EVERY == 0 and not np.isfinite(value):
             _check_finite(jax.jit(move)(start, sharding.gather(offsets)), index)
             raise QjaxError(f"The loss became {value} at step {index}. Check the labels, or lower the rates.")
-        checkpoints.save_if_due(index + 1, (offsets, state))
-    offsets = sharding.gather(offsets)
-    show(start, offsets, settings.steps, settings.steps)
-    trained = jax.jit(move)(start, offsets)
-    _check_finite(trained, settings.steps)
+        checkpoints.save_if_due(index + 1, Point(offsets, state))
+        _show(start, offsets, index + 1, steps)
+
+    _show(start, point.variables, done, steps)
+    batches = data.shuffled(settings.batch_size, seed, done)
+    indices = track(range(done, steps), "Training" if trains_weights else "Learning ranges", steps - done)
+    point = descent.run(point, map(arguments, indices, batches), after)
+    trained = jax.jit(move)(start, sharding.gather(point.variables))
+    _check_finite(trained, steps)
     return trained
 
 
-def _optimizer(sim: SimulatedModel, settings: Learning) -> optax.GradientTransformation:
-    weight_rate = settings.learning_rate if isinstance(settings, Train) else 0.0
-    if weight_rate is None:
+def _optimizer(sim: SimulatedModel, settings: Learning, extra: Train) -> optax.GradientTransformation:
+    if (weight_rate := extra.learning_rate) is None:
         bits = min((scheme.bits for scheme in sim.plan.schemes.values()), default=8)
         weight_rate = 1e-2 * 2 ** (-0.75 * np.clip(bits - 2, 0, 4))
     rates = {"weights": weight_rate, "scales": settings.scale_rate, "zero_points": settings.zero_point_rate}
     make = OPTIMIZERS[settings.optimizer] if isinstance(settings.optimizer, str) else settings.optimizer
-    parts = {
-        kind: make(optax.cosine_decay_schedule(float(rate), settings.steps)) for kind, rate in rates.items()
-    }
-    return optax.partition(parts, {kind: kind for kind in rates})
+    return by_kind(make, {k: optax.cosine_decay_schedule(float(x), settings.steps) for k, x in rates.items()})
 
 
 def _check_finite(sim: SimulatedModel, step: int) -> None:
@@ -115,3 +98,33 @@ def _check_finite(sim: SimulatedModel, step: int) -> None:
                     f"Training diverged by step {step}: the {kind} of {name!r} are not finite. "
                     "Check the labels, or lower the learning rates."
                 )
+
+
+# Takes the number of steps done in this training run, and the ranges after them.
+Watcher = Callable[[int, ParamsByTensor], None]
+
+_SNAPSHOTS = 50
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Calls `watcher` at the start, the end and about fifty steps of every training run in this block."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def _show(start: SimulatedModel, offsets: Offsets, done: int, steps: int) -> None:
+    """It costs nothing unless someone is watching."""
+    watcher = _watcher.get()
+    if watcher is not None and (done % -(-steps // _SNAPSHOTS) == 0 or done == steps):
+        watcher(done, _ranges(start, offsets))
+
+
+@jax.jit
+def _ranges(start: SimulatedModel, offsets: Offsets) -> ParamsByTensor:
+    return {name: make_valid(own) for name, own in moved(start, offsets).params["ranges"].items()}

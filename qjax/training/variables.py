@@ -7,7 +7,11 @@
 Offsets begin at zero, so whatever is not learned keeps every bit, and a scale stays positive.
 """
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from qjax.readings.model import is_float
@@ -68,3 +72,8 @@ def moved_range(name: str, start: QuantParams, offsets: Offsets) -> QuantParams:
     if name in offsets["zero_points"]:
         zero_point = zero_point + (scheme.qmax - scheme.qmin) * offsets["zero_points"][name]
     return QuantParams.tree_unflatten(scheme, (scale, zero_point))
+
+
+def by_kind(make: Callable[[Any], Any], rates: Mapping[str, Any]) -> optax.GradientTransformation:
+    """An optimizer of offsets, from a learning rate or a schedule for each kind."""
+    return optax.partition({kind: make(rate) for kind, rate in rates.items()}, {kind: kind for kind in rates})

@@ -14,7 +14,7 @@ from qjax.batching.batches import Batches
 from qjax.errors import QjaxError
 from qjax.options import Options
 from qjax.progress import track
-from qjax.promotion import standard_promotion
+from qjax.training.descent import Descent, Point
 from qjax.zoo.networks import CLASSES, Network, Params
 
 _WEIGHT_DECAY = 0.05
@@ -40,23 +40,11 @@ def fit(network: Network, data: Batches, options: ZooTraining, seed: int) -> Par
         0.0, options.learning_rate or network.learning_rate, int(steps * _WARM_UP), steps
     )
     optimizer = optax.adamw(schedule, weight_decay=_WEIGHT_DECAY, mask=_is_weight)
-
-    @jax.jit
-    def start(key: Array) -> tuple[Params, optax.OptState]:
-        params = network.init(key)
-        return params, optimizer.init(params)
-
-    @jax.jit
-    def step(params: Params, state: optax.OptState, x: Array, labels: Array) -> tuple[Params, optax.OptState]:
-        gradients, running = jax.grad(partial(_loss, network), has_aux=True)(params, x, labels)
-        with standard_promotion():
-            updates, state = optimizer.update(gradients, state, params)
-        params = optax.apply_updates(params, updates)
-        return {name: layer | running.get(name, {}) for name, layer in params.items()}, state
-
-    params, state = start(jax.random.key(seed, impl=network.generator))
-    for batch in track(islice(data.shuffled(batch_size, seed), steps), "Training the float model", steps):
-        params, state = step(params, state, batch.inputs["x"], np.asarray(batch.labels, np.int32))
+    descent = Descent(partial(_loss, network), optimizer, _with_running_statistics)
+    start = jax.jit(lambda key: descent.start(network.init(key)))
+    batches = track(islice(data.shuffled(batch_size, seed), steps), "Training the float model", steps)
+    arguments = ((batch.inputs["x"], np.asarray(batch.labels, np.int32)) for batch in batches)
+    params = descent.run(start(jax.random.key(seed, impl=network.generator)), arguments).variables
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
         raise QjaxError("Training the float model diverged. Lower its learning_rate.")
     return params
@@ -71,6 +59,11 @@ def _loss(network: Network, params: Params, x: Array, labels: Array) -> tuple[Ar
 
     logits = network.logits(params, x, normalize)
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), running
+
+
+def _with_running_statistics(point: Point) -> Point:
+    params, state, running = point
+    return Point({name: layer | running.get(name, {}) for name, layer in params.items()}, state)
 
 
 def _is_weight(params: Params) -> dict[str, dict[str, bool]]:

@@ -14,7 +14,7 @@ from qjax.ops.pooling import MaxPool
 from qjax.ops.softmax import Softmax
 from qjax.pipeline import prepare
 from qjax.ranges.kl import best_cut
-from qjax.schemes.packing import pack, unpack
+from qjax.schemes.bitstream import pack, unpack
 from tests.reference.vectors import MINDSPORE, array, each
 
 FILTERS = Recipe.preset("mindspore").weights

@@ -7,7 +7,7 @@ from onnx.numpy_helper import from_array, to_array
 
 from qjax.importers.onnx.unfuse import attributes_of
 from qjax.importers.onnx.values import refuse_if
-from qjax.schemes.stored import real_values
+from qjax.schemes.file_values import real_values
 
 _PRODUCTS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 

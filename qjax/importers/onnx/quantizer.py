@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.schemes import QuantParams, Scheme
-from qjax.schemes.stored import real_values
+from qjax.schemes.file_values import real_values
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from qjax.importers.onnx.quantizer import Quantizer
 from qjax.importers.onnx.unfuse import BIAS, attributes_of, unfused
 from qjax.importers.onnx.values import refuse_if
 from qjax.schemes import scaling
-from qjax.schemes.stored import real_values
+from qjax.schemes.file_values import real_values
 from qjax.targets.onnxruntime.ports import EDGES_KEY
 
 # Operators that give the same result on codes as on their values.

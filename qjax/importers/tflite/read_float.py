@@ -15,7 +15,7 @@ from qjax.ops.requantize import Merging, Requantize
 from qjax.ops.resize import Resize
 from qjax.ops.softmax import Softmax
 from qjax.readings.model import Model
-from qjax.schemes.stored import real_bias
+from qjax.schemes.file_values import real_bias
 from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
 
 # Where the input, the weight and the bias are among a layer's operands.

@@ -9,7 +9,7 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.ops.window import Pads, explicit_padding, spans
-from qjax.schemes.stored import real_bias
+from qjax.schemes.file_values import real_bias
 from qjax.targets.exporting import bias_steps, bias_unit
 from qjax.targets.litert.export.call import Call, Writer
 from qjax.targets.litert.export.movement import pad, sliced, take, transpose

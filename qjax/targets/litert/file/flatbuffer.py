@@ -15,7 +15,7 @@ import numpy as np
 from qjax.errors import QjaxError, require, unknown
 from qjax.graph.interface import Interface, Port
 from qjax.limits import check_nodes
-from qjax.schemes.stored import real_values
+from qjax.schemes.file_values import real_values
 from qjax.targets.litert.file.metadata import read_entries, text
 
 IDENTIFIER = b"TFL3"

@@ -10,7 +10,7 @@ import numpy as np
 from qjax.graph.graph import Node
 from qjax.graph.size import Size
 from qjax.passes.axis_orders import reordered
-from qjax.schemes.stored import real_bias
+from qjax.schemes.file_values import real_bias
 from qjax.targets.exporting import bias_steps, bias_unit
 from qjax.targets.onnxruntime.export.context import Exporter, channels_first
 from qjax.targets.onnxruntime.onnx_graph import int64s

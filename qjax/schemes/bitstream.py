@@ -1,4 +1,4 @@
-"""Codes of any width as one stream of bytes."""
+"""Codes of any width as one stream of bytes, as files hold them."""
 
 from typing import Literal
 

@@ -1,11 +1,17 @@
-"""Reports the weights that a recipe meant to quantize and has not reached."""
+"""What is checked of a recipe once it has been applied: biases that overflow, and weights left in float."""
+
+import numpy as np
 
 from qjax.analysis.whole_numbers import kept_exact
+from qjax.errors import QjaxError
+from qjax.graph.interpreter import interpret
 from qjax.graph.masks import mask_logic
 from qjax.graph.op import Role
+from qjax.readings.encoding import biased_nodes
 from qjax.readings.float_weights import float_weights
 from qjax.readings.model import Model, infer_specs
 from qjax.readings.plan import Plan
+from qjax.readings.simulated import SimulatedModel
 from qjax.recipe.recipe import Recipe
 from qjax.recipe.settings import matching
 
@@ -40,3 +46,18 @@ def leftover_weights(recipe: Recipe, model: Model, plan: Plan) -> str | None:
         f"{size:,} bytes of weights stay in float, since no dense layer or convolution reads them: "
         f"{named}{more}. Quantize them with constants='int8', or keep them with constants=None."
     )
+
+
+def check_biases(sim: SimulatedModel, bits: int | None) -> None:
+    """Refuses a bias that needs more bits at the scales that the range pass chose."""
+    if bits is None:
+        return
+    floats, ranges = interpret(sim.graph.constant_nodes, sim.params["weights"]), sim.params["ranges"]
+    for node, _ in biased_nodes(sim.plan):
+        x, weight = (np.asarray(ranges[sim.plan.owner(name)].scale, np.float64) for name in node.inputs[:2])
+        largest = np.max(np.abs(np.asarray(floats[node.inputs[2]])) / (x * np.atleast_2d(weight).max(axis=0)))
+        if largest >= 2 ** (bits - 1):
+            raise QjaxError(
+                f"The bias of {node.name!r} overflows int{bits}: it is {largest:.3g} times its "
+                "input's scale times its weight's. Use narrower activations, or set bias_bits=None."
+            )

@@ -1,0 +1,53 @@
+"""The one optimizer loop: for ranges and weights, roundings, widths and float models."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from qjax.promotion import standard_promotion
+
+
+class Point(NamedTuple):
+    """How far a descent has come."""
+
+    variables: Any
+    state: Any  # the optimizer's
+    found: Any = None  # what the loss gave beside its value, before the last step
+
+
+class Descent:
+    """Minimizes `loss(variables, *arguments)`, which returns its value and anything else that it found.
+
+    Models should be among the arguments, since as constants they would be compiled into the program.
+    `settle` amends each new point inside that program. With `donate`, a step uses up the point before.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., tuple[Any, Any]],
+        optimizer: optax.GradientTransformation,
+        settle: Callable[[Point], Point] = lambda point: point,
+        donate: bool = False,
+    ) -> None:
+        def step(variables: Any, state: Any, *arguments: Any) -> Point:
+            gradients, found = jax.grad(loss, has_aux=True)(variables, *arguments)
+            with standard_promotion():
+                updates, state = optimizer.update(gradients, state, variables)
+            return settle(Point(optax.apply_updates(variables, updates), state, found))
+
+        self._optimizer, self._step = optimizer, jax.jit(step, donate_argnums=(0, 1) if donate else ())
+
+    def start(self, variables: Any) -> Point:
+        return Point(variables, self._optimizer.init(variables))
+
+    def run(
+        self, point: Point, steps: Iterable[Sequence[Any]], after: Callable[[int, Point], None] | None = None
+    ) -> Point:
+        """Takes a step for each sequence of arguments, and calls `after` with its index and result."""
+        for index, arguments in enumerate(steps):
+            point = self._step(point.variables, point.state, *arguments)
+            if after:
+                after(index, point)
+        return point
