@@ -17,8 +17,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from qjax.batching.batches import Arrays
 from qjax.graph.graph import Node
-from qjax.methods.block_walk import BlockWalk
-from qjax.methods.blocks import Cut, Piece, blocks, is_layer
+from qjax.methods.blocks import BlockWalk, Cut, Piece, blocks, is_layer
 from qjax.methods.method import Method
 from qjax.progress import track
 from qjax.promotion import lifted

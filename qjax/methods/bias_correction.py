@@ -8,8 +8,7 @@ from pydantic import PositiveInt
 
 from qjax.analysis.im2col import as_matrices, input_rows
 from qjax.graph.graph import Node, unique_name
-from qjax.methods.block_walk import BlockWalk
-from qjax.methods.blocks import layers
+from qjax.methods.blocks import BlockWalk, layers
 from qjax.methods.method import Method
 from qjax.ranges.task import Task
 from qjax.readings.model import Model, infer_specs

@@ -1,25 +1,37 @@
-"""Cuts a graph into layers or blocks, and runs one with fake quantization."""
+"""Cuts a graph into layers or blocks, and carries examples through them, in float and quantized."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from qjax.batching.batches import Arrays
+from qjax.batching.masked_tokens import find_padding, without_padding
+from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.ops.movement import Identity
+from qjax.passes.tidy import rebuild
+from qjax.progress import track
+from qjax.ranges.task import Task
 from qjax.readings.encoding import ParamsByTensor
+from qjax.readings.model import Model, constant_values
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
+from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams
-from qjax.schemes.params import fake_quantize
+from qjax.schemes.params import decode, encode, fake_quantize
 
 # A skip connection over more layers than this is cut, so that a U-Net is not one block.
 _MAX_BLOCK_LAYERS = 8
+_PART_VALUES = 2**21
 
 # Takes a tensor's name, its parameters and its value to the value that nodes read.
 Quantizer = Callable[[str, QuantParams, Array], Array]
@@ -133,3 +145,160 @@ class Cut:
 
     def outward(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: values[own] for name, own in self.names.items() if own in values}
+
+
+class Examples(NamedTuple):
+    """The tensors that later nodes still need, for `size` examples of one shape.
+
+    Each array has an added first axis over the examples, since a tensor may have its batch on any axis or
+    none. For a graph with a fixed batch size, an example is one such batch.
+    """
+
+    size: int
+    exact: Arrays
+    quantized: Arrays
+
+
+class BlockWalk:
+    """A simulated model that is being changed from its inputs to its outputs.
+
+    Attributes:
+        constants, qparams: the float value of every constant and the parameters in force, as changed so far.
+        reference: the float model's constants.
+        groups: the examples by shape, at the place that the walk has reached.
+    """
+
+    def __init__(self, sim: SimulatedModel, task: Task, samples: int) -> None:
+        self.sim, self.plan, self.graph = sim, sim.plan, sim.graph
+        self.constants = constant_values(Model(sim.graph, sim.params["weights"]))
+        self.reference = constant_values(task.model)
+        self.qparams = dict(sim.qparams)
+        self.groups = _read_examples(task, samples)
+        self.rows_per_example = self.graph.inputs[0].shape[0] or 1
+        self._chunk = max(task.data.batch_size // self.rows_per_example, 1)
+        self._padding = [_padding_of(task.model, group) for group in self.groups]
+        self._position = 0
+        self._changed: set[str] = set()
+
+    def layers(self, wanted: Sequence[Node], description: str) -> Iterator[Node]:
+        """Advances to each of these layers in turn. Stopping at all others lets pieces share compilations."""
+        for layer in track(layers(self.graph), description, len(layers(self.graph))):
+            if wanted:
+                self.advance_to(layer)
+            if wanted and layer.name == wanted[0].name:
+                yield layer
+                wanted = wanted[1:]
+
+    def advance_to(self, node: Node) -> None:
+        """Runs the nodes before this one, and forgets the tensors that nothing reads any more."""
+        stop = self.graph.live_nodes.index(node)
+        nodes, self._position = self.graph.live_nodes[self._position : stop], stop
+        needed = {name for later in self.graph.live_nodes[stop:] for name in later.reads}
+        cut = Cut(self.plan, nodes, [node.output for node in nodes if node.output in needed])
+        for index, (count, exact, quantized) in enumerate(self.groups):
+            exact = exact | self.run(cut, exact, count, quantize=False)
+            quantized = quantized | self.run(cut, quantized, count, quantize=True)
+            kept = ({name: side[name] for name in side if name in needed} for side in (exact, quantized))
+            self.groups[index] = Examples(count, *kept)
+
+    def run(self, cut: Cut, tensors: Arrays, count: int, *, quantize: bool) -> Arrays:
+        """The outputs of a piece that starts here, for every example of a group."""
+        if not cut.piece.outputs:
+            return {}
+        constants = self.rounded_constants(cut) if quantize else cut.inward(self.reference)
+        ranges, inputs = cut.ranges(self.qparams) if quantize else None, cut.inward(tensors)
+        outputs: Arrays = {}
+        for rows in _chunks(count, self._chunk):
+            found = run_examples(cut.piece, constants, ranges, {name: x[rows] for name, x in inputs.items()})
+            for name, value in cut.outward(found).items():
+                if name not in outputs:
+                    outputs[name] = np.empty((count, *value.shape[1:]), value.dtype)
+                outputs[name][rows] = value
+        return outputs
+
+    def rounded_constants(self, cut: Cut) -> Tensors:
+        """The constants that a piece reads, as the quantized model has them."""
+        return cut.inward({name: self.rounded(name) for name in cut.read if name in self.constants})
+
+    def rounded(self, constant: str) -> Array:
+        value = self.constants[constant]
+        return fake_quantize(self.qparams[constant], value) if constant in self.qparams else value
+
+    def inputs(self, layer: Node) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+        """What the layer reads in the float and in the quantized model, in parts, and each part's share."""
+        name = layer.inputs[0]
+        total = sum(group.exact[name].size for group in self.groups)
+        params = self.qparams.get(self.plan.owner(name))
+        for (count, exact, quantized), padding in zip(self.groups, self._padding, strict=True):
+            shape = exact[name].shape[2:]
+            for index, rows in enumerate(_chunks(count, max(_PART_VALUES // exact[name][0].size, 1))):
+                x = quantized[name][rows]
+                x = x if params is None else np.asarray(fake_quantize(params, x))
+                fresh = rows >= index * len(rows)
+                x = x[fresh].reshape(-1, *shape)
+                hidden = None if padding is None else np.concatenate(padding[rows[fresh]])
+                pair = exact[name][rows[fresh]].reshape(x.shape), x
+                yield *(without_padding(layer, side, hidden) for side in pair), x.size / total  # type: ignore[misc]
+
+    def set(self, layer: Node, constant: str, value: Any) -> None:
+        if not np.isfinite(value).all():
+            raise QjaxError(
+                f"Correcting {layer.name!r} made {constant!r} NaN or infinite. Its inputs overflow float32: "
+                "check the scaling of the calibration data."
+            )
+        self.constants[constant] = jnp.asarray(value, jnp.float32)
+        self._changed.add(constant)
+
+    def set_codes(self, layer: Node, params: QuantParams, codes: Any) -> None:
+        """Gives the layer a weight that rounds to these codes."""
+        self.qparams[layer.inputs[1]] = params
+        self.set(layer, layer.inputs[1], _values_of(params, codes))
+
+    def result(self) -> SimulatedModel:
+        """The changed model. Each use of a tied weight that was changed now has a weight of its own."""
+        nodes = (node for node in self.graph.nodes if node.output not in self._changed)
+        changed = {name: self.constants[name] for name in self._changed}
+        model = rebuild(Model(self.graph, self.sim.params["weights"]), nodes, changed)
+        ranges = {name: self.qparams[name] for name in self.plan.schemes}
+        return SimulatedModel(
+            self.plan.replace(graph=model.graph), {"weights": model.params, "ranges": ranges}
+        )
+
+
+def _padding_of(model: Model, group: Examples) -> np.ndarray | None:
+    """`[examples, rows of an example, length]`, if there is any."""
+    padding = find_padding(model, {name: np.concatenate(x) for name, x in group.exact.items()})
+    return None if padding is None else padding.reshape(group.size, -1, padding.shape[-1])
+
+
+def _chunks(count: int, size: int) -> Iterator[np.ndarray]:
+    """Indices of one length, so that nothing recompiles: the last chunk wraps around."""
+    size = min(size, count)
+    return (np.arange(start, start + size) % count for start in range(0, count, size))
+
+
+@jax.jit
+def _values_of(params: QuantParams, codes: Array) -> Array:
+    values = decode(params, codes)
+    # A scheme that rounds down would take a product that fell just short of its code to the code below.
+    short = jnp.sign(codes.astype(jnp.int32) - encode(params, values).astype(jnp.int32))
+    return values + short.astype(values.dtype) * jnp.abs(values) * 2.0**-20
+
+
+def _read_examples(task: Task, samples: int) -> list[Examples]:
+    """At most `samples` rows. They are spread over a data set of known size, which may be sorted by class."""
+    unit = task.model.graph.inputs[0].shape[0] or 1
+    share = min(samples / (task.data.count * task.data.batch_size), 1) if task.data.count else 1
+    by_shape: dict[Any, list[Arrays]] = defaultdict(list)
+    seen = taken = 0
+    for batch in task.data:
+        for start in range(0, batch.size, unit):
+            if taken <= seen * share and taken < samples:
+                example = {name: x[start : start + unit].copy() for name, x in batch.inputs.items()}
+                by_shape[tuple(x.shape for x in example.values())].append(example)
+                taken += unit
+            seen += unit
+        if taken >= samples:
+            break
+    stacked = [(len(group), jax.tree.map(lambda *xs: np.stack(xs), *group)) for group in by_shape.values()]
+    return [Examples(count, inputs, inputs) for count, inputs in stacked]

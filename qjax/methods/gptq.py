@@ -12,8 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from qjax.analysis.im2col import as_matrices, from_matrices, input_rows
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node
-from qjax.methods.block_walk import BlockWalk
-from qjax.methods.blocks import layers
+from qjax.methods.blocks import BlockWalk, layers
 from qjax.methods.method import Method
 from qjax.ranges.search import best_for_weight
 from qjax.ranges.task import Task

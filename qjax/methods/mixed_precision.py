@@ -1,22 +1,232 @@
-"""Mixed precision: two ways to tell what each width loses, by sensitivity and by gradient descent."""
+"""Mixed precision: the choices, what they cost, the best that fit a budget, and what each width loses."""
 
+import itertools
+import math
+from collections.abc import Container, Mapping
 from functools import partial
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.optimize
+import scipy.sparse
 from jax import Array, lax
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from qjax.methods.budget import Budgeted, Candidate, Problem
+from qjax.errors import QjaxError
+from qjax.methods.blocks import layers
+from qjax.methods.method import Method, Overrides
+from qjax.promotion import lifted
+from qjax.ranges.calibrated import MSE
 from qjax.ranges.fisher import influence, mean_over_examples, random_batches, run_changed
+from qjax.ranges.search import best_for_weight
+from qjax.ranges.statistics import collect
 from qjax.ranges.task import Task
+from qjax.readings import encoding
+from qjax.readings.cost import Term, operation_terms
+from qjax.readings.integer import IntegerModel, assemble
 from qjax.readings.model import Model
 from qjax.readings.reading import Tensors, compute, over_batch
+from qjax.readings.simulated import SimulatedModel, in_force
+from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes.bitstream import packed_size
 from qjax.training.descent import Descent, Point
 from qjax.training.losses import objective
 from qjax.training.settings import Learning
+
+Width = Annotated[int, Field(ge=2, le=16)]
+
+_FRACTIONS = np.geomspace(1, 0.15, 16)
+# Against the logarithm of the loss, this holds the cost within a few per cent of the budget.
+_PENALTY = 50.0
+
+
+class Candidate(NamedTuple):
+    """A uniform quantizer whose width is data, so that all widths share one compilation."""
+
+    scale: Array
+    lo: Array
+    hi: Array
+
+    @staticmethod
+    def of(params: QuantParams) -> "Candidate":
+        return Candidate(params.scale, *params.range)
+
+    def error(self, x: Array) -> Array:
+        scale, lo, hi = (lifted(part, x.ndim) for part in self)
+        return jnp.round(jnp.clip(x, lo, hi) / scale) * scale - x
+
+
+class Problem(NamedTuple):
+    """The tensors whose width is open."""
+
+    candidates: dict[str, Candidate]  # with a first axis over the widths
+    terms: list[Term]
+    budget: float  # what is left for the terms
+
+    def cost(self, widths: Mapping[str, Any]) -> Any:
+        return sum(rate * math.prod(widths[name] for name in tensors) for rate, tensors in self.terms)
+
+
+class Budgeted(Method):
+    """Chooses widths under a budget, and gives them as overrides. Subclasses say what each width loses.
+
+    Layers that `edge_bits` or an override gives a scheme keep it.
+
+    Attributes:
+        bytes: the most that `IntegerModel.nbytes` may be. Only weights change width.
+        bit_operations: the most that a report's `bops` may be. The inputs of dense layers and
+            convolutions change width too.
+        widths: the widths to choose among.
+    """
+
+    allocates = True
+    bytes: PositiveFloat | None = None
+    bit_operations: PositiveFloat | None = None
+    widths: tuple[Width, ...] = Field((2, 3, 4, 5, 6, 8), min_length=2)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.bytes is None) == (self.bit_operations is None):
+            raise QjaxError("Mixed precision takes one budget: either bytes or bit_operations.")
+        if any(narrow >= wide for narrow, wide in itertools.pairwise(self.widths)):
+            raise QjaxError(f"widths must ascend, as in [2, 4, 8], but got {list(self.widths)}.")
+        return self
+
+    def losses(self, task: Task, problem: Problem) -> dict[str, np.ndarray]:
+        """For each open tensor, what the model loses at each width, in any one unit."""
+        raise NotImplementedError
+
+    def allocate(self, task: Task, settled: Container[tuple[str, str]]) -> Overrides:
+        places = self._open_tensors(task, settled)
+        terms, spent = _byte_terms(task, places) if self.bytes else _operation_terms(task, places)
+        limit, unit = (self.bytes, "bytes") if self.bytes else (self.bit_operations, "bit-operations")
+        assert limit is not None
+        problem = Problem({}, terms, limit - spent)
+        if (least := problem.cost(dict.fromkeys(places, self.widths[0]))) > problem.budget:
+            raise QjaxError(
+                f"A budget of {limit:.0f} {unit} is impossible. The smallest is {math.ceil(spent + least)}, "
+                f"with {self.widths[0]} bits wherever edge_bits and overrides leave a choice."
+            )
+        problem = problem._replace(candidates={name: self._candidates(task, name) for name in places})
+        losses = self.losses(task, problem)
+        for name, loss in losses.items():
+            if not np.isfinite(loss).all():
+                raise QjaxError(
+                    f"The sensitivity of {places[name][0]!r} is not finite. Check the data's scale."
+                )
+        overrides: Overrides = {}
+        for name, width in solve(problem, losses, self.widths).items():
+            node, field = places[name]
+            scheme = _at_width(task.schemes[name], width)
+            usual = scheme.granularity == ("channel" if field == "weights" else "tensor")
+            overrides.setdefault(node, {})[field] = scheme.replace(granularity="auto") if usual else scheme
+        return overrides
+
+    def _open_tensors(self, task: Task, settled: Container[tuple[str, str]]) -> dict[str, tuple[str, str]]:
+        """Each with the node and the field of the override that sets its scheme."""
+        graph, places = task.model.graph, {}
+        for layer in layers(graph):
+            places[layer.inputs[1]] = layer.name, "weights"
+            source = graph.producers.get(task.plan.owner(layer.inputs[0]))
+            if self.bit_operations and source and source.op.kind != "requantize":
+                places[source.output] = source.name, "activations"
+        places = {
+            name: place
+            for name, place in places.items()
+            if place not in settled and name in task.schemes and task.schemes[name].uniform
+        }
+        if not places:
+            raise QjaxError(
+                "Mixed precision has no choice: every layer is in float, overridden or at an edge."
+            )
+        return places
+
+    def _candidates(self, task: Task, name: str) -> Candidate:
+        """For each width, the range with the least squared error."""
+        found = []
+        for scheme in (_at_width(task.schemes[name], width) for width in self.widths):
+            if name in task.weights:
+                tried = scheme.params(*(np.multiply.outer(_FRACTIONS, end) for end in task.extremes(name)))
+                found.append(_best(task.schemes[name], Candidate.of(tried), task.weights[name]))
+            else:
+                seen = collect(task, histograms=True)[name]
+                params = scheme.params(*(MSE().bounds(scheme, seen) if seen.bins()[2].size else (0, 0)))
+                found.append(Candidate.of(params))
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *found)
+
+
+@jax.jit(static_argnums=0)
+def _best(layout: Scheme, tried: Candidate, weight: Array) -> Candidate:
+    """Of candidates with scales as `layout` has them, the best for each channel or group."""
+
+    def spread(candidate: Candidate) -> Candidate:
+        return Candidate(*(scaling.spread(layout, part, weight.shape) for part in candidate))
+
+    return spread(best_for_weight(layout, tried, lambda own: spread(own).error(weight) ** 2))
+
+
+def _at_width(scheme: Scheme, bits: int) -> Scheme:
+    return scheme.replace(bits=bits, limits=None)
+
+
+def _byte_terms(task: Task, places: Mapping[str, Any]) -> tuple[list[Term], float]:
+    """The terms, and the bytes of all else. A weight is rounded up to eight codes, which fill whole bytes."""
+
+    def lowered(sim: SimulatedModel) -> IntegerModel:
+        floats, qparams = in_force(sim)
+        return assemble(sim.plan, qparams, encoding.encode_constants(sim.plan, qparams, floats, {}))
+
+    shapes = jax.eval_shape(lowered, task.simulate(dict.fromkeys(task.activations, (0.0, 1.0))))
+    model = jax.tree.map(lambda spec: np.broadcast_to(np.zeros((), spec.dtype), spec.shape), shapes)
+    terms = [Term(packed_size(task.weights[name].size, 1), (name,)) for name in places]
+    return terms, model.nbytes - sum(map(model.weight_bytes, places))
+
+
+def _operation_terms(task: Task, places: Mapping[str, Any]) -> tuple[list[Term], float]:
+    terms = operation_terms(task.model, task.plan, places)
+    return [term for term in terms if term.tensors], sum(rate for rate, tensors in terms if not tensors)
+
+
+def solve(problem: Problem, losses: Mapping[str, np.ndarray], widths: tuple[int, ...]) -> dict[str, int]:
+    """The widths with the least summed loss within the budget, as an integer program.
+
+    Each tensor has a 0/1 variable for each width. Each term has one for each combination of its tensors'
+    widths, whose marginals must equal those; that makes a product of widths linear.
+    """
+    columns: dict[Any, int] = {key: i for i, key in enumerate(itertools.product(losses, widths))}
+    objective = np.concatenate([loss - loss.min() for loss in losses.values()])
+    costs = [0.0] * len(columns)
+    rows = [{columns[name, width]: 1 for width in widths} for name in losses]
+    for rate, tensors in problem.terms:
+        combinations = dict(enumerate(itertools.product(widths, repeat=len(tensors)), start=len(costs)))
+        costs += [rate * math.prod(combination) for combination in combinations.values()]
+        for (index, name), width in itertools.product(enumerate(tensors), widths):
+            marginal = {column: 1 for column, chosen in combinations.items() if chosen[index] == width}
+            rows.append(marginal | {columns[name, width]: -1})
+    matrix = scipy.sparse.lil_array((len(rows), len(costs)))
+    for index, row in enumerate(rows):
+        matrix[index, list(row)] = list(row.values())
+    sums = np.arange(len(rows)) < len(losses)
+    # The solver's tolerances are absolute, and losses fall by orders of magnitude with the width.
+    objective = (
+        np.minimum(objective / np.median(objective[objective > 0]), 1e9) if objective.any() else objective
+    )
+    # They may also let a solution through that is a hair too dear. It is then solved with a margin.
+    for margin in (0, 1e-6, 1e-4):
+        result = scipy.optimize.milp(
+            np.pad(objective, (0, len(costs) - len(objective))),
+            integrality=np.arange(len(costs)) < len(columns),
+            bounds=(0, 1),
+            constraints=[(matrix.tocsr(), sums, sums), (np.array([costs]) / problem.budget, 0, 1 - margin)],
+        )
+        if result.x is not None:
+            chosen = {name: width for (name, width), column in columns.items() if result.x[column] > 0.5}
+            if problem.cost(chosen) <= problem.budget:
+                return chosen
+    return dict.fromkeys(losses, widths[0])
 
 
 class MixedPrecision(Budgeted):
@@ -48,10 +258,6 @@ def _measure(
     return {
         name: losses(name, *pair) for name, pair in influence(model, candidates, inputs, key, outputs).items()
     }
-
-
-# Against the logarithm of the loss, this holds the cost within a few per cent of the budget.
-_PENALTY = 50.0
 
 
 class LearnedWidths(Budgeted):

@@ -27,6 +27,9 @@ from qjax.training.losses import objective
 from qjax.training.settings import Learning
 
 _BATCH_SIZE = 8
+# A value behind a closed ReLU has no gradient, yet clipping it far enough opens that ReLU. So every value
+# also counts for this share of the mean.
+_FLOOR = 0.005
 
 # From the model's inputs, a random key and the names of the outputs, to a pytree of arrays.
 Measure = Callable[[Any, Array, tuple[str, ...]], Any]
@@ -83,11 +86,6 @@ def run_changed(model: Model, change: Callable[[str, Array], Array], inputs: Ten
     """The float model's tensors, with `change(name, value)` in place of each."""
     tensors = {name: change(name, x) for name, x in (constant_values(model) | inputs).items()}
     return interpret(model.graph.live_nodes, tensors, lambda node, own: change(node.output, node.apply(own)))
-
-
-# A value behind a closed ReLU has no gradient, yet clipping it far enough opens that ReLU. So every value
-# also counts for this share of the mean.
-_FLOOR = 0.005
 
 
 class Fisher(MSE):

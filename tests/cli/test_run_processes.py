@@ -22,7 +22,6 @@ from qjax.cli import main, run, shared
 
 def start_jax(*arguments):
     shared.start_jax(*arguments)
-    from qjax.graph import sharding
     from qjax.experiment import fingerprint, report, store
     from qjax.training import checkpoint
     checkpoint.INTERVAL_SECONDS = checkpoint.WORK_PER_SAVE = 0

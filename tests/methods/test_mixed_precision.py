@@ -7,7 +7,7 @@ import pytest
 
 import qjax
 from qjax.importers.builder import Builder
-from qjax.methods.budget import Problem, Term, solve
+from qjax.methods.mixed_precision import Problem, Term, solve
 from qjax.ops.arithmetic import Add
 from qjax.ops.dense import Dense
 from tests.methods.models import chain, layer, quantized
