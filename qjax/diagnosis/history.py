@@ -8,7 +8,7 @@ import pandas as pd
 from qjax.diagnosis import plots
 from qjax.readings.encoding import ParamsByTensor
 from qjax.schemes.params import bounds
-from qjax.training.watch import watching
+from qjax.training.trainer import watching
 from qjax.views.figure import Plot
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from qjax.errors import QjaxError, require, unknown
 from qjax.graph.interface import Interface, Port
 from qjax.limits import check_nodes
-from qjax.schemes.stored import real_values
+from qjax.schemes.file_values import real_values
 
 IDENTIFIER = b"TFL3"
 # The schema's enumerations, by number. Of its fused activations, these are the ones that kernels apply.

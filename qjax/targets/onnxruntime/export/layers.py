@@ -12,7 +12,7 @@ from qjax.graph.graph import Node
 from qjax.graph.size import Size
 from qjax.ops.window import Pads, explicit_padding, spans
 from qjax.passes.axis_orders import reordered
-from qjax.schemes.stored import real_bias
+from qjax.schemes.file_values import real_bias
 from qjax.targets.onnxruntime.export.context import Emitter, OnnxExport, channels_first, int64s
 
 _END = np.iinfo(np.int64).max
