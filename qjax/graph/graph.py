@@ -22,8 +22,8 @@ class Input:
     """An input tensor.
 
     Attributes:
-        sizes: ints, and on free axes variables or multiples of them. A name stands for that variable, and None
-            for "batch" on the batch axis and for a variable of its own elsewhere.
+        sizes: ints, and on free axes variables or multiples of them. A name stands for that variable, and
+            None for "batch" on the batch axis and for a variable of its own elsewhere.
         example: one shape that is known to work.
         batch_axis: None if all the examples of a call share the input, as they do a scalar.
     """

@@ -73,8 +73,8 @@ def _remainder(a: Any, b: Any) -> Dim:
 class Size:
     """An integer expression.
 
-    In an op's attribute it measures the axes of the graph's tensors. In the shape of a tensor it is written in
-    the variables of the inputs' shapes, each of which is at least 1.
+    In an op's attribute it measures the axes of the graph's tensors. In the shape of a tensor it is written
+    in the variables of the inputs' shapes, each of which is at least 1.
     """
 
     function: str  # "axis" of (tensor, axis), "variable" of (name,), or a key of `ARITHMETIC` of two dims

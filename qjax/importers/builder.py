@@ -34,7 +34,7 @@ class Builder:
         example: Sequence[int] | None = None,
         batch_axis: int | EllipsisType | None = ...,
     ) -> str:
-        """`shape` is as `Input.sizes`. Unless it is given, the batch axis is found by `first_axis_if_batch`."""
+        """`shape` is as `Input.sizes`. By default the batch axis is found by `first_axis_if_batch`."""
         sizes = tuple(
             (size if isinstance(size, int) else 2 for size in shape) if example is None else example
         )

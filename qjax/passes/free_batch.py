@@ -14,7 +14,7 @@ from qjax.readings.reading import Reading
 
 
 def find_batch(model: Model) -> Model:
-    """Notes the batch axis of each output. It runs before any pass, since those move axes of length 1 freely."""
+    """Notes the batch axis of each output. Later passes move axes of length 1 freely, so it comes first."""
     axes = output_axes(model)
     model = Model(model.graph.replace(output_axes=axes), model.params)
     return free_batch(model) if any(axes) else model
@@ -71,7 +71,7 @@ def free_batch(model: Model) -> Model:
 
 
 def _carried(graph: Graph, shapes: Shapes) -> tuple[list[Node], dict[str, int]]:
-    """The nodes for any batch size, and the axis of each tensor that holds examples. Empty without a proof."""
+    """The nodes for any batch size, and each tensor's axis that holds examples. Empty without a proof."""
     axes = {spec.name: spec.batch_axis for spec in graph.inputs if spec.batch_axis is not None}
     batch = next((Size.of(name, axis) for name, axis in axes.items()), None)
     nodes = []

@@ -47,7 +47,7 @@ def pinned_ranges(plan: Plan, given: Mapping[str, Range]) -> dict[str, Range]:
 def _owners(plan: Plan, tensor: str) -> list[str]:
     """Of a tensor that is only quantized where it is read, those copies."""
     if plan.scheme(tensor):
-        return [plan.owner(tensor)]
+        return [plan.tied.get(plan.owner(tensor), plan.owner(tensor))]
     copies = (
         node.output for node in plan.graph.consumers(tensor) if node.op.kind in ("requantize", "identity")
     )
@@ -57,6 +57,18 @@ def _owners(plan: Plan, tensor: str) -> list[str]:
 def _is_prescribed(plan: Plan, tensor: str) -> bool:
     node = plan.graph.producers.get(tensor)
     return bool(node and plan.target.form(node.op).fixed_output(node.op, plan.schemes[tensor]))
+
+
+def fed_back_ranges(plan: Plan, found: Mapping[str, Any]) -> dict[str, Any]:
+    """A tensor that is fed back gives its grid to what takes it in, so that grid has to hold both."""
+    ranges = {source: found[source] for source in plan.tied.values()}
+    for name, source in plan.tied.items():
+        (lo, hi), (low, high) = (
+            x.range if isinstance(x, QuantParams) else x for x in (ranges[source], found[name])
+        )
+        if source not in plan.pinned and np.any(np.less(low, lo) | np.greater(high, hi)):
+            ranges[source] = np.minimum(lo, low), np.maximum(hi, high)
+    return ranges | {name: ranges[source] for name, source in plan.tied.items()}
 
 
 def with_what_is_known(

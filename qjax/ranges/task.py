@@ -13,7 +13,7 @@ from pydantic import BeforeValidator
 from qjax.batching.batches import Batches
 from qjax.errors import QjaxError, unknown
 from qjax.options import Options, choose
-from qjax.ranges.known import with_what_is_known
+from qjax.ranges.known import fed_back_ranges, with_what_is_known
 from qjax.readings.model import Model, constant_values
 from qjax.readings.plan import Plan
 from qjax.readings.simulated import SimulatedModel
@@ -40,10 +40,6 @@ class Task:
     calibration: Batches | None = None
     seed: int = 0
     pins: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-
-    @property
-    def input_ranges(self) -> dict[str, tuple[float, float]]:
-        return {name: self.pins[name] for name in self.model.inputs if name in self.pins}
 
     @property
     def schemes(self) -> Mapping[str, Scheme]:
@@ -78,10 +74,9 @@ class Task:
         ranges = {**ranges, **self.pins}
         if missing := [name for name in self.activations if name not in ranges]:
             raise QjaxError(f"The range pass gave no range for {missing}. It must cover task.activations.")
-        params = {
-            name: self._params(name, ranges[name] if name in ranges else self.extremes(name))
-            for name in self.schemes
-        }
+        found = {name: ranges[name] if name in ranges else self.extremes(name) for name in self.schemes}
+        params = {name: self._params(name, own) for name, own in found.items()}
+        params |= {name: self._params(name, own) for name, own in fed_back_ranges(self.plan, found).items()}
         params, fills = with_what_is_known(self.model, self.plan, params, ranges)
         weights = self.model.params | jax.device_put(fills)
         return SimulatedModel(self.plan, {"weights": weights, "ranges": params})

@@ -24,7 +24,7 @@ from qjax.readings.model import Model
 from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams
-from qjax.schemes.packing import BitOrder, pack, unpack
+from qjax.schemes.bitstream import BitOrder, pack, unpack
 from qjax.schemes.scaling import exponent_bytes, from_exponent_bytes
 from qjax.storage.consistency import check_model
 from qjax.storage.dequantize import float_model
@@ -90,8 +90,8 @@ def _without_code(model: Reading) -> Reading:
     if not (custom := [node for node in nodes if isinstance(node.op, CustomGradient)]):
         return model
     warnings.warn(
-        f"A file holds no code, so the custom derivatives at {[node.name for node in custom]!r:.200} are left "
-        "out. The model that is loaded gives the same values, but other gradients.",
+        f"A file holds no code, so the custom derivatives at {[node.name for node in custom]!r:.200} are "
+        "left out. The model that is loaded gives the same values, but other gradients.",
         QjaxWarning,
         stacklevel=4,
     )

@@ -84,7 +84,7 @@ def _conv(w: Writer, equation: Any, x: str, weight: str) -> str | None:
 def _named_padding(
     pads: Sequence[Any], sizes: Sequence[JaxDim], reach: Sequence[int], strides: Axes
 ) -> str | None:
-    """The name of a padding that varies with free sizes. JAX only keeps its formula, which no runtime takes."""
+    """The name of a padding that varies with free sizes. JAX keeps a formula, which no runtime takes."""
     pairs = [tuple(pair) for pair in pads]
     varies = any(jax.export.is_symbolic_dim(pad) for pair in pairs for pad in pair)
     names = ("SAME", "SAME_LOWER") if varies else ()

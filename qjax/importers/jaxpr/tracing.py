@@ -64,9 +64,9 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
     Args:
         fn: any function that JAX can trace. It returns an array, or a tuple, list or dict of arrays.
         params: any pytree; its float arrays become the weights, named by path. None if `fn` closes over them.
-        examples: for each input an array or a dict of arrays, of which only shapes and dtypes are read. The
-            batch is the first axis of the first array. A `jax.ShapeDtypeStruct` with symbolic dimensions leaves
-            other axes free as well, and one that is called "batch" is the batch wherever it stands.
+        examples: for each input an array or a dict of arrays, of which only shapes and dtypes are read.
+            The batch is the first axis of the first array. A `jax.ShapeDtypeStruct` with symbolic dimensions
+            leaves other axes free as well, and one that is called "batch" is the batch wherever it stands.
     """
     if not callable(fn):
         raise QjaxError(f"trace takes a function of (params, *inputs) first, but got a {type(fn).__name__}.")
@@ -159,15 +159,16 @@ class _Tracer:
         return None
 
     def _time_major(self, traced: _Traced, fixed: Specs) -> _Traced:
-        """What was taken for the batch is time. It stays free, and the batch is the next axis if there is one."""
+        """What was taken for the batch is time. It stays free, and the batch is the next axis, if any."""
         if not is_symbolic_dim(batch_size(fixed, traced.axes)):
             steps = jax.export.symbolic_shape("steps", scope=batch_size(traced.specs, traced.axes).scope)
             fixed = with_batch(fixed, traced.axes, *steps)
         return self.with_free_batch(fixed, 1) or self.at(fixed, dict.fromkeys(fixed))
 
     def where_it_holds(self, traced: _Traced, fixed: Specs) -> _Traced | None:
-        """Limited to the sizes at which the function does what it did on symbolic ones. None if it branches on
-        the batch size in a way that rules a free batch out.
+        """Limited to the sizes at which the function does what it did on symbolic ones.
+
+        None if it branches on the batch size in a way that rules a free batch out.
         """
         free, given = free_axes(traced.specs, traced.axes), batch_size(fixed, traced.axes)
         for variable, value in free.examples.items():
@@ -188,13 +189,13 @@ class _Tracer:
                 return None
             elif wrong:
                 raise QjaxError(
-                    f"The function does something else where {variable} is {wrong[-1]} than for a symbolic size. "
-                    "Give that axis a fixed size in the example."
+                    f"Where {variable} is {wrong[-1]}, the function does not do what it does for a symbolic "
+                    "size. Give that axis a fixed size in the example."
                 )
         return traced
 
     def with_fixed_batch(self, fixed: Specs, axes: BatchAxes | None) -> _Traced:
-        """A graph runs on multiples of its batch size, so it is made for one example if that is equivalent."""
+        """A graph runs on multiples of its batch size, so it is made for one example if that is the same."""
         axes = axes or next(batch_choices(fixed), dict.fromkeys(fixed))
         traced, size = self.at(fixed, axes), batch_size(fixed, axes)
         if not isinstance(size, int):

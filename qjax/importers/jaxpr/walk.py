@@ -74,7 +74,7 @@ class Walker:
         return [outputs] if isinstance(outputs, str) else outputs
 
     def _call(self, equation: Any, callee: Any, inputs: list[str]) -> list[str]:
-        """What a call computes. The rules inside a layer of `qjax.nn` only make its true derivatives faster."""
+        """What a call computes. The rules inside a layer of `qjax.nn` only speed its derivatives up."""
         outer = self._in_own_layer
         self._in_own_layer |= equation.params.get("name", "").startswith(MARK)
         results = self.walk(callee, inputs)
