@@ -132,7 +132,9 @@ class IntegerModel(Reading):
 
     def _execute_node(self, node: Node, tensors: Mapping[str, Array]) -> Array:
         if node.name in self.plan.integer_nodes:
-            return self._execute_integer(node, {name: tensors[name] for name in node.reads})
+            return self._execute_integer(
+                node, {name: tensors[name] for name in node.reads if name in tensors}
+            )
         real = _RealValues(self, tensors)
         if node.name in self.plan.dynamic:
             weight = node.inputs[1]

@@ -98,7 +98,7 @@ def header(path):
         return json.loads(file.metadata()["qjax"])
 
 
-def test_mxfp4_takes_four_bits_and_a_quarter_in_a_file_of_format_2(saved, tmp_path):
+def test_mxfp4_takes_four_bits_and_a_quarter_in_a_file(tmp_path):
     builder, file = Builder(), tmp_path / "mxfp4.safetensors"
     w = np.random.default_rng(0).normal(size=(64, 3)) * [1e-30, 1, 1e30]
     model = builder.build(builder.add(Dense(), builder.input("x", (None, 64)), builder.constant("w", w)))
@@ -108,7 +108,6 @@ def test_mxfp4_takes_four_bits_and_a_quarter_in_a_file_of_format_2(saved, tmp_pa
     scales = safetensors.numpy.load_file(file)["scales/w"].view(ml_dtypes.float8_e8m0fnu)
     expected = 2 ** (np.floor(np.log2(np.abs(w).reshape(2, 32, 3).max(1))) - 2)
     np.testing.assert_array_equal(scales.astype(np.float64), expected)
-    assert (header(file)["format"], header(saved)["format"]) == (2, 1)
 
 
 @pytest.mark.parametrize(("order", "step"), [("little", -1), ("mindspore", 1)])

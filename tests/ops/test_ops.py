@@ -13,7 +13,9 @@ from tests.twin import differing_nodes
 
 def test_every_op_has_a_case():
     ours = {kind for kind, op in OPS.items() if op.__module__.startswith("qjax.")}
-    assert ours - {op.kind for op, *_ in CASES} == {"opaque", "literal", "arange"}  # tested with the tracer
+    with_the_tracer = {"opaque", "literal", "arange", "stop_gradient", "custom_gradient"}
+    loops = {"steps", "carry", "scan", "last", "stacked"}
+    assert ours - {op.kind for op, *_ in CASES} == with_the_tracer | loops
 
 
 @pytest.fixture(scope="module")

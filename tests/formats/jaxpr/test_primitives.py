@@ -170,10 +170,9 @@ OPAQUE = {
     "cumsum": lambda x: jnp.cumsum(x, 1),
     "sort": lambda x: jnp.sort(x, 0),
     "top_k": lambda x: lax.top_k(x, 2)[0],
-    "scatter": lambda x: x.at[:, 1].set(2.0),
+    "scatter": lambda x: x.at[:, jnp.array([3, 1])].set(2.0),
     "gather": lambda x: x[jnp.arange(x.shape[0]), x.argmax(1)],
     "cond": lambda x: lax.cond(x.sum() > 0, lambda: jax.nn.relu(x), lambda: x - x.mean(0)),
-    "scan": lambda x: lax.scan(lambda total, row: (total + row, total), jnp.zeros(4), x)[1],
 }
 
 

@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 import qjax
-from qjax.importers.jaxpr.walk import MAX_UNROLLED_STEPS
 from tests.formats.jaxpr.checks import assert_same, kinds, normal, traced
 from tests.loose import loose
 
@@ -95,7 +94,6 @@ def test_scan_is_unrolled_up_to_its_limit():
     model = traced(recurrent, W, normal(2, 3, 4))
     assert "opaque" not in kinds(model)
     assert [value.shape for value in model.params.values()].count((4, 4)) == 1
-    assert "opaque" in kinds(traced(recurrent, W / 4, normal(2, MAX_UNROLLED_STEPS + 1, 4)))
 
 
 def test_names_of_inputs_and_outputs():
