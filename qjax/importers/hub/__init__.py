@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from qjax.errors import QjaxError
+from qjax.importers.canonical import canonicalize
 from qjax.importers.hub import bert, gpt2, resnet, timm, vit
 from qjax.importers.hub.checkpoint import Checkpoint
 from qjax.importers.hub.labels import read_labels, with_labels
-from qjax.passes.tidy import tidy
 from qjax.readings.model import Model
 
 __all__ = ["preprocessing", "read"]
@@ -41,7 +41,7 @@ ARCHITECTURES = {
 def read(source: str | os.PathLike[str]) -> Model:
     """The float model of "hf:owner/name[@revision]", or of a folder with config.json and its safetensors."""
     checkpoint = Checkpoint(source)
-    return with_labels(tidy(_architecture(checkpoint).build(checkpoint)), read_labels(checkpoint))
+    return with_labels(canonicalize(_architecture(checkpoint).build(checkpoint)), read_labels(checkpoint))
 
 
 def preprocessing(source: str | os.PathLike[str]) -> dict[str, Any]:

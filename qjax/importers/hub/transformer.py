@@ -12,6 +12,7 @@ from qjax.errors import QjaxError
 from qjax.graph.size import Size
 from qjax.importers.builder import Builder
 from qjax.importers.hub.checkpoint import Checkpoint
+from qjax.importers.values import smaller
 from qjax.ops.arithmetic import Add
 from qjax.ops.dense import Dense, MatMul
 from qjax.ops.discrete import Compare
@@ -160,7 +161,7 @@ class TextTransformer(Transformer):
             self.input(name, (None, None), "int32", example=(2, min(window, 16)))
         batch, length = self.rows(IDS)
         # An exported file has no check of `tokens`. Past the window its shapes no longer match instead.
-        columns = self.add(Arange(0, Size("min", (length, window)), tokens=length), name="columns")
+        columns = self.add(Arange(0, smaller(length, window), tokens=length), name="columns")
         kept = self.add(Compare("ne"), MASK, self.constant("mask.zero", np.int32(0)), name="mask.tokens")
         return columns, self.add(Reshape((batch, 1, 1, length)), kept, name="mask.keys")
 

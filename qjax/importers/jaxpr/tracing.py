@@ -10,6 +10,7 @@ from jax.tree_util import SequenceKey, keystr
 
 from qjax.errors import QjaxError
 from qjax.graph.graph import Origin
+from qjax.importers.canonical import canonicalize
 from qjax.importers.jaxpr import dimensions
 from qjax.importers.jaxpr.calls import body_and_constants
 from qjax.importers.jaxpr.inputs import (
@@ -26,24 +27,10 @@ from qjax.importers.jaxpr.walk import Walker
 from qjax.importers.jaxpr.weights import split_stacked_weights, weight_positions
 from qjax.importers.jaxpr.writer import Writer
 from qjax.ops.movement import Identity
-from qjax.passes.free_batch import free_batch
-from qjax.passes.layout import channels_last
-from qjax.passes.recognise import recognise, recognise_after_layout
-from qjax.passes.tidy import tidy
 from qjax.readings.model import Model
 
 Weights = dict[str, Any]
 Flat = Callable[[list[Any], list[Any]], Any]  # the user's function, of a list of weights and a list of inputs
-
-_PASSES = (
-    pixels_as_floats,
-    split_stacked_weights,
-    recognise,
-    channels_last,
-    tidy,
-    recognise_after_layout,
-    free_batch,
-)
 
 
 def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
@@ -77,9 +64,7 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
         specs, jaxpr, result = _with_fixed_batch(flat, weights, fixed)
         model = _convert(weights, specs, jaxpr, result)
     warn_of_training_mode(jaxpr, model)
-    for rewrite in _PASSES:
-        model = rewrite(model)
-    return name_nodes(model)
+    return name_nodes(canonicalize(split_stacked_weights(pixels_as_floats(model))))
 
 
 def _make_jaxpr(flat: Flat, weights: Weights, specs: Specs) -> tuple[Any, Any]:

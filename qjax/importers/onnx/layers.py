@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qjax.importers.onnx.context import Context, converts, floats
-from qjax.importers.onnx.values import Unsupported, Value, refuse_if
+from qjax.importers import operators
+from qjax.importers.onnx.context import OnnxContext, converts
+from qjax.importers.values import Unsupported, Value, floats, refuse_if
 from qjax.ops.conv import Conv
-from qjax.ops.movement import Slice
 from qjax.ops.pooling import AveragePool, MaxPool, Mean, ReduceMax
 from qjax.ops.window import Padding, Pads, spans
 
@@ -28,7 +28,12 @@ def _padding(x: Value, auto_pad: str, pads: Ints) -> Padding:
 
 
 def _as_in_the_runtime(
-    g: Context, x: Value, padding: Padding, window: Sequence[int], gaps: Sequence[int], strides: Sequence[int]
+    g: OnnxContext,
+    x: Value,
+    padding: Padding,
+    window: Sequence[int],
+    gaps: Sequence[int],
+    strides: Sequence[int],
 ) -> tuple[Value, Padding]:
     """The input and its padding. The runtime's SAME ignores dilation, and crops if a stride leaves gaps."""
     if padding not in ("SAME", "SAME_LOWER"):
@@ -45,9 +50,9 @@ def _as_in_the_runtime(
     if not differs:
         return x, padding
     fault = (
-        "ignores the dilation"
-        if reach != tuple(window)
-        else "crops the input, as a stride exceeds the window"
+        "crops the input, as a stride exceeds the window"
+        if reach == tuple(window)
+        else "ignores the dilation"
     )
     if any(len(options) > 1 for options in pads):
         raise Unsupported(
@@ -58,15 +63,15 @@ def _as_in_the_runtime(
         f"with auto_pad it {fault}. The model follows the runtime; give the node explicit pads to choose"
     )
     chosen: Pads = tuple(options.pop() for options in pads)
-    if np.min(chosen) < 0:
-        cuts = ((max(-before, 0), min(after, 0) or None, 1) for before, after in chosen)
-        x = g.add(Slice((*[(None, None, None)] * 2, *cuts)), x)
+    x = operators.crop(
+        g, x, [(0, 0), (0, 0), *((max(-before, 0), max(-after, 0)) for before, after in chosen)]
+    )
     return x, tuple((max(before, 0), max(after, 0)) for before, after in chosen)
 
 
 @converts("Conv")
 def conv(
-    g: Context,
+    g: OnnxContext,
     x: Value,
     w: Value,
     bias: Value | None = None,
@@ -82,12 +87,12 @@ def conv(
     if max(gaps) == 1:  # the runtime refuses auto_pad with dilation, so only the specification has a say
         x, padding = _as_in_the_runtime(g, x, padding, w.shape[2:], gaps, steps)
     op = Conv(steps, padding, gaps, group)
-    return g.channels_last(op, floats(x), g.transpose(w, (*range(2, w.rank), 1, 0)), *filter(None, [bias]))
+    return g.channels_last(op, floats(x), g.transpose(w, (*range(2, w.rank), 1, 0)), bias)
 
 
 @converts("ConvTranspose")
 def conv_transpose(
-    g: Context,
+    g: OnnxContext,
     x: Value,
     w: Value,
     bias: Value | None = None,
@@ -122,19 +127,17 @@ def conv_transpose(
         (span - 1 - before, span - 1 - after + more)
         for span, (before, after), more in zip(reach, crops, extra, strict=True)
     )
-    name = w.name
-    w = g.transpose(
-        g.reshape(w, (group, inputs // group, outputs, *window)), (*range(3, w.rank + 1), 1, 0, 2)
-    )
-    w = g.add(Slice(((None, None, -1),) * len(window)), g.reshape(w, (*window, inputs // group, -1)))
+    name, grouped = w.name, g.reshape(w, (group, inputs // group, outputs, *window))
+    w = g.reshape(g.transpose(grouped, (*range(3, w.rank + 1), 1, 0, 2)), (*window, inputs // group, -1))
+    w = operators.reverse(g, w, range(len(window)))
     w.name = name
     op = Conv((1,) * len(window), padding, gaps, group, input_dilation=steps)
-    return g.channels_last(op, floats(x), w, *filter(None, [bias]))
+    return g.channels_last(op, floats(x), w, bias)
 
 
 @converts("MaxPool", "AveragePool")
 def pool(
-    g: Context,
+    g: OnnxContext,
     x: Value,
     *,
     kernel_shape: list[int],
@@ -146,22 +149,18 @@ def pool(
     storage_order: int = 0,
     strides: Ints = None,
 ) -> Value:
-    padding, gaps = (
-        _padding(x, auto_pad, pads),
-        tuple(dilations) if max(dilations or [1]) > 1 and dilations else None,
-    )
-    x, padding = _as_in_the_runtime(
-        g, x, padding, kernel_shape, _per_axis(x, dilations), _per_axis(x, strides)
-    )
-    geometry = (tuple(kernel_shape), _per_axis(x, strides), padding, gaps, bool(ceil_mode))
+    steps, gaps = _per_axis(x, strides), _per_axis(x, dilations)
+    x, padding = _as_in_the_runtime(g, x, _padding(x, auto_pad, pads), kernel_shape, gaps, steps)
+    dilation = gaps if max(gaps) > 1 else None
+    geometry = (tuple(kernel_shape), steps, padding, dilation, bool(ceil_mode))
     if g.node.op_type == "MaxPool":
         return g.channels_last(MaxPool(*geometry), x)
     # ONNX's tests and ONNX Runtime differ here.
-    refuse_if(gaps and ceil_mode and count_include_pad, "dilation with ceil_mode and count_include_pad")
+    refuse_if(dilation and ceil_mode and count_include_pad, "dilation with ceil_mode and count_include_pad")
     return g.channels_last(AveragePool(*geometry, count_padding=bool(count_include_pad)), floats(x))
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(g: Context, x: Value) -> Value:
+def global_pool(g: OnnxContext, x: Value) -> Value:
     reduction = Mean if g.node.op_type == "GlobalAveragePool" else ReduceMax
     return g.channels_last(reduction(tuple(range(1, x.rank - 1)), keepdims=True), floats(x))

@@ -1,18 +1,23 @@
 """Converters for normalization."""
 
+import math
+from typing import Any
+
 import numpy as np
 
-from qjax.importers.onnx.context import Context, converts
-from qjax.importers.onnx.values import Value, refuse_if
+from qjax.importers.onnx.context import OnnxContext, converts
+from qjax.importers.values import Value, refuse_if
 from qjax.ops.arithmetic import Add, Multiply, Subtract
 from qjax.ops.batch_norm import BatchNorm
+from qjax.ops.layer_norm import MAX_WIDTH, LayerNorm, RMSNorm
+from qjax.ops.movement import Broadcast
 from qjax.ops.normalize import InstanceNorm, LocalResponseNorm
 from qjax.ops.pooling import Mean
 
 
 @converts("BatchNormalization")
 def batch_norm(
-    g: Context,
+    g: OnnxContext,
     x: Value,
     *statistics: Value,
     epsilon: float = 1e-5,
@@ -26,28 +31,41 @@ def batch_norm(
 
 
 @converts("InstanceNormalization")
-def instance_norm(g: Context, x: Value, gamma: Value, beta: Value, *, epsilon: float = 1e-5) -> Value:
+def instance_norm(g: OnnxContext, x: Value, gamma: Value, beta: Value, *, epsilon: float = 1e-5) -> Value:
     return g.channels_last(InstanceNorm(epsilon), x, gamma, beta)
 
 
 @converts("LRN")
 def local_response_norm(
-    g: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    g: OnnxContext, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     return g.channels_last(LocalResponseNorm(size, alpha / size, beta, bias), x)
 
 
 @converts("LayerNormalization", "RMSNormalization")
 def layer_norm(
-    g: Context,
-    x: Value,
-    gamma: Value,
-    beta: Value | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    g: OnnxContext, x: Value, *affine: Any, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    """One op over a row, where it has an integer form and the file does not ask for its statistics."""
+    sizes, first = g.sizes(x), x.axis(axis)
+    row, (gamma, beta) = tuple(sizes[first:]), (*affine, None)[:2]
+    vectors: Any = gamma, beta or Value.known(np.float32(0))
+    fits = all(isinstance(size, int) for size in row) and 1 < math.prod(row) <= MAX_WIDTH
+    if not fits or any(g.node.output[1:]) or not all(v.constant and v.rank <= len(row) for v in vectors):
+        return layer_norm_in_pieces(g, x, gamma, beta, axis=axis, epsilon=epsilon)
+    kind = LayerNorm if g.node.op_type == "LayerNormalization" else RMSNorm
+    op = kind(float(str(np.float32(epsilon))))  # 1e-5 as it was typed
+    filled = [v if v.shape == row else g.add(Broadcast(row), v) for v in vectors]
+    if len(row) == 1:
+        return g.add(op, x, *filled)
+    rows = g.reshape(x, (*sizes[:first], math.prod(row)))
+    return g.reshape(g.add(op, rows, *(g.reshape(v, (-1,)) for v in filled)), sizes)
+
+
+def layer_norm_in_pieces(
+    g: OnnxContext, x: Value, *affine: Any, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
+    gamma, beta = (*affine, None)[:2]
     axes = tuple(range(x.axis(axis), x.rank))
     statistics = []
     if g.node.op_type == "LayerNormalization":
@@ -61,7 +79,7 @@ def layer_norm(
 
 @converts("GroupNormalization")
 def group_norm(
-    g: Context,
+    g: OnnxContext,
     x: Value,
     gamma: Value,
     beta: Value,

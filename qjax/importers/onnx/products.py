@@ -1,43 +1,28 @@
 """Converters for matrix products."""
 
-import math
 import string
 
 import numpy as np
 
-from qjax.importers.onnx.context import Context, converts, floats
-from qjax.importers.onnx.values import Value, refuse_if
+from qjax.importers import operators
+from qjax.importers.onnx.context import OnnxContext, converts
+from qjax.importers.values import Value, floats, refuse_if
 from qjax.ops.arithmetic import Add, Multiply
-from qjax.ops.dense import Dense, MatMul
 from qjax.ops.pooling import Sum
 
 
 @converts("MatMul")
-def matmul(g: Context, a: Value, b: Value) -> Value:
-    floats(a)
-    if b.rank == 1:
-        product = matmul(g, a, g.reshape(b, (-1, 1)))
-        return g.reshape(product, g.sizes(product)[:-1])
-    if b.constant and b.rank == 2:
-        return g.add(Dense(), a, b)
-    if a.rank == 1:
-        product = g.add(MatMul(), g.reshape(a, (1, -1)), b)
-        *batch, _, columns = g.sizes(product)
-        return g.reshape(product, (*batch, columns))
-    return g.add(MatMul(), a, b)
+def matmul(g: OnnxContext, a: Value, b: Value) -> Value:
+    return operators.matmul(g, floats(a), b)
 
 
-def _scaled(g: Context, x: Value, factor: float) -> Value:
+def _scaled(g: OnnxContext, x: Value, factor: float) -> Value:
     return x if factor == 1 else g.add(Multiply(), x, Value.known(np.float32(factor)))
-
-
-def _swapped(g: Context, x: Value) -> Value:
-    return g.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
 @converts("Gemm")
 def gemm(
-    g: Context,
+    g: OnnxContext,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -47,7 +32,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    a, b = (_swapped(g, x) if flag else x for x, flag in ((a, transA), (b, transB)))
+    a, b = (operators.swap_last_axes(g, x) if flag else x for x, flag in ((a, transA), (b, transB)))
     product = matmul(g, a, _scaled(g, b, alpha)) if b.constant else _scaled(g, matmul(g, a, b), alpha)
     return product if c is None or beta == 0 else g.add(Add(), product, _scaled(g, c, beta))
 
@@ -59,21 +44,15 @@ def _labels(equation: str, operands: tuple[Value, ...]) -> tuple[list[str], str]
     hidden = [x.rank - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=True)]
     digits = string.digits[: max(hidden)]
     if not arrow:
-        result = "..." + "".join(
-            sorted(label for label in left if label.isalpha() and left.count(label) == 1)
-        )
-    terms = [
-        term.replace("...", digits[len(digits) - count :]) for term, count in zip(terms, hidden, strict=True)
-    ]
+        result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    terms = [term.replace("...", digits[len(digits) - n :]) for term, n in zip(terms, hidden, strict=True)]
     return terms, result.replace("...", digits)
 
 
 @converts("Einsum")
-def einsum(g: Context, *operands: Value, equation: str) -> Value:
+def einsum(g: OnnxContext, *operands: Value, equation: str) -> Value:
     terms, result = _labels(equation, operands)
-    refuse_if(
-        len(terms) > 2 or any(len(set(term)) < len(term) for term in terms), f"the equation {equation!r}"
-    )
+    refuse_if(terms[2:] or any(len(set(term)) < len(term) for term in terms), f"the equation {equation!r}")
     values = []
     for index, (term, x) in enumerate(zip(terms, operands, strict=True)):
         elsewhere = result + "".join(terms[:index] + terms[index + 1 :])
@@ -84,18 +63,14 @@ def einsum(g: Context, *operands: Value, equation: str) -> Value:
     return g.transpose(x, [labels.index(label) for label in result])
 
 
-def _contract(g: Context, values: list[Value], terms: list[str], result: str) -> tuple[Value, str]:
+def _contract(g: OnnxContext, values: list[Value], terms: list[str], result: str) -> tuple[Value, str]:
     """Two operands as one batched matrix product, and the labels of its axes."""
     left, right = terms
     batch = [label for label in left if label in right and label in result]
-    summed = [label for label in left if label not in result]
-    rows, columns = ([label for label in own if label not in other] for own, other in (terms, terms[::-1]))
-    matrices, kept = [], []
-    for x, term, groups in zip(values, terms, ((rows, summed), (summed, columns)), strict=True):
-        size = dict(zip(term, g.sizes(x), strict=True))
-        x = g.transpose(x, [term.index(label) for label in batch + groups[0] + groups[1]])
-        merged = [math.prod(size[label] for label in group) for group in groups]
-        matrices.append(g.reshape(x, [*(size[label] for label in batch), *merged]))
-        kept += [size[label] for label in term if label in rows + columns]
-    product = matmul(g, *matrices)
-    return g.reshape(product, g.sizes(product)[:-2] + kept), "".join(batch + rows + columns)
+    summed = "".join(label for label in left if label not in result)
+    rows, columns = ("".join(label for label in a if label not in b) for a, b in (terms, terms[::-1]))
+    sizes = dict(zip(left + right, g.sizes(values[0]) + g.sizes(values[1]), strict=True))
+    a = operators.rearrange(g, values[0], left, [*batch, rows, summed])
+    product = matmul(g, a, operators.rearrange(g, values[1], right, [*batch, summed, columns]))
+    shape = [*g.sizes(product)[:-2], *(sizes[label] for label in rows + columns)]
+    return g.reshape(product, shape), "".join(batch) + rows + columns

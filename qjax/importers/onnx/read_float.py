@@ -1,15 +1,17 @@
 """Imports a quantized ONNX model as a float one: weights are dequantized, and activations are not rounded."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx
 
-from qjax.importers.onnx.context import OPERATORS, Context
-from qjax.importers.onnx.reader import import_model
+from qjax.importers.canonical import canonicalize
+from qjax.importers.context import Converter
+from qjax.importers.onnx.context import OPERATORS, OnnxContext
+from qjax.importers.onnx.convert import convert
 from qjax.importers.onnx.strip import MOVING, Stripped
-from qjax.importers.onnx.values import Value
-from qjax.ops.elementwise import Elementwise
+from qjax.importers.values import Value
 from qjax.readings.model import Model
 
 # Their results hold only values of their first input.
@@ -19,21 +21,28 @@ _SELECTING = MOVING - {"Concat", "Pad"}
 def import_dequantized(stripped: Stripped) -> Model:
     clips = _clips(stripped)
 
-    def round_(g: Context, x: Value) -> Value:
-        name = g.node.output[0]
-        if x.constant:
-            return rounded_constant(stripped, name, x)
+    def clipped(g: OnnxContext, x: Value, name: str) -> Value:
         return g.function(x, "clip", *clips[name]) if name in clips else x
 
-    return import_model(stripped.proto, OPERATORS | {"qjax.Round": round_, "qjax.Lookup": look_up})
+    return canonicalize(convert(stripped.proto, converters(stripped, clipped)))
 
 
-def rounded_constant(stripped: Stripped, name: str, x: Value) -> Value:
-    return Value.known(np.asarray(stripped.grids[name].params().fake_quantize(np.asarray(x.data))))
+def converters(
+    stripped: Stripped, rounded: Callable[[OnnxContext, Value, str], Value]
+) -> dict[str, Converter]:
+    """Those for a stripped graph. `rounded` makes the tensor of some name, where the file rounds data."""
 
+    def round_(g: OnnxContext, x: Value) -> Value:
+        name = g.node.output[0]
+        if not x.constant:
+            return rounded(g, x, name)
+        # The result takes this node's name, and so its grid.
+        return Value.known(stripped.grids[name].params().fake_quantize(np.asarray(x.data)))
 
-def look_up(g: Context, x: Value, *, start: float, step: float, values: list[float]) -> Value:
-    return g.add(Elementwise.of("lookup", start, step, *values), x)
+    def look_up(g: OnnxContext, x: Value, *, start: float, step: float, values: list[float]) -> Value:
+        return g.function(x, "lookup", start, step, *values)
+
+    return OPERATORS | {"qjax.Round": round_, "qjax.Lookup": look_up}
 
 
 def rounds_activations(stripped: Stripped) -> bool:

@@ -3,24 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qjax.importers.onnx.context import Context, converts, floats
-from qjax.importers.onnx.values import Value, listed, refuse_if
+from qjax.importers.onnx.context import OnnxContext, converts
+from qjax.importers.values import Value, floats, listed, refuse_if
 from qjax.ops.resize import COORDINATES, MODES, Resize
 
 
 @converts("Upsample")
-def upsample(g: Context, x: Value, scales: Any = None, *, mode: str = "nearest") -> Value:
+def upsample(g: OnnxContext, x: Value, scales: Any = None, *, mode: str = "nearest") -> Value:
     factors = listed(scales, "a scale")
     refuse_if(mode == "nearest" and min(factors) < 1 < max(factors), "scaling both up and down in opset 10")
     nearest = "ceil" if min(factors) < 1 else "floor"
-    return _resize(
-        g, x, range(x.rank), factors, [], mode.replace("bilinear", "linear"), "asymmetric", nearest
-    )
+    mode = mode.replace("bilinear", "linear")
+    return _resize(g, x, range(x.rank), factors, [], mode, "asymmetric", nearest)
 
 
 @converts("Resize")
 def resize(
-    g: Context,
+    g: OnnxContext,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -46,7 +45,7 @@ def resize(
 
 
 def _resize(
-    g: Context,
+    g: OnnxContext,
     x: Value,
     axes: Any,
     factors: list[float],

@@ -9,16 +9,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import onnx
-from onnx.helper import make_node
+from onnx.helper import make_node, tensor_dtype_to_np_dtype
 from onnx.numpy_helper import from_array, to_array
 
 from qjax.errors import QjaxError
-from qjax.importers.onnx.quantizer import Quantizer
-from qjax.importers.onnx.unfuse import BIAS, attributes_of, unfused
-from qjax.importers.onnx.values import refuse_if
-from qjax.schemes import scaling
+from qjax.importers.onnx.parse import attributes_of
+from qjax.importers.onnx.unfuse import BIAS, unfused
+from qjax.importers.values import refuse_if
+from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.stored import real_values
 from qjax.targets.onnxruntime.ports import EDGES_KEY
 
@@ -33,6 +34,29 @@ _MEASURING = ("ArgMax", "ArgMin", "Shape", "Size")
 _FLOAT_KERNELS = ("ConvTranspose", "Einsum", "ReduceMean")
 _HALF_PRECISION = "its quantizers that do not compute in float32"
 _CODE_TYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16")
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """A tensor's scales and zero points, the type of its codes, and any narrower limits that they keep to."""
+
+    scale: tuple[float, ...]
+    zero_point: tuple[int, ...]
+    dtype: str
+    limits: tuple[int, int] | None = None
+
+    @property
+    def scheme(self) -> Scheme:
+        granularity: Any = "tensor" if len(self.scale) == 1 else "channel"
+        bits, signed = jnp.iinfo(self.dtype).bits, self.dtype.startswith("int")
+        return Scheme(bits, signed=signed, symmetric=False, granularity=granularity, limits=self.limits)
+
+    def params(self, symmetric: bool = False) -> QuantParams:
+        scale, zero_point = np.squeeze(self.scale), np.squeeze(self.zero_point)
+        return QuantParams(self.scheme.replace(symmetric=symmetric), scale, zero_point)
+
+    def value(self, code: Any) -> Any:
+        return real_values(code, self.scale[0], self.zero_point[0])
 
 
 @dataclass
@@ -58,17 +82,17 @@ class _Stripper:
         self.grids, self.graph = self.result.grids, self.result.proto.graph
         self.constants = {tensor.name: to_array(tensor) for tensor in proto.graph.initializer}
         self.nodes, self.readers = [], defaultdict(list)
-        for node in unfused(proto.graph.node):
+        for node in unfused(proto.graph.node, self.constants):
             if node.op_type == "Constant" and node.attribute[0].name == "value":
                 self.constants[node.output[0]] = to_array(node.attribute[0].t)
                 continue
             self.nodes.append(node)
             for name in node.input:
                 self.readers[name].append(node)
+        self.inputs = {info.name for info in proto.graph.input}
         self.outputs = {info.name for info in proto.graph.output}
-        self.edges = json.loads(
-            {entry.key: entry.value for entry in proto.metadata_props}.get(EDGES_KEY, "{}")
-        )
+        metadata = {entry.key: entry.value for entry in proto.metadata_props}
+        self.edges = json.loads(metadata.get(EDGES_KEY, "{}"))
         self.codes: dict[str, str] = {}  # each tensor of codes, with the tensor that has its real values
         self.bare: set[str] = set()  # what is dequantized without a zero point
         self.indices: dict[str, str] = {}  # codes that were cast in order to index a table
@@ -84,9 +108,7 @@ class _Stripper:
         read = {name for node in self.graph.node for name in node.input} | self.outputs
         # Unread constants are dropped, as the float importer refuses 4-bit ones. An If may read any.
         read |= set(self.constants) if any(node.op_type == "If" for node in self.nodes) else set()
-        self.graph.initializer.extend(
-            from_array(x, name) for name, x in self.constants.items() if name in read
-        )
+        self.graph.initializer.extend(from_array(x, n) for n, x in self.constants.items() if n in read)
         return self.result
 
     def emit(self, op_type: str, inputs: Any, output: str, **attributes: Any) -> str:
@@ -97,9 +119,7 @@ class _Stripper:
         if info.name in self.constants:
             return
         self.graph.input.append(info)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(
-            info.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
-        )
+        dtype = tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type or onnx.TensorProto.FLOAT)
         if grid := self.grid_ahead(info.name, dtype):
             self.graph.input[-1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
             self.result.integer_edges = True
@@ -126,18 +146,16 @@ class _Stripper:
             coded = [name for name in node.input if name in self.codes]
             refuse_if(coded and node.op_type not in _MEASURING, f"{node.op_type} on the codes {coded}")
             self.append(node)
-            attributes = attributes_of(node)
-            counts_overhang = attributes.get("ceil_mode") and attributes.get("count_include_pad")
-            # QGemm needs zero points, and a MatMul with an Add after it may become a Gemm.
-            is_gemm = node.op_type == "Gemm" or (
-                node.op_type == "MatMul" and any(reader.op_type == "Add" for reader in self.readers[y])
-            )
-            if (
-                node.op_type in _FLOAT_KERNELS
-                or counts_overhang
-                or (is_gemm and self.bare & {*node.input[:2]})
-            ):
+            if self.is_inexact(node):
                 self.result.inexact.append(node.name or y)
+
+    def is_inexact(self, node: onnx.NodeProto) -> bool:
+        attributes, readers = attributes_of(node), [reader.op_type for reader in self.readers[node.output[0]]]
+        counts_overhang = attributes.get("ceil_mode") and attributes.get("count_include_pad")
+        # QGemm needs zero points, and a MatMul with an Add after it may become a Gemm.
+        is_gemm = node.op_type == "Gemm" or (node.op_type == "MatMul" and "Add" in readers)
+        is_bare = is_gemm and not self.bare.isdisjoint(node.input[:2])
+        return node.op_type in _FLOAT_KERNELS or bool(counts_overhang) or is_bare
 
     def append(self, node: onnx.NodeProto) -> onnx.NodeProto:
         self.graph.node.append(node)
@@ -180,28 +198,18 @@ class _Stripper:
         for node in self.readers[name]:
             if node.op_type == "DequantizeLinear" and node.input[0] == name:
                 return self.grid_of(node, dtype)
-            moves = (
-                node.op_type in (*MOVING, "Clip")
-                and name in node.input[: None if node.op_type == "Concat" else 1]
-            )
+            moved = node.input[: None if node.op_type == "Concat" else 1]
+            moves = node.op_type in (*MOVING, "Clip") and name in moved
             if moves and (found := self.grid_ahead(node.output[0], dtype)):
                 return found
         if any(node.op_type == "Cast" and self.only_indexes(node.output[0]) for node in self.readers[name]):
-            return Quantizer((1.0,), (0,), dtype.name) if name not in self.source_inputs else None
+            return Quantizer((1.0,), (0,), dtype.name) if name not in self.inputs else None
         return None
-
-    @property
-    def source_inputs(self) -> set[str]:
-        return {info.name for info in self.source.graph.input}
 
     def only_indexes(self, name: str) -> bool:
         """Whether a tensor is only used to look entries up in tables of codes."""
-        tables = [
-            self.constants.get(n.input[0]) if n.op_type == "Gather" else None for n in self.readers[name]
-        ]
-        return bool(tables) and all(
-            t is not None and t.ndim == 1 and t.dtype.name in _CODE_TYPES for t in tables
-        )
+        tables: Any = [n.op_type == "Gather" and self.constants.get(n.input[0]) for n in self.readers[name]]
+        return bool(tables) and all(np.ndim(t) == 1 and t.dtype.name in _CODE_TYPES for t in tables)
 
     def round(self, x: str, y: str, grid: Quantizer, clip: tuple[float, float] | None = None) -> str:
         refuse_if(len(grid.scale) > 1, f"a scale for each channel of the activation {y!r}")
@@ -225,12 +233,12 @@ class _Stripper:
         return self.limited(grid, lo, hi)
 
     def quantize(self, node: onnx.NodeProto) -> None:
-        x, y = node.input[0], node.output[0]
-        refuse_if(attributes_of(node).get("block_size"), f"quantizing {x!r} in blocks when the model runs")
-        code_type = attributes_of(node).get("output_dtype") or onnx.TensorProto.UINT8
-        grid, readers = self.grid_of(node, onnx.helper.tensor_dtype_to_np_dtype(code_type)), self.readers[y]
+        x, y, attributes = node.input[0], node.output[0], attributes_of(node)
+        refuse_if(attributes.get("block_size"), f"quantizing {x!r} in blocks when the model runs")
+        code_type = attributes.get("output_dtype") or onnx.TensorProto.UINT8
+        grid, readers = self.grid_of(node, tensor_dtype_to_np_dtype(code_type)), self.readers[y]
         if x in self.constants:
-            axis = attributes_of(node).get("axis", 1) if len(grid.scale) > 1 else None
+            axis = attributes.get("axis", 1) if len(grid.scale) > 1 else None
             values = self.constants[x] if axis is None else np.moveaxis(self.constants[x], axis, -1)
             codes = np.asarray(grid.params().quantize(values)).astype(grid.dtype)
             self.constants[y] = codes if axis is None else np.moveaxis(codes, -1, axis)
@@ -240,26 +248,23 @@ class _Stripper:
             self.round(x, y, grid)
 
     def dequantize(self, node: onnx.NodeProto) -> None:
-        x, y = node.input[0], node.output[0]
+        x, y, axis = node.input[0], node.output[0], attributes_of(node).get("axis", 1)
         if x in self.constants and self.constants[x].dtype == np.int32:
             shift = self.known(node.input[2]) if any(node.input[2:]) else 0
             steps, scale = self.constants[x], self.known(node.input[1])
-            is_last = steps.ndim < 2 or attributes_of(node).get("axis", 1) in (-1, steps.ndim - 1)
+            is_last = steps.ndim < 2 or axis in (-1, steps.ndim - 1)
             refuse_if(scale.size > 1 and not is_last, f"scales along another axis than the last of {x!r}")
             self.bias(y, steps - shift, scale)
         elif x in self.constants:
-            attributes = attributes_of(node)
             grid = self.grid_of(node, self.constants[x].dtype)
-            self.constant(
-                y, self.constants[x], grid, attributes.get("axis", 1), attributes.get("block_size", 0)
-            )
+            self.constant(y, self.constants[x], grid, axis, attributes_of(node).get("block_size", 0))
         else:
             refuse_if(x not in self.codes, f"dequantizing {x!r}, which no QuantizeLinear made,")
             made = self.grid(x)
             read, real = replace(self.grid_of(node, made.dtype), limits=made.limits), self.codes[x]
             if read != made:  # the same codes now stand for other values
                 codes = np.arange(made.scheme.qmin, made.scheme.qmax + 1)
-                real = self.table(x, f"{y}/regridded", codes[0], codes, replace(read, limits=None))
+                real = self.table(x, f"{y}/regridded", codes, replace(read, limits=None))
             self.emit("Identity", [real], y)
 
     def constant(self, name: str, codes: np.ndarray, grid: Quantizer, axis: int = 0, block: int = 0) -> None:
@@ -295,7 +300,7 @@ class _Stripper:
             fill = self.known(node.input[2]) if any(node.input[2:3]) else 0
             moved.input[:] = [*moved.input[:2], f"{node.output[0]}/fill", *moved.input[3:]]
             self.constants[moved.input[2]] = np.asarray(grid.value(fill))
-        if attributes_of(node).get("mode") == b"linear":
+        if attributes_of(node).get("mode") == "linear":
             self.result.inexact.append(node.name or node.output[0])
         for index, name in enumerate(node.output if node.op_type == "Split" else node.output[:1]):
             moved.output[index] = f"{name}/moved"
@@ -307,22 +312,13 @@ class _Stripper:
         refuse_if(grid is None, f"a table of codes with no scale, as in {node.name!r},")
         assert grid is not None
         codes = self.indices[node.input[1]]
-        first = self.grid(codes).scheme.qmin
-        entries = entries.take(np.arange(first, self.grid(codes).scheme.qmax + 1), mode="wrap")
-        self.table(codes, node.output[0], first, entries, grid, node.name)
+        scheme = self.grid(codes).scheme
+        entries = entries.take(np.arange(scheme.qmin, scheme.qmax + 1), mode="wrap")
+        self.table(codes, node.output[0], entries, grid, node.name)
 
-    def table(
-        self, codes: str, y: str, first: int, entries: np.ndarray, grid: Quantizer, name: str = ""
-    ) -> str:
-        """Makes `entries[codes - first]`, which are codes on `grid`."""
-        source = self.grid(codes)
-        attributes = {
-            "start": float(source.value(first)),
-            "step": source.scale[0],
-            "values": grid.value(entries).tolist(),
-        }
-        return self.round(
-            self.emit("Lookup", [self.codes[codes]], f"{y}/real", domain="qjax", name=name, **attributes),
-            y,
-            grid,
-        )
+    def table(self, codes: str, y: str, entries: np.ndarray, grid: Quantizer, name: str = "") -> str:
+        """Looks up `entries`, which are codes on `grid`. The first is for the lowest of `codes`."""
+        source, values = self.grid(codes), grid.value(entries).tolist()
+        table = {"start": float(source.value(source.scheme.qmin)), "step": source.scale[0], "values": values}
+        real = self.emit("Lookup", [self.codes[codes]], f"{y}/real", domain="qjax", name=name, **table)
+        return self.round(real, y, grid)

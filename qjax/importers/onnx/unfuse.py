@@ -1,12 +1,14 @@
-"""Rewrites each QLinear operator as DequantizeLinear, a float operator and QuantizeLinear."""
+"""Rewrites the operators that work on codes as float ones, with any quantizers as nodes around them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import numpy as np
 import onnx
 from onnx.helper import make_node
 
-from qjax.importers.onnx.values import refuse_if
+from qjax.importers.onnx.parse import attributes_of
+from qjax.importers.values import refuse_if
+from qjax.schemes.stored import real_values
 
 # The float operator; where each quantized input's codes, scale and zero point begin; and where the output's
 # scale and zero point do. Any other input is a bias or a condition.
@@ -24,6 +26,7 @@ _FUSED: dict[str, tuple[str, Sequence[int], int]] = {
     "QLinearSoftmax": ("Softmax", (0,), 3),
     "QLinearWhere": ("Where", (1, 4), 7),
 }
+_PRODUCTS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 _BIAS_INPUT = {"QGemm": 6, "QLinearConv": 8}
 
 QUANTIZED_OPERATORS = frozenset(
@@ -32,18 +35,62 @@ QUANTIZED_OPERATORS = frozenset(
 
 # Dequantizes a bias, given the scales of the input and of the weight.
 BIAS = "DequantizeBias"
+Constants = dict[str, np.ndarray]
 
 
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-def unfused(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def unfused(nodes: Sequence[onnx.NodeProto], constants: Constants) -> Iterator[onnx.NodeProto]:
+    """Dequantized weights are added to `constants`."""
+    dynamic = set()  # real values pass for the codes of DynamicQuantizeLinear, with a scale of 1
     for node in nodes:
-        yield from _unfused(node) if node.op_type in _FUSED else [node]
+        if node.op_type == "DynamicQuantizeLinear":
+            dynamic.add(node.output[0])
+            constants[node.output[1]] = np.ones((), np.float32)
+            yield make_node("Identity", node.input, node.output[:1])
+        elif node.op_type == "DequantizeLinear" and node.input[0] in dynamic:
+            yield make_node("Identity", node.input[:1], node.output)
+        elif node.op_type in _PRODUCTS and node.input[0] in dynamic:
+            w = node.input[1] if node.input[1] in dynamic else _centred_weights(node, constants)
+            yield make_node(
+                _PRODUCTS[node.op_type], [node.input[0], w], node.output, node.name, **attributes_of(node)
+            )
+        elif node.op_type == "MatMulNBits":
+            yield from _packed_product(node, constants)
+        else:
+            yield from _between_quantizers(node) if node.op_type in _FUSED else [node]
 
 
-def _unfused(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+def _centred_weights(node: onnx.NodeProto, constants: Constants) -> str:
+    _, w, _, zero = [*node.input, "", ""][:4]
+    refuse_if({w, zero} - {*constants, ""}, f"computing the weights of {node.name!r} at run time")
+    codes, centre = constants[w], constants[zero] if zero else np.zeros((), int)
+    centre = centre.reshape(-1, *(1,) * (codes.ndim - 1)) if "Conv" in node.op_type else centre
+    constants[name := f"{node.output[0]}/w"] = real_values(codes, 1, centre)
+    return name
+
+
+def _packed_product(node: onnx.NodeProto, constants: Constants) -> Iterator[onnx.NodeProto]:
+    """MatMulNBits has codes `[columns, blocks, bytes]` with the low bits first, and a scale a block."""
+    x, w, scale, zero, order, bias = [*node.input, "", "", ""][:6]
+    refuse_if(order or {w, scale, zero} - {*constants, ""}, f"the form of the weights of {node.name!r}")
+    given, y = attributes_of(node), node.output[0]
+    bits, columns = given.get("bits", 4), given["N"]
+    scales = constants[scale].reshape(columns, -1, 1)
+    zeros = constants[zero].reshape(columns, -1) if zero else np.full((1, 1), 2 ** (bits - 1))
+    zeros = (_unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros)[:, : scales.shape[1], None]
+    codes = _unpacked(constants[w].reshape(*scales.shape[:2], -1), bits)
+    constants[f"{y}/w"] = real_values(codes, scales, zeros).reshape(columns, -1)[:, : given["K"]].T
+    yield make_node("MatMul", [x, f"{y}/w"], [f"{y}/product" if bias else y], node.name)
+    if bias:
+        yield make_node("Add", [f"{y}/product", bias], [y])
+
+
+def _unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
+    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    return codes.reshape(*packed.shape[:-1], -1)
+
+
+def _between_quantizers(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """A QLinear operator as DequantizeLinear, a float operator and QuantizeLinear."""
     op_type, starts, output_start = _FUSED[node.op_type]
     given, attributes, result = [*node.input, *[""] * 9], attributes_of(node), node.output[0]
     refuse_if(attributes.pop("channels_last", 0), f"channels_last in {node.name!r}")

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from qjax.graph.graph import Node
 from qjax.graph.op import ForwardingOp, Range
+from qjax.importers.tflite.context import Sources
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Identity
 from qjax.ops.pooling import Averaging
@@ -46,7 +46,7 @@ def with_real_biases(subgraph: Subgraph) -> Subgraph:
     return dataclasses.replace(subgraph, operators=[*map(converted, subgraph.operators)])
 
 
-def with_saturation(model: Model, sources: Mapping[str, Tensor]) -> Model:
+def with_saturation(model: Model, sources: Sources) -> Model:
     """Clips each tensor to the ends of its grid.
 
     Converters drop a ReLU or any other clip that those ends apply, and a file does not tell where they did.

@@ -2,18 +2,17 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
 
 import jax
 import numpy as np
 
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.graph import Node
-from qjax.graph.op import Role
-from qjax.readings.integer import IntegerModel, assemble
-from qjax.readings.lowering import accumulator_bounds
-from qjax.readings.model import Model, constant_values
-from qjax.readings.plan import Plan, make_plan
+from qjax.importers.canonical import canonicalize_quantized
+from qjax.importers.placer import Placer
+from qjax.importers.tflite.context import Sources
+from qjax.readings.integer import IntegerModel
+from qjax.readings.model import Model
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.targets.litert import LITERT
 from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
@@ -33,9 +32,8 @@ def join_lookups(subgraph: Subgraph) -> Subgraph:
     producers = {tensor: operator for operator in subgraph.operators for tensor in operator.outputs}
     replaced: dict[int, Operator | None] = {}
     for gather in subgraph.operators:
-        add = (
-            producers.get(gather.inputs[-1]) if gather.code == "GATHER" and len(gather.inputs) == 2 else None
-        )
+        is_gather = gather.code == "GATHER" and len(gather.inputs) == 2
+        add = producers.get(gather.inputs[1]) if is_gather else None
         cast = producers.get(add.inputs[0]) if add and add.code == "ADD" and len(add.inputs) == 2 else None
         if add and cast and cast.code == "CAST" and cast.inputs[0].scale is not None:
             table, offset = gather.inputs[0], add.inputs[1]
@@ -46,26 +44,20 @@ def join_lookups(subgraph: Subgraph) -> Subgraph:
     return dataclasses.replace(subgraph, operators=[operator for operator in operators if operator])
 
 
-def integer_model(model: Model, sources: Mapping[str, Tensor], subgraph: Subgraph) -> IntegerModel:
-    """`model` is the file's graph on real values, and `sources` the file's record of each of its tensors."""
-    qparams, shared = _quantizers(model, sources)
-    plan = make_plan(model, LITERT, {name: params.scheme for name, params in qparams.items()}, shared)
-    qparams |= {name: qparams[owner] for name, owner in shared.items()}
-    weights = jax.device_put(_weights(model, plan, qparams, sources))
-    integer = assemble(_with_widths(plan, qparams, weights), qparams, weights)
+def integer_model(model: Model, sources: Sources, subgraph: Subgraph) -> IntegerModel:
+    """`model` is the file's graph on real values."""
+    placer = _TflitePlacer(canonicalize_quantized(model, rounds_in_nodes=False), sources)
+    placer.place(placer.graph.live_nodes)
+    # Converters clip a dead channel's bias to the end of int32, where its multiplier makes wrapping harmless.
+    integer, inexact = placer.assemble(plan := placer.plan(LITERT), wraps=True), []
     operators = {tensor: operator for operator in subgraph.operators for tensor in operator.outputs}
-    inexact = []
-    for node in model.graph.live_nodes:
-        operator = operators.get(sources[node.output])
-        if operator and node.name in plan.integer_nodes and node.op.kind == "elementwise":
+    for node in plan.graph.nodes:
+        operator, is_integer = operators.get(sources[node.output]), node.name in plan.integer_nodes
+        if operator and is_integer and node.op.kind == "elementwise" and operator.code != "LOOKUP":
             scheme = plan.site(node).scheme(0)
-            table = (
-                None
-                if operator.code == "LOOKUP"
-                else tabulate(operator, np.arange(scheme.qmin, scheme.qmax + 1))
-            )
-            integer.constants[node.name] |= {} if table is None else {"table": jax.device_put(table)}
-        if operator and _differs(operator, node.name in plan.integer_nodes):
+            if (table := tabulate(operator, np.arange(scheme.qmin, scheme.qmax + 1))) is not None:
+                integer.constants[node.name]["table"] = jax.device_put(table)
+        if operator and _differs(operator, is_integer):
             inexact.append(f"{node.name} ({operator.code})")
     if inexact:
         warnings.warn(
@@ -76,109 +68,52 @@ def integer_model(model: Model, sources: Mapping[str, Tensor], subgraph: Subgrap
     return integer
 
 
-def _with_widths(plan: Plan, qparams: dict[str, QuantParams], weights: dict[str, jax.Array]) -> Plan:
-    """A sum that outgrows LiteRT's accumulator wraps around as it does there.
+class _TflitePlacer(Placer):
+    def __init__(self, model: Model, sources: Sources) -> None:
+        super().__init__(model)
+        self.sources = sources
 
-    Converters clip the bias of a dead channel to the end of int32, where its multiplier makes that harmless.
-    """
-    bounds = accumulator_bounds(plan, qparams, weights)
-    layers = (node for node in plan.graph.live_nodes if node.name in bounds)
-    widths = {
-        node.name: min(bounds[node.name][1], LITERT.accumulator_bits(plan.site(node))) for node in layers
-    }
-    return plan.replace(accumulator_bits=widths)
+    def activation(self, tensor: str) -> QuantParams | None:
+        source = self.sources[tensor]
+        if source.scale is None or (tensor in self.values and source.scale.size != 1):
+            return None
+        is_shifted_int16 = source.dtype == "int16" and source.zero_point.any()
+        if source.dtype not in _ACTIVATIONS or source.scale.size != 1 or is_shifted_int16:
+            raise QjaxError(
+                f"the {source.dtype} tensor {source.name!r} is quantized in a way that qjax does not read. "
+                "It reads int8, uint8 and symmetric int16, with one scale."
+            )
+        return _checked(source, f"{_ACTIVATIONS[source.dtype]}/tensor/half_away", source.scale)
 
+    def weight(self, layer: Node) -> QuantParams | None:
+        x, weight = (self.sources[name] for name in layer.inputs[:2])
+        if x.scale is None or weight.scale is None:
+            return None
+        if weight.scale.size > 1 and weight.axis != self.values[layer.inputs[1]].ndim - 1:
+            raise QjaxError(f"the scales of the weight {weight.name!r} do not lie along its output channels.")
+        codes = "" if weight.dtype == "uint8" else "-asym" if weight.zero_point.any() else "-full"
+        # Converters leave a scale of 0 on a channel whose weights are all 0.
+        scale = np.where(weight.scale >= 0, np.maximum(weight.scale, scaling.MIN_SCALE), weight.scale)
+        return _checked(weight, f"{weight.dtype}{codes}/{'channel' if scale.size > 1 else 'tensor'}", scale)
 
-def _quantizers(model: Model, sources: Mapping[str, Tensor]) -> tuple[dict[str, QuantParams], dict[str, str]]:
-    """The tensors with parameters of their own, and those that take another's."""
-    graph = model.graph
-    shared: dict[str, str] = {}
-    qparams = {
-        name: _activation(sources[name]) for name in graph.input_names if sources[name].scale is not None
-    }
-    for node in graph.live_nodes:
-        for index, name in enumerate(node.inputs):
-            tensor, role = sources[name], node.op.role(index)
-            if not graph.is_constant(name) or tensor.scale is None:
-                continue
-            if role is Role.WEIGHT and shared.get(node.inputs[0], node.inputs[0]) in qparams:
-                qparams[name] = _weight(tensor)
-            elif role is Role.ACTIVATION and tensor.scale.size == 1:
-                qparams[name] = _activation(tensor)
-        owner = shared.get(node.inputs[0], node.inputs[0]) if node.inputs else None
-        result = sources[node.output]
-        if owner in qparams and _keeps_params(node) and result.has_grid_of(sources[owner]):
-            shared[node.output] = owner
-        elif result.scale is not None:
-            qparams[node.output] = _activation(result)
-    return qparams, shared
+    def bias(self, tensor: str, unit: jax.Array) -> np.ndarray:
+        steps = self.sources[tensor].data
+        if steps is None or steps.dtype not in (np.int32, np.int64):
+            raise QjaxError(f"the bias {tensor!r} of a quantized layer must be an integer constant.")
+        return steps.reshape(-1, 1).view(np.int32) if steps.dtype == np.int64 else steps.ravel()
 
-
-def _keeps_params(node: Node) -> bool:
-    return LITERT.form(node.op).keeps_params(node.op)
+    def keeps_params(self, node: Node) -> bool:
+        return LITERT.form(node.op).keeps_params(node.op)
 
 
-def _activation(tensor: Tensor) -> QuantParams:
-    if (
-        tensor.dtype not in _ACTIVATIONS
-        or tensor.scale.size != 1
-        or (tensor.dtype == "int16" and tensor.zero_point[0])
-    ):
-        raise QjaxError(
-            f"the {tensor.dtype} tensor {tensor.name!r} is quantized in a way that qjax does not read. "
-            "It reads int8, uint8 and symmetric int16, with one scale."
-        )
-    scheme = Scheme.parse(f"{_ACTIVATIONS[tensor.dtype]}/tensor/half_away")
-    return _checked(tensor, scheme, tensor.scale[0], tensor.zero_point[0])
-
-
-def _weight(tensor: Tensor) -> QuantParams:
-    family = tensor.dtype + (
-        "" if tensor.dtype == "uint8" else "-asym" if tensor.zero_point.any() else "-full"
-    )
-    # Converters leave a scale of 0 on a channel whose weights are all 0.
-    scale = np.where(tensor.scale >= 0, np.maximum(tensor.scale, scaling.MIN_SCALE), tensor.scale)
-    if scale.size == 1:
-        return _checked(tensor, Scheme.parse(f"{family}/tensor"), scale[0], tensor.zero_point[0])
-    if tensor.axis != len(tensor.shape) - 1:
-        raise QjaxError(f"the scales of the weight {tensor.name!r} do not lie along its output channels.")
-    return _checked(tensor, Scheme.parse(f"{family}/channel"), scale, tensor.zero_point)
-
-
-def _checked(tensor: Tensor, scheme: Scheme, scale: np.ndarray, zero_point: np.ndarray) -> QuantParams:
-    valid = (
-        np.isfinite(scale)
-        & (scale >= scaling.MIN_SCALE)
-        & (scheme.qmin <= zero_point)
-        & (zero_point <= scheme.qmax)
-    )
-    if not valid.all():
+def _checked(tensor: Tensor, name: str, scale: np.ndarray) -> QuantParams:
+    scheme, zero_point = Scheme.parse(name), tensor.zero_point
+    holds_zero = (scheme.qmin <= zero_point) & (zero_point <= scheme.qmax)
+    if not (np.isfinite(scale) & (scale >= scaling.MIN_SCALE) & holds_zero).all():
         raise QjaxError(
             f"tensor {tensor.name!r} has an invalid scale or zero point. Convert the model again."
         )
-    return QuantParams(scheme, scale, zero_point)
-
-
-def _weights(
-    model: Model, plan: Plan, qparams: Mapping[str, QuantParams], sources: Mapping[str, Tensor]
-) -> dict[str, np.ndarray]:
-    graph, values = model.graph, constant_values(model)
-    read = (*(name for node in graph.live_nodes for name in node.reads), *graph.outputs)
-    weights = {name: np.asarray(values[name]) for name in read if graph.is_constant(name)}
-    for name in weights.keys() & qparams.keys():
-        codes = sources[name].data
-        weights[name] = np.asarray(qparams[name].quantize(values[name])) if codes is None else codes
-    for node in graph.live_nodes:
-        if node.name in plan.integer_nodes and node.op.role(2) is Role.BIAS and len(node.inputs) == 3:
-            bias = sources[node.inputs[2]].data
-            if bias is None or bias.dtype not in (np.int32, np.int64):
-                raise QjaxError(
-                    f"the bias {node.inputs[2]!r} of a quantized layer must be an integer constant."
-                )
-            weights[node.inputs[2]] = (
-                bias.reshape(-1, 1).view(np.int32) if bias.dtype == np.int64 else bias.ravel()
-            )
-    return weights
+    return QuantParams(scheme, np.squeeze(scale), np.squeeze(zero_point))
 
 
 def _differs(operator: Operator, is_integer: bool) -> bool:

@@ -3,7 +3,7 @@ import inspect
 import onnx
 import pytest
 
-from qjax.importers.onnx.reader import OPERATORS, OPSETS
+from qjax.importers.onnx.convert import OPERATORS, OPSETS
 
 
 def test_the_default_of_each_attribute_is_the_standard_s_in_every_opset():

@@ -14,9 +14,9 @@ import onnx
 import pytest
 from onnx.backend.test.case import node as node_cases
 
-from qjax.importers.onnx.context import OPERATORS
-from qjax.importers.onnx.reader import import_model
-from qjax.importers.onnx.values import Unsupported
+from qjax.importers.canonical import canonicalize
+from qjax.importers.onnx.convert import OPERATORS, convert
+from qjax.importers.values import Unsupported
 
 EVERYTHING = bool(os.environ.get("QJAX_ALL_ONNX_CASES"))
 
@@ -65,7 +65,7 @@ def check(case):
                 proto.graph.initializer.append(
                     onnx.numpy_helper.from_array(np.asarray(feeds.pop(name)), name)
                 )
-    model = import_model(proto)
+    model = canonicalize(convert(proto))
     results = model(feeds)
     for result, wanted in zip(results if isinstance(results, tuple) else [results], expected, strict=True):
         wanted = as_array(wanted)

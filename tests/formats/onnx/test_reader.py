@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 import qjax
 from qjax.errors import QjaxError
-from qjax.importers.onnx.context import OPERATORS
+from qjax.importers.onnx.convert import OPERATORS, convert
 
 rng = np.random.default_rng(0)
 
@@ -307,3 +307,31 @@ def test_quotients_and_remainders_of_data_are_the_runtimes(path, kind, node):
     np.testing.assert_array_equal(
         [model(a, b)], onnxruntime.InferenceSession(path).run(None, {"a": a, "b": b})
     )
+
+
+@pytest.mark.parametrize("node", ["Div(negative, k)", "Div(length, minus)", "Mod <fmod = 1> (negative, k)"])
+def test_sizes_are_divided_towards_zero(path, node):
+    text = f"""(float[1,n] x) => (float[1,m] y) {{
+        length = Shape <start = 1> (x)
+        negative = Neg(length)
+        start = {node}
+        y = Slice(x, start, end, one)
+    }}"""
+    model = load(path, text, 17, k=[3], minus=[-3], end=[9999], one=[1])
+    for length in (7, 8, 9):
+        assert_matches_runtime(model, path, normal(1, length))
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "kind"),
+    [
+        ("LayerNormalization(x, gamma, beta)", (4,), "layer_norm"),
+        ("LayerNormalization <axis = 1> (x, gamma)", (3, 4), "layer_norm"),
+        ("RMSNormalization(x, gamma)", (4,), "rms_norm"),
+    ],
+)
+def test_a_fused_norm_is_one_op_before_any_pass(path, node, shape, kind):
+    text = f"(float[N,3,4] x) => (float[N,3,4] y) {{ y = {node} }}"
+    model = load(path, text, 23, gamma=normal(*shape), beta=normal(*shape))
+    assert set(kinds(convert(onnx.load(path)))) - {"reshape"} == {kind}
+    assert_matches_runtime(model, path, normal(2, 3, 4))

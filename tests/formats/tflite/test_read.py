@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.importers.tflite import read_layers
 from qjax.importers.tflite.reader import CONVERTERS
 from qjax.pipeline import prepare
 from qjax.targets.litert.file.flatbuffer import parse
 from qjax.targets.litert.file.serialize import pack, tensors_of
+from qjax.targets.litert.operators import FUNCTIONS, REDUCTIONS
 from tests.formats.tflite.files import File, constant, litert, tensor
 
 SHAPE = (1, 4, 6, 4)
@@ -40,7 +40,7 @@ def layers(f, x, y):
     f("BATCH_MATMUL", x, weight(6, 2), adjX=True)
     for code in ("AVERAGE_POOL_2D", "MAX_POOL_2D"):
         f(code, x, filterHeight=3, filterWidth=2, **strides)
-    for code in read_layers.REDUCTIONS:
+    for code in REDUCTIONS:
         f(code, x, [1, -1], keepDims=code == "SUM")
     for code in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"):
         for flags in ({}, {"alignCorners": True}, {"halfPixelCenters": True}):
@@ -54,7 +54,7 @@ def layers(f, x, y):
 
 
 def arithmetic(f, x, y):
-    for code in sorted(read_layers.FUNCTIONS.keys() - {"LOGICAL_NOT"}):
+    for code in sorted(FUNCTIONS.keys() - {"LOGICAL_NOT"}):
         f(code, y if code in ("LOG", "SQRT", "RSQRT") else x)
     f("LEAKY_RELU", x, alpha=0.2)
     f("GELU", x), f("GELU", x, approximate=True)
@@ -138,6 +138,23 @@ def test_operators_match_litert(family, tmp_path):
 def test_every_supported_operator_has_a_case():
     tested = {operator.code for family in FAMILIES for operator in build(family).operators}
     assert CONVERTERS.keys() - tested == {"QUANTIZE", "LOOKUP"}  # these occur in quantized files
+
+
+def test_norms_softmaxes_and_masks_are_recognised(tmp_path):
+    f = File(x := tensor((1, 4, 8)), mask := tensor((1, 1, 4)))
+    one, epsilon, sentinel = (constant(value, "float32") for value in (1, 1e-5, -1e9))
+    mean = f("MEAN", x, [-1], keepDims=True)
+    variance = f("MEAN", f("SQUARED_DIFFERENCE", x, mean), [-1], keepDims=True)
+    normalized = f("MUL", f("SUB", x, mean), f("RSQRT", f("ADD", variance, epsilon)))
+    y = f("ADD", f("MUL", normalized, weight(8)), weight(8))
+    scores = f("ADD", f("BATCH_MATMUL", y, y, adjY=True), f("MUL", f("SUB", one, mask), sentinel))
+    powers = f("EXP", f("SUB", scores, f("REDUCE_MAX", scores, [-1], keepDims=True)))
+    f("DIV", powers, f("SUM", powers, [-1], keepDims=True))
+    model = qjax.load(path := f.save(tmp_path / "m.tflite"))
+    nodes = {node.op.kind: node for node in model.graph.nodes}
+    assert "layer_norm" in nodes and "mean" not in nodes and len(nodes["softmax"].inputs) == 2
+    inputs = np.float32(rng.normal(size=x.shape)), np.float32([[[1, 0, 1, 1]]])
+    assert_close(model.outputs, model(*inputs), litert(path, *inputs))
 
 
 def test_a_batch_of_one_is_freed(tmp_path):

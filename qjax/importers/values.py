@@ -1,37 +1,23 @@
-"""The values that pass between ONNX nodes, and the evaluation of those that need no data.
+"""The values that pass between the operators of a file, and the evaluation of those that need no data.
 
 Shape arithmetic is done in NumPy, on arrays of objects where a `Size` stands for the length of a free axis.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-import onnx
 
 from qjax.errors import QjaxError
 from qjax.graph.op import Op
 from qjax.graph.size import Size, measured_tensors
 from qjax.limits import check_tensor
-
-_TYPES = (
-    "FLOAT",
-    "FLOAT16",
-    "DOUBLE",
-    "BOOL",
-    "INT8",
-    "INT16",
-    "INT32",
-    "INT64",
-    "UINT8",
-    "UINT16",
-    "UINT32",
-)
 
 
 class Unsupported(QjaxError):
@@ -45,7 +31,7 @@ def refuse_if(condition: Any, what: str) -> None:
 
 @dataclass(eq=False)
 class Value:
-    """An ONNX tensor. `data` is set if it is known without running; `tensor` once it is in the graph."""
+    """A file's tensor. `data` is set if it is known without running; `tensor` once it is in the graph."""
 
     name: str
     shape: tuple[int, ...]  # on the example inputs
@@ -113,25 +99,34 @@ class Scaled:
         return Scaled((self.size * numerator + denominator - 1) // denominator)
 
 
-def dtype_of(code: int) -> np.dtype:
-    """The NumPy type for one of ONNX's."""
-    name = onnx.TensorProto.DataType.Name(code)
-    refuse_if(name not in _TYPES, f"the type {name.lower()}")
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
-
-
-def array_of(tensor: onnx.TensorProto) -> np.ndarray:
-    dtype_of(tensor.data_type)
-    return onnx.numpy_helper.to_array(tensor)
+def floats(x: Value) -> Value:
+    """`x`, for an operator that is only covered in floating point."""
+    refuse_if(not x.real, f"the type {x.dtype}")
+    return x
 
 
 def listed(value: Any, what: str, sizes: bool = False) -> list[Any]:
-    """An attribute, or the input that later opsets have in its place, as a list. It may be absent."""
+    """An attribute, or the input that stands in its place, as a list. It may be absent."""
     if not isinstance(value, Value):
         return [] if value is None else np.ravel(value).tolist()
     refuse_if(value.data is None, f"{what} that depends on the data")
     refuse_if(value.symbolic and not sizes, f"{what} that depends on a free axis")
     return np.ravel(np.asarray(value.data)).tolist()
+
+
+def _extreme(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    return Size(function.__name__, (a, b)) if isinstance(a, Size) or isinstance(b, Size) else function(a, b)
+
+
+# Of two ints or sizes.
+larger, smaller = partial(_extreme, max), partial(_extreme, min)
+
+
+def _towards_zero(a: Any, b: Any) -> Any:
+    """`a / b` as C rounds it, for ints and sizes, whose own division rounds down."""
+    if (sign := larger(smaller(b, 1), -1)) != 1:
+        a, b = a * sign, b * sign
+    return larger(a, 0) // b - larger(0 - a, 0) // b
 
 
 def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
@@ -152,12 +147,11 @@ def _cast(op: Any, x: np.ndarray) -> np.ndarray:
     return _each(cast, x) if x.dtype == object else x.astype(op.dtype)
 
 
-def _divide(a: Any, b: Any) -> Any:
-    if isinstance(a, float | Scaled) or isinstance(b, float | Scaled):
-        return a / b
-    if isinstance(a, Size) or isinstance(b, Size):
-        return a // b
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+def _quotient(op: Any, a: np.ndarray, b: np.ndarray) -> Any:
+    if a.dtype.kind == "f" and b.dtype.kind == "f":
+        return op.apply(a, b)
+    whole = _each(operator.floordiv if op.floored else _towards_zero, a, b)
+    return whole if object in (a.dtype, b.dtype) else whole.astype(a.dtype)
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -165,13 +159,6 @@ def _equal(a: Any, b: Any) -> bool:
     if a == b or not any(isinstance(item, Size | Scaled) for item in (a, b)) or -1 in (a, b):
         return bool(a == b)
     raise TypeError("not known yet")
-
-
-def _extreme(function: Callable[..., Any]) -> Callable[..., np.ndarray]:
-    def pick(a: Any, b: Any) -> Any:
-        return Size(function.__name__, (a, b)) if Size in (type(a), type(b)) else function(a, b)
-
-    return lambda op, a, b: _each(pick, a, b)
 
 
 def _concat(op: Any, *arrays: np.ndarray) -> np.ndarray:
@@ -188,14 +175,16 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "broadcast": lambda op, x: np.broadcast_to(x, np.broadcast_shapes(x.shape, op.shape)),
     "cast": _cast,
     "concat": _concat,
-    "divide": lambda op, a, b: a / b if a.dtype.kind == "f" else _each(_divide, a, b),
+    "divide": lambda op, a, b: a / b,
     "gather": lambda op, x, indices: np.take(x, indices, op.axis),
+    "quotient": _quotient,
+    "remainder": lambda op, a, b: a % b,
     "where": lambda op, *arrays: np.where(*arrays),
 }
 _ON_SIZES: dict[Any, Callable[..., Any]] = {
     "eq": lambda op, a, b: _each(_equal, a, b),
-    "maximum": _extreme(max),
-    "minimum": _extreme(min),
+    "maximum": lambda op, a, b: _each(larger, a, b),
+    "minimum": lambda op, a, b: _each(smaller, a, b),
     (("neg", "x"),): lambda op, x: _each(operator.mul, x, np.asarray(-1)),
     (("floor", "x"),): lambda op, x: _each(lambda item: item.__floor__() * 1.0, x),
     (("ceil", "x"),): lambda op, x: _each(lambda item: item.__ceil__() * 1.0, x),
@@ -208,7 +197,7 @@ def _result_shape(op: Op, arrays: list[Any]) -> tuple[int, ...]:
     return ()
 
 
-def evaluate(op: Op, inputs: tuple[Value, ...]) -> Any:
+def evaluate(op: Op, inputs: Sequence[Value]) -> Any:
     """The op's result, or None if it has to wait for the model's inputs."""
     if any(value.data is None for value in inputs) or any(True for _ in measured_tensors(op)):
         return None
