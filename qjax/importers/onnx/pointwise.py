@@ -52,7 +52,6 @@ OPERATORS |= {
     "HardSwish": lambda g, x: g.function(x, "hard_swish"),
     "IsNaN": lambda g, x: g.add(Compare("ne"), x, x),
     "LeakyRelu": lambda g, x, alpha=0.01: g.function(x, "leaky_relu", alpha),
-    "Mean": lambda g, *inputs: g.function(operators.fold(g, Add(), inputs), "div", len(inputs)),
     "Mish": lambda g, x: _steps(g, x, ("softplus", "x"), ("tanh", "t0"), ("mul", "x", "t1")),
     "Pow": lambda g, x, y: g.add(Power(), floats(x), y if y.real else g.add(Cast("float32"), y)),
     "Reciprocal": lambda g, x: _steps(g, x, ("div", 1.0, "x")),
@@ -93,6 +92,11 @@ def clip(g: OnnxContext, x: Value, min: Any = None, max: Any = None) -> Value:
     for op, bound in zip((Maximum(), Minimum()), bounds, strict=True):
         x = x if bound is None else g.add(op, x, bound)
     return x
+
+
+@converts("Mean")
+def mean(g: OnnxContext, *inputs: Value) -> Value:
+    return g.function(operators.fold(g, Add(), inputs), "div", len(inputs))
 
 
 @converts("Div")
