@@ -3,16 +3,24 @@
 from qjax.passes.free_batch import free_batch
 from qjax.passes.fuse import fuse_activations
 from qjax.passes.layout import channels_last
-from qjax.passes.recognise import recognise, recognise_after_layout
+from qjax.passes.recognise import PATTERNS, recognise, recognise_after_layout
+from qjax.passes.recognise.layers import bias_behind_views
+from qjax.passes.recognise.matching import rewrite
 from qjax.passes.tidy import attach_biases, drop_identities, fold_constants, prune, tidy
 from qjax.readings.model import Model
 
+# Patterns run before the layout pass, which folds constants that they look at, and again after it, when a
+# norm over the channels is over the last axis. A bias waits: moved past a transpose, its sum loses its name.
+_BEFORE_LAYOUT = tuple(pattern for pattern in PATTERNS if pattern is not bias_behind_views)
 
-def canonicalize(model: Model) -> Model:
-    """A float model with whole ops for their pieces, channels-last, and its batch free if that is right."""
-    model = recognise(model)  # first, since the other passes fold the constants that its patterns look at
-    if (laid_out := channels_last(model)) is not model:
-        model = recognise(laid_out)  # a norm over the channels is only now one over the last axis
+
+def canonicalize(model: Model, keep_layout: bool = False) -> Model:
+    """A float model with whole ops for their pieces, channels-last, and its batch free if that is right.
+
+    `keep_layout` is for a graph that was written channels-last, whose transposes would only lose their names.
+    """
+    model = drop_identities(rewrite(drop_identities(model), _BEFORE_LAYOUT))
+    model = recognise(model if keep_layout else channels_last(model))
     return free_batch(recognise_after_layout(tidy(model)))
 
 

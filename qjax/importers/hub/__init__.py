@@ -41,7 +41,8 @@ ARCHITECTURES = {
 def read(source: str | os.PathLike[str]) -> Model:
     """The float model of "hf:owner/name[@revision]", or of a folder with config.json and its safetensors."""
     checkpoint = Checkpoint(source)
-    return with_labels(canonicalize(_architecture(checkpoint).build(checkpoint)), read_labels(checkpoint))
+    model = canonicalize(_architecture(checkpoint).build(checkpoint), keep_layout=True)
+    return with_labels(model, read_labels(checkpoint))
 
 
 def preprocessing(source: str | os.PathLike[str]) -> dict[str, Any]:
