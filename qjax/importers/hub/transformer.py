@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.graph.size import Size
+from qjax.graph.size import Size, smallest
 from qjax.importers.builder import Builder
 from qjax.importers.hub.checkpoint import Checkpoint
 from qjax.ops.arithmetic import Add
@@ -160,7 +160,7 @@ class TextTransformer(Transformer):
             self.input(name, (None, None), "int32", example=(2, min(window, 16)))
         batch, length = self.rows(IDS)
         # An exported file has no check of `tokens`. Past the window its shapes no longer match instead.
-        columns = self.add(Arange(0, Size("min", (length, window)), tokens=length), name="columns")
+        columns = self.add(Arange(0, smallest(length, window), tokens=length), name="columns")
         kept = self.add(Compare("ne"), MASK, self.constant("mask.zero", np.int32(0)), name="mask.tokens")
         return columns, self.add(Reshape((batch, 1, 1, length)), kept, name="mask.keys")
 

@@ -15,6 +15,7 @@ from qjax.graph.graph import BATCH, Constraint, Input, Origin
 from qjax.graph.loops import Scan
 from qjax.graph.shapes import Specs, batch_axes
 from qjax.graph.size import Size, largest, leaves, smallest
+from qjax.importers.canonical import canonicalize
 from qjax.importers.jaxpr.calls import body_and_constants
 from qjax.importers.jaxpr.inputs import (
     BatchAxes,
@@ -34,10 +35,8 @@ from qjax.importers.jaxpr.walk import Walker
 from qjax.importers.jaxpr.weights import split_stacked_weights, weight_positions
 from qjax.importers.jaxpr.writer import Writer
 from qjax.ops.movement import Identity
-from qjax.passes.free_batch import find_batch, free_batch, keeps_examples_apart
-from qjax.passes.layout import channels_last
-from qjax.passes.recognise import recognise, recognise_after_layout
-from qjax.passes.tidy import prune, tidy
+from qjax.passes.free_batch import find_batch, keeps_examples_apart
+from qjax.passes.tidy import prune
 from qjax.readings.model import Model, infer_shapes
 
 Weights = dict[str, Any]
@@ -45,17 +44,6 @@ Flat = Callable[[list[Any], list[Any]], Any]  # the user's function, of a list o
 
 # A function that treats batches above some size otherwise shows that at this many times the example's.
 _LARGE = 1024
-
-_PASSES = (
-    find_batch,
-    pixels_as_floats,
-    split_stacked_weights,
-    recognise,
-    channels_last,
-    tidy,
-    recognise_after_layout,
-    free_batch,
-)
 
 
 def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
@@ -88,13 +76,7 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
         fixed, free and free.axes
     )
     warn_of_training_mode(traced.jaxpr, traced.model)
-    return name_nodes(_with_shared_rows(_finished(traced.model)))
-
-
-def _finished(model: Model) -> Model:
-    for rewrite in _PASSES:
-        model = rewrite(model)
-    return model
+    return name_nodes(_with_shared_rows(canonicalize(split_stacked_weights(pixels_as_floats(traced.model)))))
 
 
 def _with_shared_rows(model: Model) -> Model:

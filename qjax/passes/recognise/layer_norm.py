@@ -10,6 +10,7 @@ from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
 from qjax.graph.size import Size
 from qjax.ops.arithmetic import Add, Divide, Multiply, Subtract
+from qjax.ops.gradients import GradientOp
 from qjax.ops.layer_norm import MAX_WIDTH, LayerNorm, RMSNorm
 from qjax.ops.pooling import Reduction
 from qjax.passes.recognise.matching import Matcher
@@ -66,7 +67,7 @@ def _between(m: Matcher, x: str, results: list[str]) -> list[Node] | None:
         if name == x or name in found or m.graph.is_constant(name):
             continue
         node = m.graph.producers.get(name)
-        if node is None or isinstance(node.op, WeightedOp) or len(found) == _MAX_NODES:
+        if node is None or isinstance(node.op, WeightedOp | GradientOp) or len(found) == _MAX_NODES:
             return None
         found[name] = node
         waiting += node.inputs
