@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from qjax.schemes import QuantParams as QuantParams
     from qjax.schemes import Scheme as Scheme
     from qjax.sharding import data_parallel as data_parallel
+    from qjax.transform import Training as Training
     from qjax.verification.verify import verify as verify
 
 __version__ = "0.1.0"
@@ -38,6 +39,7 @@ _MODULE_OF = {
     "QuantParams": "schemes",
     "Recipe": "recipe",
     "Scheme": "schemes",
+    "Training": "transform",
     "SimulatedModel": "readings.simulated",
     "Report": "experiment.report",
     "compare": "experiment.compare",

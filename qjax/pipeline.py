@@ -67,13 +67,13 @@ def quantize(
         recipe = _allocated(task, recipe)
         task = prepare(model, recipe, seed).replace(calibration=data)
     task = _rewritten(task, recipe)
-    sim = task.simulate(_choose_ranges(recipe, task))
+    sim = task.simulate(choose_ranges(recipe, task))
     check_biases(sim, recipe.bias_bits)
     for method in recipe.methods:
         sim = method.refine(sim, task)
     if recipe.train is not None and training is not None:
         sim = run_training(sim, task.model, training, recipe.train, seed)
-    sim = _finish(sim, task.model, seed)
+    sim = finished(sim, task.model, seed)
     found = [leftover_weights(recipe, task.model, task.plan), *cautions(sim, sim.params["ranges"])]
     for message in filter(None, (*found, ruin(sim, model, recipe, data) if data else None)):
         warnings.warn(message, QjaxWarning, stacklevel=2)
@@ -105,9 +105,7 @@ def _allocated(task: Task, recipe: Recipe) -> Recipe:
         raise QjaxError("A recipe takes one mixed-precision method: remove all but one from methods.")
     task.data.keep()
     chosen = method.allocate(_rewritten(task, recipe), settled_schemes(recipe, task.model))
-    overrides = {pattern: override.changed_fields() for pattern, override in recipe.overrides.items()}
-    overrides |= {name: overrides.get(name, {}) | fields for name, fields in chosen.items()}
-    return recipe.replace(overrides=overrides, methods=[m for m in recipe.methods if m is not method])
+    return recipe.overridden(chosen).replace(methods=[m for m in recipe.methods if m is not method])
 
 
 def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
@@ -163,7 +161,7 @@ def _run_pass(range_pass: Callable[[Task], Ranges], task: Task) -> Ranges:
     return ranges
 
 
-def _choose_ranges(recipe: Recipe, task: Task) -> Ranges:
+def choose_ranges(recipe: Recipe, task: Task) -> Ranges:
     graph, ranges = task.model.graph, dict(_run_pass(recipe.ranges, task))
     for pattern, override in recipe.overrides.items():
         if override.ranges is not None:
@@ -176,7 +174,7 @@ def _choose_ranges(recipe: Recipe, task: Task) -> Ranges:
     return ranges
 
 
-def _finish(sim: SimulatedModel, original: Model, seed: int) -> SimulatedModel:
+def finished(sim: SimulatedModel, original: Model, seed: int) -> SimulatedModel:
     """Stores the ranges that are in force, and draws stochastic weights once."""
     qparams, weights = sim.qparams, dict(sim.params["weights"])
     for index, (name, weight) in enumerate(sorted(weights.items())):

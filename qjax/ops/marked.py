@@ -19,10 +19,10 @@ def apply_marked(op: Op, *inputs: Array) -> Array:
     return _jitted(op, tuple(map(jnp.ndim, inputs)))(*(jnp.asarray(x, jnp.float32) for x in inputs))
 
 
-def marked_op(name: str, ranks: tuple[int, ...]) -> Op | None:
-    """The op that a jit of this name runs. `vmap` keeps the name but not the ranks, so they must agree."""
+def marked_op(name: str, ranks: tuple[int, ...] | None = None) -> Op | None:
+    """The op that a jit of this name runs. `vmap` keeps the name but not the ranks, so any that are given must agree."""
     op, original_ranks = _MARKED.get(name, (None, None))
-    return op if ranks == original_ranks else None
+    return op if ranks in (None, original_ranks) else None
 
 
 @cache

@@ -126,6 +126,13 @@ class Recipe(Options):
         """A named recipe, with any fields changed: "w8a8", "w8a16", "armnn", "mindspore", and so on."""
         return cls(**preset_fields(name, changes))
 
+    def overridden(self, fields: Mapping[str, Mapping[str, Any]]) -> "Recipe":
+        """The recipe with these further overrides, by node name."""
+        own = {pattern: override.changed_fields() for pattern, override in self.overrides.items()}
+        return self.replace(
+            overrides=own | {name: {**own.get(name, {}), **new} for name, new in fields.items()}
+        )
+
     def to_config(self) -> dict[str, Any]:
         """The fields that were given, as a config would hold them. The user's own functions stay objects."""
         return _plain(self)

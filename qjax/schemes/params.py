@@ -117,15 +117,22 @@ def decode(params: QuantParams, codes: Array) -> Array:
 
 def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator: Estimator = lsq) -> Array:
     """The value of `codes`, differentiable as if they had come from quantizing `x`."""
+    zero_point = _spread(lax.stop_gradient(params), x.shape)[1]
+    return steps_with_gradients(params, params.scheme.format.decode(codes) - zero_point, x, estimator)
+
+
+def steps_with_gradients(
+    params: QuantParams, steps: Array, x: Array, estimator: Estimator, clips: bool = True
+) -> Array:
+    """`steps * scale`, differentiable as if that were `x` quantized. Unless it `clips`, all counts as inside."""
     scale, zero_point = _spread(params, x.shape)
     fixed_scale, fixed_zero_point, fixed_x = lax.stop_gradient((scale, zero_point, x))
     scaled = fixed_x * (1 / fixed_scale)  # XLA would keep a quotient in memory until the backward pass
     lowest, highest = (bound - fixed_zero_point for bound in params.scheme.format.value_range)
     inside = (scaled >= lowest * (1 + _BOUND_TOLERANCE)) & (scaled <= highest * (1 + _BOUND_TOLERANCE))
-    steps = params.scheme.format.decode(codes) - fixed_zero_point
     scale, zero_point = (_fence_gradient(jnp.broadcast_to(part, x.shape)) for part in (scale, zero_point))
-    surrogate = estimator(Rounded(x, scale, zero_point, scaled, steps, inside))
-    return straight_through(decode(lax.stop_gradient(params), codes), _fence_gradient(surrogate))
+    surrogate = estimator(Rounded(x, scale, zero_point, scaled, steps, inside | (not clips)))
+    return straight_through(steps * fixed_scale, _fence_gradient(surrogate))
 
 
 def _fence_gradient(x: Array) -> Array:

@@ -1,6 +1,7 @@
 """The estimators that a recipe can name."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from pydantic import Field
 
 from qjax.options import Options
 from qjax.schemes.estimators import Rounded, lsq
+from qjax.training.schedules import value_at
 
 
 class NamedEstimator(Options):
@@ -52,17 +54,20 @@ class EWGS(NamedEstimator):
 
     Attributes:
         delta: 0 is LSQ+. The rounding error is counted in steps, where the paper counts it in whole ranges.
+            It may be a schedule.
     """
 
     name = "ewgs"
 
-    delta: float = Field(0.2, ge=0, le=2)
+    delta: Annotated[float, Field(ge=0, le=2)] | dict[int, float] | Callable[..., Any] = 0.2
 
-    def __call__(self, rounded: Rounded) -> Array:
+    def __call__(self, rounded: Rounded, step: Array | int = 0) -> Array:
         value, scale, _, scaled, steps, inside = rounded
         # Only x/s is rounded, so the extra term reaches x and s through that quotient alone.
         quotient = value - scaled * (scale - lax.stop_gradient(scale))
-        return lsq(rounded) + _extra(quotient, jnp.where(inside, self.delta * (scaled - steps), 0))
+        return lsq(rounded) + _extra(
+            quotient, jnp.where(inside, value_at(self.delta, step) * (scaled - steps), 0)
+        )
 
 
 @jax.custom_vjp

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import optax
-from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PlainValidator, PositiveFloat, PositiveInt
 
 from qjax.errors import QjaxError, unknown
 from qjax.options import Options, choose
+from qjax.schemes import Scheme
 from qjax.schemes.estimators import Estimator
+from qjax.schemes.scheme import modified_fields
+from qjax.training.backward import Gradients
 from qjax.training.estimators import EWGS, LSQ, PACT
+from qjax.training.schedules import Schedule
 
 ESTIMATORS = {estimator.name: estimator for estimator in (LSQ, PACT, EWGS)}
 # Gradients shrink fast in the first steps. With a long memory of them, Adam would then hardly move.
@@ -34,6 +38,19 @@ def _named(what: str, known: Any) -> BeforeValidator:
         return choice
 
     return BeforeValidator(check)
+
+
+def _gradient_scheme(choice: Any) -> Scheme | None:
+    """Per tensor, and rounded at random, unless the name says otherwise."""
+    if choice is None or isinstance(choice, Scheme):
+        return choice
+    scheme = Scheme.parse(choice).replace(**{"rounding": "stochastic"} | modified_fields(choice))
+    if scheme.granularity in ("token", "filter"):
+        raise QjaxError(f"A gradient has scales per tensor, per channel or per group, and not {choice!r}.")
+    return scheme
+
+
+GradientScheme = Annotated[Scheme | None, PlainValidator(_gradient_scheme)]
 
 
 class Learning(Options):
@@ -71,9 +88,40 @@ class Train(Learning):
             at 2 bits, and less for wider schemes, which have less to repair.
         dampening: the final weight of a penalty that stops weights from oscillating between two codes.
         keep_codes: weights move with their scale, so that learning it does not undo a method's rounding.
+        freeze: globs on the names of layers and weights that stay as they are.
+        weight_ranges: "learned", "derived" from the weights at each step, or "fixed".
+        activation_ranges: "learned", a moving "average" of each batch's extremes, or "fixed".
+        momentum: that of the moving average.
+        widths: a schedule of the least number of bits that any quantizer has.
+        input_gradients, weight_gradients: the schemes of the two products of the backward pass.
     """
 
     steps: PositiveInt = 2000
     learning_rate: NonNegativeFloat | None = None
     dampening: NonNegativeFloat = 0.0
     keep_codes: bool = False
+    freeze: Annotated[
+        tuple[str, ...], BeforeValidator(lambda globs: (globs,) if isinstance(globs, str) else globs)
+    ] = ()
+    weight_ranges: Literal["auto", "learned", "derived", "fixed"] = "auto"
+    activation_ranges: Literal["auto", "learned", "average", "fixed"] = "auto"
+    momentum: float = Field(default=0.99, ge=0, le=1)
+    widths: Schedule | None = None
+    input_gradients: GradientScheme = None
+    weight_gradients: GradientScheme = None
+
+    @property
+    def gradients(self) -> Gradients:
+        return Gradients(self.input_gradients, self.weight_gradients)
+
+    def range_rule(self, scheme: Scheme, is_weight: bool) -> str:
+        """How a quantizer finds its range. Unless that is stated, it learns where rounding errors are large."""
+        if scheme.dynamic and not is_weight:
+            return "derived"
+        if (rule := self.weight_ranges if is_weight else self.activation_ranges) != "auto":
+            return rule
+        if not is_weight:
+            return "learned" if scheme.bits < 8 else "average"
+        return (
+            "learned" if scheme.bits < 8 and not scheme.group_size and not scheme.power_of_two else "derived"
+        )

@@ -31,8 +31,6 @@ def initial_offsets(sim: SimulatedModel, *, weights: bool) -> Offsets:
         name for name in graph.input_names if name in plan.schemes and plan.schemes[name].bits >= 8
     }
     ranges = {name: params for name, params in sim.params["ranges"].items() if name not in fixed}
-    # After a ReLU no code below zero is ever used, so the zero point has nothing to gain by moving.
-    one_sided = {name for name, params in ranges.items() if (params.zero_point == params.scheme.qmin).all()}
     statistics = {name for node in graph.nodes if node.op.kind == "batch_norm" for name in node.inputs[3:]}
     statistics |= {node.inputs[0] for node in graph.constant_nodes if node.output in statistics}
     trained = {
@@ -40,8 +38,15 @@ def initial_offsets(sim: SimulatedModel, *, weights: bool) -> Offsets:
         for name, w in sim.params["weights"].items()
         if weights and is_float(w) and name not in statistics
     }
+    return {"weights": {name: jnp.zeros_like(weight) for name, weight in trained.items()}} | range_offsets(
+        ranges
+    )
+
+
+def range_offsets(ranges: Mapping[str, QuantParams]) -> Offsets:
+    # After a ReLU no code below zero is ever used, so the zero point has nothing to gain by moving.
+    one_sided = {name for name, params in ranges.items() if (params.zero_point == params.scheme.qmin).all()}
     return {
-        "weights": {name: jnp.zeros_like(weight) for name, weight in trained.items()},
         "scales": {name: jnp.zeros_like(params.scale) for name, params in ranges.items()},
         "zero_points": {
             name: jnp.zeros_like(params.zero_point)

@@ -30,3 +30,13 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def scan_operands(equation: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Those of a scan that stay the same, those that it carries, and its sequences, which have an axis more."""
+    body = body_and_constants(equation.params["jaxpr"])[0]
+    carried, whole = (
+        sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+        for outer, inner in ((equation.outvars, body.outvars), (equation.invars, body.invars))
+    )
+    return list(operands[: whole - carried]), list(operands[whole - carried : whole]), list(operands[whole:])

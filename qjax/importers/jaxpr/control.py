@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import jax
 
 from qjax.graph.loops import Carry, Last, Scan, Stacked, Steps
-from qjax.importers.jaxpr.calls import body_and_constants
+from qjax.importers.jaxpr.calls import body_and_constants, scan_operands
 from qjax.importers.jaxpr.movement import stack, take_one
 from qjax.importers.jaxpr.writer import Writer, is_floating
 from qjax.ops.discrete import Compare
@@ -49,24 +49,21 @@ def branch(walker: Walks, equation: Any, inputs: list[str]) -> list[str] | None:
 
 def scan(walker: Walks, equation: Any, inputs: list[str]) -> list[str] | None:
     """A loop. But a stack of layers is unrolled, so that each has a name and scales of its own."""
-    w, length, body = walker.w, equation.params["length"], body_and_constants(equation.params["jaxpr"])[0]
+    w, length = walker.w, equation.params["length"]
     if length == 0 or all(map(w.is_constant, inputs)):
         return None
-    # The operands are constants, carries and sequences, and the results carries and sequences.
-    carried, whole = _equal_ranks(equation.outvars, body.outvars), _equal_ranks(equation.invars, body.invars)
-    start = whole - carried
-    operands = [*inputs[:start], *walker.expanded(inputs[start:], equation.invars[start:])]
+    (fixed, *given), (_, *variables) = (
+        scan_operands(equation, inputs),
+        scan_operands(equation, equation.invars),
+    )
+    initial, series = map(walker.expanded, given, variables)
     has_layers = any(
         w.is_constant(name) and is_floating(variable) and variable.aval.ndim > 2
-        for name, variable in zip(operands[whole:], equation.invars[whole:], strict=True)
+        for name, variable in zip(series, variables[1], strict=True)
     )
     short = not jax.export.is_symbolic_dim(length) and length * walker.repeats <= MAX_STACKED_LAYERS
     write = _unrolled if has_layers and short else _loop
-    return write(walker, equation, operands[:start], operands[start:whole], operands[whole:])
-
-
-def _equal_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+    return write(walker, equation, fixed, initial, series)
 
 
 def _step(walker: Walks, equation: Any, inputs: Sequence[str]) -> list[str]:

@@ -1,0 +1,113 @@
+"""How each quantizer of a training function finds its range, and rounds."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from qjax.ranges.search import best_for_weight
+from qjax.readings.dynamic import round_tokens
+from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes.params import decode, encode, make_valid, steps_with_gradients
+from qjax.schemes.rounding import to_float32
+from qjax.training.schedules import estimator_at, value_at
+from qjax.training.settings import Train
+from qjax.training.variables import Offsets, moved_range
+from qjax.transform.sites import Quantizer
+
+Bounds = tuple[Array, Array]
+
+# Of a tensor's extremes, the candidates for a learned range to start from.
+_FRACTIONS = np.geomspace(1, 0.1, 24).astype(np.float32)
+
+
+class State(NamedTuple):
+    """What training keeps beside the learned ranges. No optimizer should see it.
+
+    Attributes:
+        step: how many times the function has been called.
+        bounds: `(lo, hi)` by quantizer: a moving average, or where a learned range started. A weight's are in
+            units of its root mean square, so that its range keeps up as it grows.
+        fault: the step at which a value first was not finite, and the index of its quantizer; or -1 and -1.
+    """
+
+    step: Array
+    bounds: dict[str, Bounds]
+    fault: Array
+
+
+class Quantizers:
+    """All of them at one step."""
+
+    def __init__(self, settings: Train, offsets: Offsets, state: State) -> None:
+        self.settings, self.offsets, self.state = settings, offsets, state
+
+    def rule(self, own: Quantizer) -> str:
+        return "fixed" if own.pinned else self.settings.range_rule(own.scheme, own.is_weight)
+
+    def params(self, own: Quantizer, x: Array | None = None, bounds: Bounds | None = None) -> QuantParams:
+        """The scale and zero point in force. Those of a weight may depend on it."""
+        rule, x = self.rule(own), lax.stop_gradient(x)
+        if rule == "derived":
+            assert x is not None
+            return own.scheme.params(*own.scheme.observe(x))
+        lo, hi = lax.stop_gradient(bounds or self.state.bounds[own.name])
+        unit = _unit(own, rule, x)
+        start = own.scheme.params(lo * unit, hi * unit)
+        return make_valid(moved_range(own.name, start, self.offsets))
+
+    def start(self, own: Quantizer, x: Array) -> Bounds:
+        """The bounds to begin with: for a learned range, those with the least squared error on `x`."""
+        rule, scheme = self.rule(own), own.scheme
+        lo, hi = scheme.observe(x)
+        if own.pinned:
+            return jnp.full_like(lo, own.pinned[0]), jnp.full_like(hi, own.pinned[1])
+        if rule == "learned":
+
+            def errors(bounds: Bounds) -> Array:
+                params = scheme.params(*bounds)
+                return jnp.square(decode(params, encode(params, x)) - x)
+
+            tried = tuple(jnp.tensordot(_FRACTIONS, bound, 0) for bound in (lo, hi))
+            lo, hi = best_for_weight(scheme, tried, errors)
+        return lo / _unit(own, rule, x), hi / _unit(own, rule, x)
+
+    def round(self, own: Quantizer, x: Array, key: Array, bounds: Bounds | None = None) -> Array:
+        """The values that the integer model will have, with the estimator's gradients."""
+        if own.scheme.dynamic and not own.is_weight:
+            return round_tokens(own.scheme, x)
+        params = self.params(own, x, bounds)
+        zero_point = scaling.spread(own.scheme, lax.stop_gradient(params.zero_point), x.shape)
+        steps = own.scheme.format.decode(encode(params, x, key)) - zero_point
+        if self.settings.widths is not None:
+            steps = _finer(
+                lax.stop_gradient(params), x, steps, value_at(self.settings.widths, self.state.step)
+            )
+        estimator = estimator_at(self.settings.estimator, self.state.step)
+        # A range that follows the weights has nothing to learn from those beyond it, and they must stay free.
+        return steps_with_gradients(params, steps, x, estimator, clips=self.rule(own) != "derived")
+
+
+def _unit(own: Quantizer, rule: str, x: Array | None) -> Any:
+    """Summed in float64, so that the result does not depend on how the weight is laid out."""
+    if not own.is_weight or rule != "learned":
+        return 1.0
+    assert x is not None
+    values = scaling.blocks(own.scheme, x)
+    with jax.enable_x64(True):
+        rms = to_float32(lax.sqrt(lax.square(values.astype(jnp.float64)).mean(axis=0)))
+    return jnp.where(rms > 0, rms, 1)
+
+
+def _finer(params: QuantParams, x: Array, steps: Array, bits: Any) -> Array:
+    """The steps on a grid of the same range with `bits` bits, where that is more than the scheme has."""
+    scheme: Scheme = params.scheme
+    scale, zero_point = (scaling.spread(scheme, part, x.shape) for part in (params.scale, params.zero_point))
+    lowest, highest = (bound - zero_point for bound in scheme.format.value_range)
+    unit = (highest - lowest) / (scheme.qmax - scheme.qmin) * 2.0 ** (scheme.bits - bits)
+    fine = (
+        lowest + jnp.round((jnp.clip(lax.stop_gradient(x) / scale, lowest, highest) - lowest) / unit) * unit
+    )
+    return jnp.where(bits > scheme.bits, jnp.minimum(fine, highest), steps)
