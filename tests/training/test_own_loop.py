@@ -66,7 +66,7 @@ def test_an_nnx_model_ends_as_an_exact_onnx_file(tmp_path):
             logits, after = quantized(net, ranges, state, IMAGES)
             return cross_entropy(logits, LABELS), after
 
-        (by_net, by_ranges), state = nnx.grad(loss, (0, 1), has_aux=True)(net, ranges)
+        (by_net, by_ranges), state = nnx.grad(loss, argnums=(0, 1), has_aux=True)(net, ranges)
         optimizer.update(net, by_net)
         updates, moments = adam.update(by_ranges, moments)
         return optax.apply_updates(ranges, updates), moments, state
@@ -180,7 +180,7 @@ def stacked(p, x, wrap=lambda layer: layer, dtype="float32"):
 
 
 def test_it_works_under_jaxs_transformations_and_in_bfloat16():
-    recipe = qjax.Recipe(weights="int4", activations="uint5", train={"activation_ranges": "average"})
+    recipe = qjax.Recipe(weights="int4", ranges="minmax")
     training = qjax.Training(model := qjax.trace(stacked, STACK, ROWS), recipe)
     ranges, state = training.init(stacked, STACK, ROWS)
     assert len([name for name in ranges["scales"] if name.endswith(":weight")]) == 5
@@ -295,7 +295,7 @@ def test_a_diverging_run_names_the_step_and_the_first_tensor():
 def test_what_cannot_be_honoured_is_refused():
     w = normal(8, 3)
     with pytest.raises(qjax.QjaxError, match="never runs the layers"):
-        started(w, ROWS, lambda w, x: jax.custom_jvp(linear)(w, x))
+        started(w, ROWS, lambda w, x: lax.while_loop(lambda y: y.sum() > 9, lambda y: x @ w, x[:, :3]))
     with pytest.raises(qjax.QjaxError, match="Unknown layer or weight in freeze"):
         started(w, ROWS, train={"freeze": "nothing*"})
     with pytest.raises(qjax.QjaxError, match="Methods"):
