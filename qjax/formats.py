@@ -2,13 +2,15 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from qjax.errors import QjaxError, unknown
 from qjax.files import as_path, checked_file
+from qjax.importers.inputs import Pinning
+from qjax.passes.pinning import pin_reading, pin_shapes
 from qjax.readings.reading import Reading
 from qjax.storage import model_file
 from qjax.targets import RUNTIMES, TARGETS
@@ -18,7 +20,14 @@ _OWN_SUFFIX = ".safetensors"
 EXPORT_TARGETS = {target.runtime.suffix[1:]: name for name, target in TARGETS.items() if target.runtime}
 
 
-def load(source: str | os.PathLike[str], *, as_float: bool = False, signature: str | None = None) -> Any:
+def load(
+    source: str | os.PathLike[str],
+    *,
+    as_float: bool = False,
+    signature: str | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+) -> Any:
     """The `Model`, `SimulatedModel` or `IntegerModel` in a file. Loading never runs code from it.
 
     "hf:owner/name" is a model on the Hugging Face hub, and a folder is a copy of one.
@@ -27,6 +36,9 @@ def load(source: str | os.PathLike[str], *, as_float: bool = False, signature: s
         as_float: gives a float `Model` whatever the file holds, with its weights dequantized and its
             activations no longer rounded. It can be quantized again.
         signature: which one to read of a .tflite file that has several.
+        shapes: pins free axes by input name, such as `{"x": (1, 3, 48, 192)}`. None leaves an axis as it is.
+        constants: turns inputs of a float model into constants, such as `{"sr": 16000}`. With `shapes`, they
+            decide a file's shape arithmetic and its branches.
     """
     path = as_path(source, "model")
     if signature is not None and path.suffix.lower() != ".tflite":
@@ -34,8 +46,15 @@ def load(source: str | os.PathLike[str], *, as_float: bool = False, signature: s
     options = {} if signature is None else {"signature": signature}
     try:
         if is_hub_model(source):
-            return resolve_name("qjax.importers.hub:read")(source)
-        return _reader(path)(checked_file(path, "model"), as_float=as_float, **options)
+            return pin_reading(resolve_name("qjax.importers.hub:read")(source), shapes, constants)
+        if _suffix(path) == _OWN_SUFFIX:
+            return pin_reading(model_file.read(checked_file(path, "model"), as_float), shapes, constants)
+        # An importer's package is named after its files' suffix. It needs an optional package too.
+        read = resolve_name(f"qjax.importers{_suffix(path)}.reader:read")
+        model = read(checked_file(path, "model"), as_float, pinning=Pinning(shapes, constants), **options)
+        # The import frees a batch of 1 where it can, and that may be a pin.
+        pins = {name: shape for name, shape in (shapes or {}).items() if name in model.inputs}
+        return model._with_graph(pin_shapes(model.graph, pins)) if pins else model
     except MemoryError as error:
         raise QjaxError(f"There is not enough memory to load the model {source}.") from error
 
@@ -60,13 +79,6 @@ def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
 def writer(path: Path) -> Callable[..., Any]:
     """The function that writes such a file. Asking for it checks the suffix and any optional package."""
     return model_file.write if _suffix(path) == _OWN_SUFFIX else resolve_name(RUNTIMES[_suffix(path)].writer)
-
-
-def _reader(path: Path) -> Callable[..., Any]:
-    """An importer's package is named after its files' suffix. It needs an optional package too."""
-    if _suffix(path) == _OWN_SUFFIX:
-        return model_file.read
-    return resolve_name(f"qjax.importers{_suffix(path)}.reader:read")
 
 
 def _suffix(path: Path) -> str:

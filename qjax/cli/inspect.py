@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from qjax.cli.shared import Signature, start_jax, stdout
+from qjax.cli.shared import Constants, Shapes, Signature, pins, start_jax, stdout
 from qjax.views.tables import as_text
 
 _COLUMNS = ("node", "op", "scheme", "range", "scale", "zero point", "shape", "bytes", "in float because")
@@ -15,30 +15,34 @@ _COLUMNS = ("node", "op", "scheme", "range", "scale", "zero point", "shape", "by
 def inspect(
     file: Annotated[str, Argument(help="A float, simulated or integer model that qjax can load.")],
     signature: Signature = None,
+    shapes: Shapes = None,
+    constants: Constants = None,
 ) -> None:
     """Print each node's scheme, range, scale, zero point and size, with its weights below it."""
     start_jax()
     import qjax
 
-    model = qjax.load(file, signature=signature)
+    model = qjax.load(file, signature=signature, **pins(shapes, constants))
     columns = {heading: itemgetter(place) for place, heading in enumerate(_COLUMNS)}
     stdout.print(f"{model!r}\n{as_text(columns, list(_rows(model)))}")
 
 
 def _rows(model: Any) -> Iterator[tuple[str, ...]]:
-    """An activation's shape is that of one example; only constants take bytes in a file."""
+    """An activation's shape is that of one example and one step; only constants take bytes in a file."""
     import jax
 
+    from qjax.graph.shapes import graph_shapes, graph_specs
+    from qjax.passes.free_batch import batch_places
     from qjax.readings.integer import IntegerModel
 
     graph, qparams = model.graph, jax.device_get(getattr(model, "qparams", {}))
     reasons = model.plan.float_ops if hasattr(model, "plan") else {}
-    example = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}
-    specs = jax.eval_shape(lambda model, inputs: dict(model.forward(inputs)), model, example)
+    specs = graph_specs(graph, model.constant_specs)
+    batch = {name: min(axes) for name, axes in batch_places(graph, graph_shapes(graph, specs)).items()}
 
     def cells(tensor: str) -> tuple[str, ...]:
         spec, constant = specs[tensor], graph.is_constant(tensor)
-        shape = "x".join(map(str, spec.shape if constant else spec.shape[1:])) or "1"
+        shape = "x".join(str(n) for axis, n in enumerate(spec.shape) if axis != batch.get(tensor)) or "1"
         size = ""
         if constant:
             stored = isinstance(model, IntegerModel)

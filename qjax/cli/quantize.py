@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from qjax.cli.shared import Device, Signature, start_jax, stdout
+from qjax.cli.shared import Constants, Device, Shapes, Signature, pins, start_jax, stdout
 from qjax.errors import QjaxError, unknown
 
 
@@ -40,6 +40,8 @@ def quantize(
     ] = None,
     as_float: Annotated[bool, Option("--as-float", help="Dequantize the model first.")] = False,
     signature: Signature = None,
+    shapes: Shapes = None,
+    constants: Constants = None,
     preserve_type: Annotated[bool, Option(help="Floats in and out, or codes.")] = True,
     target: Annotated[str | None, Option(help="By default the runtime of the output's format.")] = None,
     bit_order: Annotated[str | None, Option(help="Of packed codes: little or mindspore.")] = None,
@@ -50,7 +52,7 @@ def quantize(
     out = out.expanduser()
     _check_output(out, force)
     bounds = [_parse_range("--input-range", text) for text in input_range or ()]
-    pins = [_parse_range("--tensor-range", text) for text in tensor_range or ()]
+    pinned = [_parse_range("--tensor-range", text) for text in tensor_range or ()]
     kinds = [(name.strip(), kind) for name, _, kind in (text.rpartition("=") for text in output_kind or ())]
     start_jax(device)
     import qjax
@@ -73,13 +75,13 @@ def quantize(
         set_key(changes, *parse_override(text))
     recipe = _recipe(preset, changes, calibrated=calibration is not None)
 
-    source = qjax.load(model, as_float=as_float, signature=signature)
+    source = qjax.load(model, as_float=as_float, signature=signature, **pins(shapes, constants))
     if not isinstance(source, qjax.Model):
         raise QjaxError(f"{model} is quantized already. Name its float model, or pass --as-float.")
     source = source.declare(_by_name("--output-kind", "outputs", kinds, source.outputs))
     recipe = recipe.replace(
         input_ranges=recipe.input_ranges | _by_name("--input-range", "inputs", bounds, source.inputs),
-        tensor_ranges=recipe.tensor_ranges | _by_name("--tensor-range", "nodes", pins, source.nodes),
+        tensor_ranges=recipe.tensor_ranges | _by_name("--tensor-range", "nodes", pinned, source.nodes),
     )
     data = None
     if calibration is not None:

@@ -1,8 +1,9 @@
 """What the subcommands share: the choice of device, and messages on the terminal."""
 
+import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -11,16 +12,54 @@ from rich.console import Console
 from rich.text import Text
 from typer import Option
 
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, blaming
 
 Device = Annotated[str | None, Option(help="cpu or gpu. By default JAX chooses.")]
 Signature = Annotated[str | None, Option(help="Which one to read of a .tflite file that has several.")]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME=1x3x48x192", help="Pins an input's shape; ? leaves an axis free."),
+]
+Constants = Annotated[
+    list[str] | None,
+    Option("--constant", metavar="NAME=VALUE", help="Makes an input a constant: 16000, true or [1, 2]."),
+]
 
 # Markup is off so that users' names, such as "[bold]", stay text.
 stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
+
+
+def pins(shapes: list[str] | None, constants: list[str] | None = None) -> dict[str, Any]:
+    """The options of `qjax.load` for --shape and --constant."""
+    from qjax.passes.pinning import parse_shape
+
+    return {
+        "shapes": _named("--shape", shapes, parse_shape),
+        "constants": _named("--constant", constants, _value),
+    }
+
+
+def _named(flag: str, texts: list[str] | None, parse: Callable[[str], Any]) -> dict[str, Any]:
+    values = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.rpartition("="))
+        if not name:
+            raise QjaxError(f"{flag} takes an input's name first, as in {flag} NAME={value or '...'}.")
+        if name in values:
+            raise QjaxError(f"{flag} is given twice for {name!r}.")
+        with blaming(f"{flag} {name}"):
+            values[name] = parse(value)
+    return values
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        raise QjaxError(f"Give a number, true, false or a list such as [1, 2], not {text!r}.") from None
 
 
 def say(message: str, level: str) -> None:

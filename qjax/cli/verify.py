@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from qjax.cli.shared import start_jax, stderr, stdout
+from qjax.cli.shared import Shapes, pins, start_jax, stderr, stdout
 
 
 def verify(
@@ -18,14 +18,18 @@ def verify(
         Path | None,
         Option(help="The integer model (.safetensors) to compare with. By default, FILE imported."),
     ] = None,
+    shapes: Shapes = None,
 ) -> None:
     """Run a file in ONNX Runtime or LiteRT beside the integer model. Exits with 1 on a true mismatch."""
     start_jax()
     import qjax
+    from qjax.passes.pinning import pin_shapes
     from qjax.progress import show_progress
     from qjax.verification.verify import imported
 
     integer = imported(file) if model is None else qjax.load(model)
+    if shapes:  # Only now: the runtime takes the file as it is, with its free axes.
+        integer = integer._with_graph(pin_shapes(integer.graph, pins(shapes)["shapes"]))
     inputs = None if data is None else qjax.data.load(data, inputs=integer)
     with show_progress(stderr):
         report = qjax.verify(file, inputs, integer)

@@ -20,6 +20,7 @@ from qjax.formats import EXPORT_TARGETS
 from qjax.limits import MAX_ROWS
 from qjax.metrics.definitions import NAMES as METRICS
 from qjax.options import Options
+from qjax.passes.pinning import parse_shape
 from qjax.recipe import Recipe
 from qjax.recipe.recipe import OutputKinds
 from qjax.zoo import inputs as zoo_inputs
@@ -28,6 +29,9 @@ from qjax.zoo.training import ZooTraining
 _SOURCE_PATHS = ("path", "labels", "classes", "folder", "tokenizer")
 
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**32)]
+Shape = Annotated[
+    tuple[StrictInt | None, ...], BeforeValidator(lambda x: parse_shape(x) if isinstance(x, str) else x)
+]
 AnySource = Annotated[Source, PlainValidator(described)]
 
 
@@ -119,6 +123,9 @@ class Config(Options):
     model: Annotated[str | Zoo | Python, PlainValidator(_model)]
     as_float: bool = False
     signature: str | None = None
+    shapes: dict[str, Shape] = {}  # noqa: RUF012
+    constants: dict[str, Any] = {}  # noqa: RUF012
+    state: dict[str, str] = {}  # noqa: RUF012
     output_kinds: OutputKinds = {}  # noqa: RUF012
     data: Data
     metric: Annotated[str | Python | None, PlainValidator(_metric)] = None

@@ -39,7 +39,7 @@ def of_code(part: str = ".") -> str:
 
 def of_model(model: Model) -> str:
     graph = model.graph
-    parts = [re.sub(r" at 0x[0-9a-f]+", "", repr((graph.inputs, graph.nodes, graph.outputs)))]
+    parts = [re.sub(r" at 0x[0-9a-f]+", "", repr((graph.inputs, graph.nodes, graph.outputs, graph.state)))]
     if any(node.op.kind == "opaque" for node in graph.nodes):  # only the program shows what these compute
         inputs = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}
         parts.append(compute.lower(model, inputs, model.outputs).as_text())

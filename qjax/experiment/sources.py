@@ -30,16 +30,27 @@ def open_sources(config: Config) -> Sources:
     if isinstance(choice, Zoo):
         if config.data.train is None:
             raise QjaxError(f"The zoo model {choice.zoo!r} is trained on the spot. Give data.train.")
+        if config.shapes or config.constants or config.state:
+            raise QjaxError("A zoo model is trained as it is, and takes no shapes, constants or state.")
         model = zoo.outline(choice.zoo)
     elif isinstance(choice, Python):
         model = choice.function()()
     else:
-        model = load(choice, as_float=config.as_float, signature=config.signature)
+        model = load(
+            choice,
+            as_float=config.as_float,
+            signature=config.signature,
+            shapes=config.shapes,
+            constants=config.constants,
+        )
     if not isinstance(choice, str) and (config.as_float or config.signature):
         raise QjaxError("as_float and signature say how to read a model's file, and this model has none.")
     if not isinstance(model, Model):
         again = " To quantize the file again, add as_float: true." * isinstance(choice, str)
         raise QjaxError(f"The config's model must be a float Model, but is {type(model).__name__}.{again}")
+    if isinstance(choice, Python) and (config.shapes or config.constants):
+        model = model.specialize(config.shapes, config.constants)
+    model = model.with_state(config.state) if config.state else model
     model = model.declare(config.output_kinds)
     data = _open_data(config, model)
     metric = config.metric.function() if isinstance(config.metric, Python) else config.metric

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from qjax.graph.graph import claim_name
+from qjax.graph.graph import Input, claim_name
+from qjax.graph.loops import Carry, Last, Scan, Stacked, Steps
 from qjax.graph.op import Op
-from qjax.graph.size import Size
+from qjax.graph.size import Dim, Size, leaves, substituted
 from qjax.importers.builder import Builder
 from qjax.importers.values import Scaled, Unsupported, Value, evaluate, floats
 from qjax.ops.arithmetic import Multiply
@@ -37,10 +38,12 @@ class Context:
         self.edits: dict[str, dict[str, Any]] = defaultdict(dict)  # of a node's fields, by its output
         self._taken, self._unclaimed, self._tied = set(names), set(names), tied
         self._views: dict[tuple[Op, Value], Value] = {}
+        self._loops: list[Value] = []  # the indices of those that are open
 
-    def input(self, name: str, shape: Sequence[int | None], dtype: Any, example: Sequence[int]) -> Value:
-        tensor = self.builder.input(self._claim(name), shape, dtype, example)
-        return Value(name, tuple(example), np.dtype(dtype), tensor=tensor)
+    def input(self, spec: Input) -> Value:
+        name = self._claim(spec.name)
+        tensor = self.builder.input(name, spec.sizes, spec.dtype, spec.example, spec.batch_axis)
+        return Value(spec.name, spec.example, np.dtype(spec.dtype), tensor=tensor)
 
     def add(self, op: Op, *operands: Value | None, name: str | None = None) -> Value:
         """The result of an op. Its node is called after its kind, unless `name` is given."""
@@ -66,6 +69,21 @@ class Context:
         """One of the elementwise functions."""
         return self.add(Elementwise.of(name, *constants), floats(x))
 
+    def loop(
+        self, length: Dim, initial: Sequence[Value], step: Callable[..., list[Value]], reverse: bool = False
+    ) -> list[Value]:
+        """The last state, and the other results stacked, of `step(index, *state) -> [*state, *others]`."""
+        self._loops.append(index := self.add(Steps(length, reverse), *self._loops[-1:]))
+        carries = [self.add(Carry(), x, index) for x in initial]
+        results = step(index, *carries)
+        self._loops.pop()
+        pairs = [*zip(carries, results[: len(carries)], strict=True)]
+        for old, new in pairs:
+            if old.shape != new.shape:
+                raise ValueError(f"a step turns a state of the shape {old.shape} into {new.shape}")
+        done = self.add(Scan(length), index, *(x for pair in pairs for x in pair))
+        return [self.add(Last() if i < len(pairs) else Stacked(), y, done) for i, y in enumerate(results)]
+
     def sizes(self, value: Value) -> list[Any]:
         """A value's shape: an int for each fixed axis, and a `Size` for each that follows a free one."""
         if value.data is not None:
@@ -79,6 +97,28 @@ class Context:
     def example(self, size: int | Size) -> int:
         """A size on the example inputs."""
         return size.evaluate(self.builder.specs) if isinstance(size, Size) else size
+
+    def resolved(self, size: Dim) -> Dim:
+        """A size in the variables of the inputs' shapes, where those that are always equal compare so."""
+        return substituted(size, lambda axis: self.builder.shape(axis.arguments[0])[axis.arguments[1]])
+
+    def dependencies(self, value: Value) -> tuple[list[str], list[str]]:
+        """The inputs whose values decide a value, and the others whose shapes do."""
+        read: set[str] = {self.tensor(value)}
+        measured: set[str] = set()  # tensors with an axis that matters, and has no formula
+        variables: set[Size] = set()
+        for node in reversed(self.builder.nodes.values()):
+            if node.output in measured:
+                measured.update(node.reads)
+            if node.output in read:
+                read.update(node.inputs)
+                variables.update(leaves(tuple(map(self.resolved, leaves(node.op)))))
+                measured.update(size.arguments[0] for size in variables if size.function == "axis")
+        free = [spec for spec in self.builder.inputs if None in spec.shape and spec.name not in read]
+        return (
+            [spec.name for spec in self.builder.inputs if spec.name in read],
+            [spec.name for spec in free if spec.name in measured or variables.intersection(spec.sizes)],
+        )
 
     def tensor(self, value: Value) -> str:
         """The name of a value in the graph, where a known value is put when an op first reads it."""

@@ -190,7 +190,7 @@ def _result_shape(op: Op, arrays: list[Any]) -> tuple[int, ...]:
 
 def evaluate(op: Op, inputs: Sequence[Value]) -> Any:
     """The op's result, or None if it has to wait for the model's inputs."""
-    if any(value.data is None for value in inputs) or any(True for _ in measured_tensors(op)):
+    if op.varies or any(value.data is None for value in inputs) or any(True for _ in measured_tensors(op)):
         return None
     arrays = [value.data for value in inputs]
     function = _IN_NUMPY.get(op.kind)

@@ -5,12 +5,20 @@ examples, joined in order, are the result for the batch. `Op.batched` says how a
 rewrites the op if it has the batch size baked in. Where one does not, the graph stays as it is.
 """
 
+import math
+from collections.abc import Mapping
+
+from qjax.graph.axes import Along
 from qjax.graph.graph import Graph, Node
 from qjax.graph.loops import Scan
-from qjax.graph.shapes import Shapes, batch_axes, graph_shapes, graph_specs
+from qjax.graph.shapes import Shapes, batch_axes, graph_shapes, graph_specs, in_variables
 from qjax.graph.size import Size, leaves, substituted
+from qjax.ops.movement import Reshape
 from qjax.readings.model import Model, infer_shapes
 from qjax.readings.reading import Reading
+
+# The axes that one axis has become, for each tensor that still has it.
+Places = dict[str, set[int]]
 
 
 def find_batch(model: Model) -> Model:
@@ -34,10 +42,39 @@ def output_axes(model: Reading) -> tuple[int | None, ...]:
             )
             return next(iter(batch_axes(graph, shape) or unknown), None)
         equal = [axis for axis, size in enumerate(shape) if size == graph.fixed_batch]
+        if name not in proved and len(equal) > 1:
+            equal = sorted(batch_places(graph, shapes).get(name, set()).intersection(equal))[:1]
         return proved.get(name, equal[0] if len(equal) == 1 else 0 if shape else None)
 
     axes = tuple(map(axis_of, graph.outputs))
     return axes if any(axis != 0 for axis in axes) else ()
+
+
+def batch_places(graph: Graph, shapes: Shapes) -> Places:
+    return followed(graph, shapes, {x.name: x.batch_axis for x in graph.inputs if x.batch_axis is not None})
+
+
+def followed(graph: Graph, shapes: Shapes, axes: Mapping[str, int]) -> Places:
+    """Where these axes of the inputs go. It proves nothing: other ops may mix their entries."""
+    places = {name: {axis} for name, axis in axes.items()}
+    for node in graph.live_nodes:
+        for index, name in enumerate(node.inputs):
+            for axis in places.get(name, ()):
+                if found := _places(node, shapes, index, axis):
+                    places.setdefault(node.output, set()).update(found)
+    return places
+
+
+def _places(node: Node, shapes: Shapes, index: int, axis: int) -> list[int]:
+    """An axis of length 1 may be any of a reshape's, and is lost where it is broadcast."""
+    op, inputs, result = in_variables(node.op, shapes), [shapes[x] for x in node.inputs], shapes[node.output]
+    if isinstance(op, Reshape):
+        found = [i for i in range(len(result)) if math.prod(result[:i]) == math.prod(inputs[0][:axis])]
+    else:
+        rules = enumerate(op.result_axes(*inputs) or ())
+        found = [i for i, rule in rules if isinstance(rule, Along) and (index, axis) in rule.sources]
+        found = found or list((op.batched(inputs, result, {index: axis}) or ())[1:])
+    return [place for place in found if (result[place] == 1) == (inputs[index][axis] == 1)]
 
 
 def keeps_examples_apart(model: Model) -> bool:

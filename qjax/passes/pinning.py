@@ -1,6 +1,7 @@
 """Pins free axes, and turns inputs into constants."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Constraint, Graph, Input, Node
+from qjax.graph.interface import Interface
 from qjax.graph.shapes import with_known_sizes
 from qjax.graph.size import Size, leaves, shape_text, substituted
 from qjax.ops.movement import Broadcast, Identity
@@ -17,21 +19,44 @@ from qjax.ops.requantize import Where
 from qjax.passes.recognise import recognise, recognise_after_layout
 from qjax.passes.tidy import fold_constants, rebuild, tidy
 from qjax.readings.model import Model, infer_shapes
-from qjax.readings.reading import check_whole, real_array
+from qjax.readings.reading import Reading, check_whole, real_array
 
 Pins = Mapping[str, Sequence[int | None]]
+
+
+def pin_reading(model: Reading, shapes: Pins | None, constants: Mapping[str, Any] | None = None) -> Reading:
+    """Any reading with its pins. A quantized one keeps its nodes, so that its codes stay as they are."""
+    if not _by_name("shapes", shapes) and not _by_name("constants", constants):
+        return model
+    if isinstance(model, Model):
+        return specialize(model, shapes, constants)
+    refuse_constants(constants)
+    return model._with_graph(pin_shapes(model.graph, shapes or {}))
+
+
+def refuse_constants(constants: Mapping[str, Any] | None) -> None:
+    if _by_name("constants", constants):
+        raise QjaxError(
+            "A quantized model takes no constants=, which would change its nodes. Give them to the float "
+            "model and quantize that, or load this one with as_float=True."
+        )
+
+
+def parse_shape(text: str) -> tuple[int | None, ...]:
+    """A shape written as 1x3x48x192, with ? on an axis that stays as it is."""
+    if not re.fullmatch(r"([0-9]{1,10}|\?)(x([0-9]{1,10}|\?))*", text.strip()):
+        raise QjaxError(f"Write a shape as 1x3x48x192, with ? for an axis that stays free, not {text!r}.")
+    return tuple(None if size == "?" else int(size) for size in text.strip().split("x"))
 
 
 def specialize(model: Model, shapes: Pins | None, constants: Mapping[str, Any] | None) -> Model:
     """See `Model.specialize`."""
     values = constant_inputs(model.graph.inputs, constants)
-    graph = pin_shapes(model.graph, {**_by_name("shapes", shapes), **{n: x.shape for n, x in values.items()}})
+    graph = pin_shapes(model.graph, all_pins(shapes, values))
     if stateful := [name for name, _ in graph.state if name in values]:
         raise QjaxError(f"The input {stateful[0]!r} is state, and cannot be a constant.")
     kept = [spec.name not in values for spec in graph.inputs]
-    if interface := graph.interface:
-        ports = tuple(port for port, keep in zip(interface.inputs, kept, strict=True) if keep)
-        interface = dataclasses.replace(interface, inputs=ports)
+    interface = graph.interface and without_ports(graph.interface, kept)
     graph = graph.replace(inputs=tuple(x for x in graph.inputs if x.name not in values), interface=interface)
     model = Model(graph, model.params | jax.device_put(values))
     known = infer_shapes(model)
@@ -48,10 +73,22 @@ def constant_inputs(inputs: Sequence[Input], constants: Mapping[str, Any] | None
             raise unknown("input", name, specs)
         value = real_array(given, f"The constant {name!r}")
         check_whole(specs[name], value)
+        if not value.ndim and set(specs[name].shape) == {1}:
+            value = value.reshape(specs[name].sizes)
         values[name] = value.astype(specs[name].dtype)
-    if values.keys() == specs.keys():
+    if values and values.keys() == specs.keys():
         raise QjaxError("constants names every input, so the model would have none left.")
     return values
+
+
+def all_pins(shapes: Pins | None, constants: Mapping[str, np.ndarray]) -> Pins:
+    """A constant pins its input's shape too."""
+    return {**_by_name("shapes", shapes), **{name: value.shape for name, value in constants.items()}}
+
+
+def without_ports(interface: Interface, kept: Sequence[bool]) -> Interface:
+    ports = tuple(port for port, keep in zip(interface.inputs, kept, strict=True) if keep)
+    return dataclasses.replace(interface, inputs=ports)
 
 
 def pin_shapes(graph: Graph, shapes: Pins) -> Graph:
@@ -99,7 +136,7 @@ def pinned_inputs(inputs: Sequence[Input], shapes: Pins | None) -> tuple[Input, 
                     raise unfit
                 values[next(leaves(size))] = int(wanted) // factor
 
-    def pinned(spec: Input) -> Input:
+    def with_pins(spec: Input) -> Input:
         sizes = substituted(spec.sizes, lambda variable: values.get(variable, variable))
         given = shapes.get(spec.name, (None,) * len(sizes))
         sizes = tuple(
@@ -110,7 +147,7 @@ def pinned_inputs(inputs: Sequence[Input], shapes: Pins | None) -> tuple[Input, 
         )
         return spec.replace(sizes=sizes, example=tuple(example))
 
-    return tuple(map(pinned, inputs))
+    return tuple(map(with_pins, inputs))
 
 
 def _by_name(what: str, given: Any) -> Mapping[str, Any]:

@@ -100,3 +100,21 @@ def test_ranges_kinds_and_any_other_field_can_be_given(command):
     assert integer.graph.output_kinds == ("probabilities",)
     again = "quantize out.safetensors -o again.safetensors --calibration list.csv"
     assert "--as-float" in command(again)[1] and command(f"{again} --as-float")[0] == 0
+
+
+def test_shapes_and_constants(command):
+    builder = Builder()
+    x, weight = builder.input("x", (None, None, 2)), builder.input("w", (2, 4))
+    qjax.save(builder.build(builder.add(Dense(), x, weight)), "float.safetensors")
+    assert "7x4" in command("inspect float.safetensors --shape x=?x7x2")[1]
+    assert command(f"{QUANTIZE} --preset armnn --shape x=1x7x2 --constant w=[[1,2,3,4],[5,6,7,8]]")[0] == 0
+    assert qjax.load("out.safetensors").graph.input_shapes == {"x": (1, 7, 2)}
+    for flags, message in {
+        "--shape 1x7x2": "name first",
+        "--shape x=1,7,2": "1x3x48x192",
+        "--shape x=1x7x3": "cannot take",
+        "--shape x=1x7x2 --shape x=1x7x2": "twice",
+        "--constant w=one": "a number",
+    }.items():
+        code, printed = command(f"inspect float.safetensors {flags}")
+        assert code == 2 and message in printed

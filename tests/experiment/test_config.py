@@ -1,10 +1,13 @@
+import numpy as np
 import pytest
 import yaml
 
+import qjax
 from qjax import QjaxError, QjaxWarning
 from qjax.experiment import config_file
 from qjax.experiment.config import load_experiment
 from qjax.experiment.config_file import _BUNDLED
+from qjax.experiment.sources import open_sources
 from qjax.files import checked_file
 
 HEAD = "model: m.onnx\ndata:\n  calibration: c.npz\n  evaluation: {path: e.npz, limit: 5}\n"
@@ -138,3 +141,19 @@ def test_bad_configs_name_the_cause(tmp_path, text, message):
 @pytest.mark.parametrize("name", sorted(file.stem for file in _BUNDLED.glob("*.yaml")))
 def test_bundled_configs_load_by_name(name):
     assert load_experiment(name).entries
+
+
+def test_shapes_constants_and_state_reach_the_model(tmp_path):
+    x = np.ones((2, 3), np.float32)
+    model = qjax.trace(lambda _, x, h, gain: x * gain + h, {}, x, x, np.float32(1))
+    (first, state, gain), (output,) = model.inputs, model.outputs
+    qjax.save(model, tmp_path / "m.safetensors")
+    np.savez(tmp_path / "e.npz", **{first: x, state: x})
+    text = (
+        "model: m.safetensors\ndata: {evaluation: e.npz}\nmetric: sqnr\nrecipes: {a: }\n"
+        f"shapes: {{{first}: 1x3}}\nconstants: {{{gain}: 2}}\nstate: {{{state}: {output}}}\n"
+    )
+    graph = open_sources(load(tmp_path, text).config).model.graph
+    assert graph.input_shapes == {first: (1, 3), state: (1, 3)} and graph.state == ((state, output),)
+    with pytest.raises(QjaxError, match=r"shapes.*1x3x48x192"):
+        load(tmp_path, text.replace("1x3", "wide"))

@@ -157,7 +157,7 @@ class TextTransformer(Transformer):
     def text_inputs(self, window: int) -> tuple[str, str]:
         """Declares the inputs. Gives the index of each column, and the keys to attend to as booleans."""
         for name in (IDS, MASK):
-            self.input(name, (None, None), "int32", example=(2, min(window, 16)))
+            self.input(name, (None, "length"), "int32", example=(2, min(window, 16)))
         batch, length = self.rows(IDS)
         # An exported file has no check of `tokens`. Past the window its shapes no longer match instead.
         columns = self.add(Arange(0, smallest(length, window), tokens=length), name="columns")

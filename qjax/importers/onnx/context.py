@@ -32,6 +32,10 @@ class OnnxContext(Context):
         self.doubles: set[str] = set()  # the file's tensors that are cast to float64
         self.wide_quotients: dict[str, tuple[Value, Value]] = {}  # those that divide two such
 
+    def subgraph(self, graph: Any, *inputs: Value) -> list[Value]:
+        """The outputs of a branch or a body, which may read the tensors around it."""
+        raise NotImplementedError
+
     def caution(self, what: str) -> None:
         """Warns that ONNX's specification and ONNX Runtime disagree on this node."""
         where = f"{self.prefix.removesuffix(':')!r} ({self.node.op_type})"

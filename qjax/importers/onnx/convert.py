@@ -3,51 +3,66 @@
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx
 
 from qjax.errors import QjaxError
-from qjax.graph.graph import claim_name
+from qjax.graph.graph import Input, claim_name
 from qjax.importers.context import Converter, check_operators
+from qjax.importers.inputs import UNPINNED, Pinning, converted
 
 # They fill OPERATORS.
-from qjax.importers.onnx import layers, movement, norms, pointwise, products, reductions, resizing  # noqa: F401
+from qjax.importers.onnx import (  # noqa: F401
+    control,
+    layers,
+    movement,
+    norms,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    resizing,
+)
 from qjax.importers.onnx.context import OPERATORS, OnnxContext
 from qjax.importers.onnx.parse import DEFAULT_DOMAINS, array_of, attributes_of, dtype_of, nodes_in, opset_of
-from qjax.importers.values import Unsupported, Value, listed, refuse_if
+from qjax.importers.values import Unsupported, Value, refuse_if
 from qjax.ops.movement import Identity
 from qjax.readings.model import Model
 from qjax.targets.onnxruntime.ports import fed_inputs, is_free
 
 OPSETS = range(8, 30)
 
-# The lengths to try on free axes other than the batch, until the graph takes one.
-_EXAMPLE_SIZES = (32, 64, 224, 256, 16000, 8)
+_EXAMPLE_LENGTHS = (32, 64, 224, 256, 16000, 8, 1)
 _MAX_NAME = 64
 # Of the nodes that an ONNX node becomes, one of these kinds takes its name before the last one does.
 _MAIN_KINDS = ("conv", "dense", "matmul", "softmax")
+# These become many layers, of which none stands for the whole.
+LOOPS = ("GRU", "LSTM", "RNN", "Scan")
 
 
-def convert(proto: onnx.ModelProto, operators: Mapping[str, Converter] = OPERATORS) -> Model:
+def convert(
+    proto: onnx.ModelProto, operators: Mapping[str, Converter] = OPERATORS, pinning: Pinning = UNPINNED
+) -> Model:
     """The model before any pass. Operators of other domains go by "domain.Name"."""
-    advice = "Export the model without them, or cut them off with onnx.utils.extract_model."
-    check_operators([(_operator(n), _label(n)) for n in nodes_in(proto.graph)], {*operators, "If"}, advice)
+    _check_operators(proto.graph, operators)
     if (opset := opset_of(proto)) not in OPSETS:
         raise Unsupported(
             f"it has opset {opset}, and opsets {OPSETS[0]} to {OPSETS[-1]} are supported. "
             "Convert it with onnx.version_converter."
         )
-    failure = None
-    for batch, size in _examples(proto.graph):
-        try:
-            return _Conversion(proto, operators).run(batch, size)
-        except Unsupported:
-            raise
-        except QjaxError as error:
-            failure = failure or error
-    assert failure is not None
-    raise failure
+
+    def run(inputs: Sequence[Input], constants: Mapping[str, np.ndarray]) -> tuple[Model, None]:
+        return _Conversion(proto, operators).run(inputs, constants), None
+
+    return converted([*map(_declared, fed_inputs(proto.graph))], pinning, run, _EXAMPLE_LENGTHS)[0]
+
+
+def _check_operators(graph: onnx.GraphProto, operators: Mapping[str, Converter]) -> None:
+    """A branch is checked once it is taken."""
+    advice = "Export the model without them, or cut them off with onnx.utils.extract_model."
+    check_operators([(_operator(node), _label(node)) for node in graph.node], operators, advice)
 
 
 def _operator(node: onnx.NodeProto) -> str:
@@ -58,24 +73,16 @@ def _label(node: onnx.NodeProto) -> str:
     return repr(node.name) if node.name else f"the node that makes {next(iter(node.output), '')!r}"
 
 
-def _free_axes(graph: onnx.GraphProto) -> dict[tuple[str, int], bool]:
-    """Whether each free axis of each input is the batch: a first axis, or one with the same symbol."""
-    free = {
-        (info.name, axis): dim.dim_param
-        for info in fed_inputs(graph)
-        for axis, dim in enumerate(info.type.tensor_type.shape.dim)
-        if is_free(dim)
-    }
-    batch = {symbol for (_, axis), symbol in free.items() if axis == 0 and symbol.isidentifier()}
-    return {place: place[1] == 0 or symbol in batch for place, symbol in free.items()}
-
-
-def _examples(graph: onnx.GraphProto) -> Iterator[tuple[int, int]]:
-    """Batch sizes and other lengths to try. Some files declare a free batch, but only work on one sample."""
-    kinds = set(_free_axes(graph).values())
-    for size in _EXAMPLE_SIZES if False in kinds else _EXAMPLE_SIZES[:1]:
-        for batch in (2, 1) if True in kinds else (1,):
-            yield batch, size
+def _declared(info: onnx.ValueInfoProto) -> Input:
+    """Exporters write "?", "-1" or "None" on axes that have nothing in common."""
+    declared = info.type.tensor_type
+    refuse_if(not declared.HasField("shape"), f"the input {info.name!r}, which is no tensor of known rank,")
+    names = [dim.dim_param if re.search(r"[^\W\d]", dim.dim_param) else None for dim in declared.shape.dim]
+    sizes = tuple(
+        dim.dim_value if not is_free(dim) else None if name == "None" else name
+        for dim, name in zip(declared.shape.dim, names, strict=True)
+    )
+    return Input(info.name, sizes, (1,) * len(sizes), dtype_of(declared.elem_type).name, None)
 
 
 class _Conversion(OnnxContext):
@@ -89,20 +96,11 @@ class _Conversion(OnnxContext):
         )
         self.values: dict[str, Value] = {}
         self.short_names: set[str] = set()
+        self.reserved: set[str] = set()  # the main graph's names, while another is converted
 
-    def run(self, batch: int, size: int) -> Model:
-        free = _free_axes(self.graph)
-        for info in fed_inputs(self.graph):
-            name, declared = info.name, info.type.tensor_type
-            refuse_if(
-                not declared.HasField("shape"), f"the input {name!r}, which is no tensor of known rank,"
-            )
-            example, shape = [], []
-            for axis, dim in enumerate(declared.shape.dim):
-                is_batch = free.get((name, axis))
-                example.append(dim.dim_value if is_batch is None else batch if is_batch else size)
-                shape.append(example[-1] if is_batch is None or example[-1] == 1 else None)
-            self.values[name] = self.input(name, shape, dtype_of(declared.elem_type), example)
+    def run(self, inputs: Sequence[Input], constants: Mapping[str, np.ndarray]) -> Model:
+        self.values = {spec.name: self.input(spec) for spec in inputs}
+        self.values |= {name: Value.known(data, name) for name, data in constants.items()}
         self.convert_graph(self.graph)
         for name in dict.fromkeys(self.outputs):
             self.prefix = f"{name}:"
@@ -110,6 +108,16 @@ class _Conversion(OnnxContext):
             if self.renamed.get(tensor, tensor) != name:
                 self.builder.add(Identity(), tensor, name=f"{name}:identity", output=name)
         return self.build(self.outputs)
+
+    def subgraph(self, graph: onnx.GraphProto, *inputs: Value) -> list[Value]:
+        _check_operators(graph, self.operators)
+        around = self.values, self.node, self.prefix, self.reserved
+        self.values = self.values | dict(zip((info.name for info in fed_inputs(graph)), inputs, strict=True))
+        self.reserved = self.reserved or {name for node in self.graph.node for name in node.output}
+        self.convert_graph(graph)
+        results = [self.value(info.name) for info in graph.output]
+        self.values, self.node, self.prefix, self.reserved = around
+        return results
 
     def value(self, name: str) -> Value:
         if name not in self.values:
@@ -126,17 +134,13 @@ class _Conversion(OnnxContext):
             try:
                 self.convert_node(node)
             except Unsupported as error:
-                raise Unsupported(f"in {_label(node)} ({node.op_type}), {error}.") from error
+                reason = str(error).removesuffix(".")
+                raise Unsupported(f"in {_label(node)} ({node.op_type}), {reason}.") from error
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
                 raise QjaxError(f"{_label(node)} ({node.op_type}) is not valid: {error}") from error
 
     def convert_node(self, node: onnx.NodeProto) -> None:
         inputs, attributes = [self.value(name) if name else None for name in node.input], attributes_of(node)
-        if _operator(node) == "If":
-            branch = attributes["then_branch" if listed(inputs[0], "a condition")[0] else "else_branch"]
-            self.convert_graph(branch)
-            self.values |= zip(node.output, [self.value(info.name) for info in branch.output], strict=True)
-            return
         converter = self.operators[_operator(node)]
         for name in attributes:
             refuse_if(name not in inspect.signature(converter).parameters, f"the attribute {name!r}")
@@ -166,8 +170,9 @@ class _Conversion(OnnxContext):
             if value.tensor in added and name:
                 main.append(self.stored_as.get(value.tensor, value.tensor))
                 # The transpose back to channels-first is about to be cancelled, unless it makes an output.
-                self.rename(value.tensor if name in self.outputs else main[-1], name)
+                if name not in self.reserved:
+                    self.rename(value.tensor if name in self.outputs else main[-1], name)
             elif value.tensor is None:
                 value.name = value.name or name
-        if main:
+        if main and self.node.op_type not in ("If", *LOOPS):
             self.edits[main[0]]["name"] = short_name

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qjax.graph.size import largest
-from qjax.importers import operators
+from qjax.importers import operators, updates
 from qjax.importers.onnx.context import OPERATORS, OnnxContext, converts
 from qjax.importers.operators import sliced
 from qjax.importers.values import Value, listed, refuse_if
@@ -102,8 +102,14 @@ def split(g: OnnxContext, x: Value, split: Any = None, *, axis: int = 0, num_out
 @converts("GatherElements")
 def gather_elements(g: OnnxContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     others = ((i, size) for i, size in enumerate(g.sizes(indices)) if i != x.axis(axis))
-    shorter = {i: (0, size, 1) for i, size in others if g.example(size) != x.shape[i]}
+    shorter = {i: (0, size, 1) for i, size in others if g.resolved(size - g.sizes(x)[i]) != 0}
     return g.add(GatherElements(x.axis(axis)), sliced(g, x, shorter), indices)
+
+
+@converts("ScatterND")
+def scatter(g: OnnxContext, x: Value, indices: Value, values: Value, *, reduction: str = "none") -> Value:
+    refuse_if(reduction != "none", f"the reduction {reduction!r}")
+    return updates.scatter(g, x, indices, values)
 
 
 @converts("Pad")

@@ -8,6 +8,7 @@ import onnx
 
 from qjax.importers.canonical import canonicalize
 from qjax.importers.context import Converter
+from qjax.importers.inputs import Pinning
 from qjax.importers.onnx.context import OPERATORS, OnnxContext
 from qjax.importers.onnx.convert import convert
 from qjax.importers.onnx.strip import MOVING, Stripped
@@ -18,13 +19,13 @@ from qjax.readings.model import Model
 _SELECTING = MOVING - {"Concat", "Pad"}
 
 
-def import_dequantized(stripped: Stripped) -> Model:
+def import_dequantized(stripped: Stripped, pinning: Pinning) -> Model:
     clips = _clips(stripped)
 
     def clipped(g: OnnxContext, x: Value, name: str) -> Value:
         return g.function(x, "clip", *clips[name]) if name in clips else x
 
-    return canonicalize(convert(stripped.proto, converters(stripped, clipped)))
+    return canonicalize(convert(stripped.proto, converters(stripped, clipped), pinning))
 
 
 def converters(

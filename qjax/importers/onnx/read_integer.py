@@ -12,8 +12,9 @@ from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.graph import Node
 from qjax.graph.op import Range, WeightedOp
 from qjax.importers.canonical import canonicalize_quantized
+from qjax.importers.inputs import Pinning
 from qjax.importers.onnx.context import OnnxContext
-from qjax.importers.onnx.convert import convert
+from qjax.importers.onnx.convert import LOOPS, convert
 from qjax.importers.onnx.norms import layer_norm_in_pieces
 from qjax.importers.onnx.read_float import converters
 from qjax.importers.onnx.strip import Quantizer, Stripped
@@ -22,6 +23,7 @@ from qjax.importers.values import Value
 from qjax.ops.arithmetic import Add
 from qjax.ops.movement import Identity
 from qjax.ops.requantize import Requantize
+from qjax.passes.pinning import refuse_constants
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel
 from qjax.readings.model import Model, infer_specs
@@ -29,6 +31,7 @@ from qjax.readings.plan import Plan
 from qjax.schemes import QuantParams, scaling
 from qjax.targets.generic import GENERIC
 from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
+from qjax.targets.onnxruntime.ports import is_free
 
 # In float, IEEE 754 fixes every bit of these.
 _EXACT_IN_FLOAT = ("add", "cast", "identity", "requantize", "reshape", "transpose")
@@ -44,11 +47,21 @@ class _Round(Requantize):
     bounds: Range | None
 
 
-def import_quantized(stripped: Stripped, int8_activations: bool) -> IntegerModel:
+def import_quantized(stripped: Stripped, int8_activations: bool, pinning: Pinning) -> IntegerModel:
     def rounded(g: OnnxContext, x: Value, name: str) -> Value:
         return g.add(_Round(stripped.grids[name], stripped.clips.get(name)), x)
 
-    placer = _OnnxPlacer(convert(stripped.proto, converters(stripped, rounded) | _IN_PIECES), stripped)
+    refuse_constants(pinning.constants)
+    graph = stripped.proto.graph
+    if loops := [node.op_type for node in graph.node if node.op_type in LOOPS]:
+        raise QjaxError(f"it runs {loops[0]} in float. Load it with as_float=True, and quantize that.")
+    model = convert(stripped.proto, converters(stripped, rounded) | _IN_PIECES, pinning)
+    # The runtime chooses its kernels by the file's shapes, and knows of no pin.
+    is_pinned = pinning.shapes and any(
+        is_free(dim) for x in graph.input for dim in x.type.tensor_type.shape.dim
+    )
+    is_fixed = not is_pinned and all(None not in spec.shape for spec in model.graph.inputs)
+    placer = _OnnxPlacer(model, stripped, is_fixed)
     placer.place(placer.without_roundings())
     signed = {own.scheme.signed for name, own in placer.qparams.items() if not placer.graph.is_constant(name)}
     try:
@@ -76,8 +89,8 @@ def import_quantized(stripped: Stripped, int8_activations: bool) -> IntegerModel
 class _OnnxPlacer(Placer):
     """Replaces each `_Round` by a quantizer on the tensor before it, or else by a `Requantize`."""
 
-    def __init__(self, model: Model, stripped: Stripped) -> None:
-        self.has_fixed_shapes = all(None not in spec.shape for spec in model.graph.inputs)
+    def __init__(self, model: Model, stripped: Stripped, has_fixed_shapes: bool) -> None:
+        self.has_fixed_shapes = has_fixed_shapes
         super().__init__(model := canonicalize_quantized(model, rounds_in_nodes=True))
         self.stripped, self.bias_uses, self.specs = stripped, _bias_uses(stripped), infer_specs(model)
         self.inexact: list[str] = []

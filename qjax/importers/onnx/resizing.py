@@ -64,10 +64,7 @@ def _resize(
         # ONNX's reference and ONNX Runtime differ here.
         fractional = any(size * factor % 1 for size, factor in zip(x.shape, after, strict=True))
         refuse_if(fractional, "align_corners with scales that give a fractional size")
-    kept = [
-        type(old) is type(new) and g.example(old) == g.example(new)
-        for old, new in zip(before, after, strict=True)
-    ]
+    kept = [g.resolved(old) == g.resolved(new) for old, new in zip(before, after, strict=True)]
     if not kept[0] and g.example(before[0]) != g.example(after[0]):
         raise ValueError("it resizes the batch axis")
     first = kept[1]

@@ -106,8 +106,8 @@ class _Stripper:
         self.graph.output.extend(self.source.graph.output)
         self.result.integer_edges |= not self.outputs.isdisjoint(self.codes)
         read = {name for node in self.graph.node for name in node.input} | self.outputs
-        # Unread constants are dropped, as the float importer refuses 4-bit ones. An If may read any.
-        read |= set(self.constants) if any(node.op_type == "If" for node in self.nodes) else set()
+        # Unread constants are dropped, as the float importer refuses 4-bit ones. A subgraph may read any.
+        read |= set(self.constants) if any(node.op_type in ("If", "Scan") for node in self.nodes) else set()
         self.graph.initializer.extend(from_array(x, n) for n, x in self.constants.items() if n in read)
         return self.result
 

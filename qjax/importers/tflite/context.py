@@ -2,23 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.graph.graph import Input, claim_name
 from qjax.graph.op import ForwardingOp, Op
 from qjax.importers.context import Context, Converter
 from qjax.importers.values import Value
 from qjax.ops.arithmetic import Maximum, Minimum
 from qjax.ops.movement import Identity, Transpose
+from qjax.passes.pinning import without_ports
 from qjax.readings.model import Model
 from qjax.targets.exporting import with_interface
 from qjax.targets.litert.file.flatbuffer import CLIPS, Operator, Subgraph, Tensor
 
-# The size to try on a free axis that the file stores as 1, which is too small for most windows.
-_EXAMPLE_SIZE = 256
 # The file's record of each tensor of a graph: its quantization, and a constant's codes.
 Sources = Mapping[str, Tensor]
 
@@ -46,9 +46,17 @@ class TfliteContext(Context):
                 self._sources[y].axis = op.permutation.index(source.axis)
         return y
 
-    def convert(self, converters: Mapping[str, Converter], free_axes: bool) -> tuple[Model, Sources]:
-        for tensor in self.subgraph.inputs:
-            self._add_input(tensor, tensor.free if free_axes else ())
+    def convert(
+        self,
+        converters: Mapping[str, Converter],
+        inputs: Sequence[Input],
+        constants: Mapping[str, np.ndarray],
+    ) -> tuple[Model, Sources]:
+        given = {spec.name: self.input(spec) for spec in inputs}
+        given |= {name: Value.known(data) for name, data in constants.items()}
+        names = [spec.name for spec in declared_inputs(self.subgraph)]
+        for name, tensor in zip(names, self.subgraph.inputs, strict=True):
+            self._define(tensor, given[name])
         for index, operator in enumerate(self.subgraph.operators):
             self.operator = operator
             where = f"operator {index} ({operator.code}, writing {[out.name for out in operator.outputs]})"
@@ -64,16 +72,9 @@ class TfliteContext(Context):
         model = self.build([self.tensor(self._value(tensor)) for tensor in self.subgraph.outputs])
         sources = {self.renamed.get(x.tensor, x.tensor): own for x, own in self._sources.items() if x.tensor}
         assert self.subgraph.interface is not None
-        graph = with_interface(model.graph, self.subgraph.interface)
+        interface = without_ports(self.subgraph.interface, [name not in constants for name in names])
+        graph = with_interface(model.graph, interface)
         return Model(graph, model.params), defaultdict(lambda: Tensor(""), sources)
-
-    def _add_input(self, tensor: Tensor, free: tuple[int, ...]) -> None:
-        shape = [None if axis in free else size for axis, size in enumerate(tensor.shape)]
-        example = [
-            (_EXAMPLE_SIZE if axis else 2) if axis in free and size <= 1 else size
-            for axis, size in enumerate(tensor.shape)
-        ]
-        self._define(tensor, self.input(tensor.name, shape, real_dtype(tensor), example))
 
     def _define(self, tensor: Tensor, value: Value) -> None:
         self._values[tensor], self._sources[value], value.name = value, tensor, tensor.name
@@ -103,6 +104,15 @@ class TfliteContext(Context):
             return Value.known(y.data.clip(*ends) if ends else y.data)
         self.rename(self.tensor(y), tensor.name)
         return y
+
+
+def declared_inputs(subgraph: Subgraph) -> list[Input]:
+    """A file names none of its free axes, and may give several tensors one name."""
+    inputs, taken = [], set[str]()
+    for x in subgraph.inputs:
+        sizes = tuple(None if axis in x.free else size for axis, size in enumerate(x.shape))
+        inputs.append(Input(claim_name(x.name, taken), sizes, x.shape, real_dtype(x).name, None))
+    return inputs
 
 
 def real_dtype(tensor: Tensor) -> np.dtype:

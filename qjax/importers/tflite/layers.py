@@ -50,6 +50,8 @@ def _transpose_conv(g: TfliteContext, shape: Value, weight: Value, x: Value, bia
         raise QjaxError(f"its weight {weight.name!r} must be a constant.")
     strides, same, pads = _pair(g, "stride{}"), PADDINGS[g.operator.options["padding"]] == "SAME", []
     for axis, stride in enumerate(strides, start=1):
+        if not isinstance(g.resolved(known(shape)[axis] - g.sizes(x)[axis] * stride), int):
+            raise QjaxError("the size of its result does not follow that of its input.")
         window, wanted = weight.shape[axis], g.example(known(shape)[axis])
         # LiteRT pads as the forward convolution from the output's size would.
         steps = -(-wanted // stride) if same else (wanted + stride - window) // stride

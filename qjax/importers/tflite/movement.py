@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.importers import operators
+from qjax.importers import operators, updates
 from qjax.importers.context import Converter
 from qjax.importers.operators import WHOLE_AXIS, crop, pad, rearrange, sliced, split, squeeze, unsqueeze
 from qjax.importers.tflite.context import TfliteContext, known
@@ -114,6 +114,7 @@ CONVERTERS: dict[str, Converter] = {
     "SLICE": _slice,
     "STRIDED_SLICE": _strided_slice,
     "REVERSE_V2": lambda g, x, axes: operators.reverse(g, x, known(axes)),
+    "DYNAMIC_UPDATE_SLICE": updates.update_slice,
     "GATHER": _gather,
     "EMBEDDING_LOOKUP": lambda g, ids, table: _gather(g, table, ids),
     "BROADCAST_TO": lambda g, x, shape: g.add(Broadcast(tuple(known(shape))), x),

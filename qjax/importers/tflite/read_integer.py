@@ -124,7 +124,16 @@ def _differs(operator: Operator, is_integer: bool) -> bool:
         return False
     if not is_integer:
         return True
-    if code in ("MAXIMUM", "MINIMUM", "CONCATENATION", "PACK", "SELECT", "SELECT_V2", "PADV2"):
+    if code in (
+        "MAXIMUM",
+        "MINIMUM",
+        "CONCATENATION",
+        "PACK",
+        "SELECT",
+        "SELECT_V2",
+        "PADV2",
+        "DYNAMIC_UPDATE_SLICE",
+    ):
         return not all(tensor.has_grid_of(output) for tensor in inputs if tensor.scale is not None)
     if code == "SOFTMAX":
         return output.scale[0] != kernel_grid(wide=inputs[0].dtype == "int16")[0]

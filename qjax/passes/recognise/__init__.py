@@ -17,6 +17,7 @@ PATTERNS: tuple[Pattern, ...] = (
     reductions.log_softmax,
     reductions.less_logsumexp,
     masks.masked_softmax,
+    layer_norm.layer_norm_with_shift,
     layer_norm.layer_norm,
     normalisation.batch_norm,
     activations.clip,

@@ -30,7 +30,7 @@ FIRST_SETTING = {
 LIMITS = re.compile(
     "the type |no tensor of known rank|training mode|the output '|the equation|exclusive=1|antialias|'cubic'"
     "|tf_crop_and_resize|keep_aspect_ratio_policy|a fractional size|an empty tensor"
-    "|dilation with ceil_mode|SequenceConstruct"
+    "|dilation with ceil_mode|SequenceConstruct|the reduction |before opset 9"
 )
 
 
@@ -39,9 +39,7 @@ def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         made = node_cases.collect_testcases()
-    return [
-        case for case in made if all(node.op_type in (*OPERATORS, "If") for node in case.model.graph.node)
-    ]
+    return [case for case in made if all(node.op_type in OPERATORS for node in case.model.graph.node)]
 
 
 def with_newer_opset(case):
@@ -77,7 +75,7 @@ def check(case):
             np.testing.assert_array_equal(result, wanted)
 
 
-@pytest.mark.parametrize("operator", [*sorted(OPERATORS), "If"])
+@pytest.mark.parametrize("operator", sorted(OPERATORS))
 def test_cases_pass_or_are_refused(cases, operator):
     own = [case for case in cases if [node.op_type for node in case.model.graph.node] == [operator]]
     random.Random(0).shuffle(own)

@@ -51,6 +51,7 @@ def layers(f, x, y):
     for code in ("LOG_SOFTMAX", "L2_NORMALIZATION"):
         f(code, x)
     f("CUMSUM", x, 2)
+    f("DYNAMIC_UPDATE_SLICE", x, weight(1, 1, 2, 4), [0, 2, 9, 0])
 
 
 def arithmetic(f, x, y):
@@ -155,6 +156,31 @@ def test_norms_softmaxes_and_masks_are_recognised(tmp_path):
     assert "layer_norm" in nodes and "mean" not in nodes and len(nodes["softmax"].inputs) == 2
     inputs = np.float32(rng.normal(size=x.shape)), np.float32([[[1, 0, 1, 1]]])
     assert_close(model.outputs, model(*inputs), litert(path, *inputs))
+
+
+def test_the_layer_norm_of_keras_is_recognised(tmp_path):
+    f = File(x := tensor((1, 4, 8)))
+    mean = f("MEAN", x, [-1], keepDims=True)
+    variance = f("MEAN", f("SQUARED_DIFFERENCE", x, mean), [-1], keepDims=True)
+    scale = f("MUL", f("RSQRT", f("ADD", variance, constant(1e-3, "float32"))), weight(8))
+    f("ADD", f("MUL", x, scale), f("SUB", weight(8), f("MUL", mean, scale)))
+    model, given = qjax.load(path := f.save(tmp_path / "m.tflite")), np.float32(rng.normal(size=x.shape))
+    assert [node.op.kind for node in model.graph.nodes] == ["layer_norm"]
+    assert_close(model.outputs, model(given), litert(path, given))
+
+
+def test_a_cache_with_free_axes_and_pins(tmp_path):
+    new, cache = tensor((1, 2, 3), free=(0,)), tensor((2, 1, 1, 3), free=(1, 2))
+    f = File(new, cache, at := tensor((4,), "int32"))
+    f("DYNAMIC_UPDATE_SLICE", cache, f("EXPAND_DIMS", new, 0), at)
+    model = qjax.load(path := f.save(tmp_path / "m.tflite"))
+    assert [spec.batch_axis for spec in model.graph.inputs] == [0, 1, None]
+    given = [np.float32(rng.normal(size=shape)) for shape in ((3, 2, 3), (2, 3, 5, 3))]
+    expected = litert(path, *given, position := np.int32([1, 0, 2, 0]))
+    assert_close(model.outputs, model(*given, position), expected)
+    model = qjax.load(path, shapes={cache.name: (2, 3, 5, 3)}, constants={at.name: position})
+    assert [*model.graph.input_shapes.values()] == [(3, 2, 3), (2, 3, 5, 3)]
+    assert_close(model.outputs, model(*given), expected)
 
 
 def test_a_batch_of_one_is_freed(tmp_path):
