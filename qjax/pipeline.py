@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from qjax.analysis.derivatives import frozen_weights
 from qjax.batching.batches import Batches
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
@@ -16,6 +17,7 @@ from qjax.health.cautions import cautions
 from qjax.passes.fills import tame_fills
 from qjax.passes.fold import fold_batch_norm
 from qjax.passes.fuse import fuse_activations
+from qjax.passes.rules import with_rules, without_rules
 from qjax.passes.stacked_products import stacked_products_to_convolutions
 from qjax.passes.tidy import embed_indices
 from qjax.ranges.known import pinned_ranges
@@ -66,11 +68,14 @@ def quantize(
     if any(method.allocates for method in recipe.methods):
         recipe = _allocated(task, recipe)
         task = prepare(model, recipe, seed).replace(calibration=data)
-    task = _rewritten(task, recipe)
+    ruled, task = task.model, _rewritten(task, recipe)
     sim = task.simulate(_choose_ranges(recipe, task))
     check_biases(sim, recipe.bias_bits)
     for method in recipe.methods:
         sim = method.refine(sim, task)
+    refined = with_rules(Model(sim.graph, sim.params["weights"]), ruled)
+    sim = SimulatedModel(sim.plan.replace(graph=refined.graph), sim.params | {"weights": refined.params})
+    task = _with_model(task, with_rules(task.model, ruled))
     if recipe.train is not None and training is not None:
         sim = run_training(sim, task.model, training, recipe.train, seed)
     sim = _finish(sim, task.model, seed)
@@ -131,7 +136,8 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
         prepared = rewrite(prepared)
     check_finite(prepared.params, "After folding (is a variance negative?), weight")
     for method in recipe.methods if target.unrestricted else ():
-        prepared = method.extend(prepared, node_settings(recipe, prepared)[0])
+        extended = method.extend(without_rules(prepared), node_settings(recipe, prepared)[0])
+        prepared = with_rules(extended, prepared)
     prepared, plan = place(prepared, *node_settings(recipe, prepared), target)
     quantized = {name: bounds for name, bounds in recipe.input_ranges.items() if name in plan.schemes}
     if twice := quantized.keys() & recipe.tensor_ranges.keys():
@@ -144,10 +150,15 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
 
 
 def _rewritten(task: Task, recipe: Recipe) -> Task:
+    """The task that range passes and methods get, which has none of the user's derivative rules."""
+    task = _with_model(task, without_rules(task.model))
     for method in recipe.methods:
-        model = method.rewrite(task)
-        task = task.replace(model=model, plan=task.plan.replace(graph=model.graph))
+        task = _with_model(task, method.rewrite(task))
     return task
+
+
+def _with_model(task: Task, model: Model) -> Task:
+    return task.replace(model=model, plan=task.plan.replace(graph=model.graph))
 
 
 def _rereads_calibration(recipe: Recipe, trains_on_it: bool) -> bool:
@@ -179,10 +190,9 @@ def _choose_ranges(recipe: Recipe, task: Task) -> Ranges:
 def _finish(sim: SimulatedModel, original: Model, seed: int) -> SimulatedModel:
     """Stores the ranges that are in force, and draws stochastic weights once."""
     qparams, weights = sim.qparams, dict(sim.params["weights"])
+    read_as = {weight: name for name, weight in frozen_weights(Model(sim.graph, weights)).items()}
     for index, (name, weight) in enumerate(sorted(weights.items())):
-        if name in qparams and qparams[name].scheme.rounding == "stochastic":
-            weights[name] = qparams[name].fake_quantize(
-                weight, jax.random.fold_in(jax.random.key(seed), index)
-            )
+        if (own := qparams.get(read_as.get(name, name))) and own.scheme.rounding == "stochastic":
+            weights[name] = own.fake_quantize(weight, jax.random.fold_in(jax.random.key(seed), index))
     params = {"weights": weights, "ranges": {name: qparams[name] for name in sim.plan.schemes}}
     return SimulatedModel(sim.plan, params, original.params)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from qjax.graph.graph import Graph, Node
-from qjax.graph.loops import Carry, Scan
+from qjax.graph.loops import Carry, Scan, fed_back
 from qjax.graph.op import WeightedOp
 from qjax.graph.target import Target
 
@@ -44,9 +44,9 @@ def edge_nodes(graph: Graph, target: Target) -> tuple[set[str], set[str]]:
 
 def _owners(graph: Graph, target: Target, tensors: Iterable[str]) -> Iterable[Node]:
     """The producers of these tensors, back through the ops that keep their input's parameters."""
-    for tensor in tensors:
-        while node := graph.producers.get(tensor):
+    waiting, fed = list(tensors), fed_back(graph.nodes)
+    for tensor in waiting:
+        if node := graph.producers.get(tensor):
             yield node
-            if not target.form(node.op).keeps_params(node.op):
-                break
-            tensor = node.inputs[0]
+            source = fed.get(tensor) or (target.form(node.op).keeps_params(node.op) and node.inputs[0])
+            waiting += [source] if source and source not in waiting else []

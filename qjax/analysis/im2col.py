@@ -30,6 +30,7 @@ def input_rows(
     """The inputs that each output position sees, `[groups, positions, terms]`; at most `limit`, at random."""
     window = weight_shape[:-2]
     if isinstance(layer.op, Conv):
+        x = x.reshape(-1, *x.shape[-1 - len(window) :])  # the steps of a loop count as examples
         spread, geometry = layer.op.geometry(x, window, 0.0)  # type: ignore[arg-type]
         padded = np.pad(spread, [(0, 0), *geometry["padding"], (0, 0)])
         views = sliding_window_view(padded, spans(window, geometry["dilation"]), range(1, x.ndim - 1))  # type: ignore[call-overload]

@@ -26,9 +26,13 @@ def inspect(
 
 
 def _rows(model: Any) -> Iterator[tuple[str, ...]]:
-    """An activation's shape is that of one example; only constants take bytes in a file."""
+    """An activation's shape is that of one example, and in a loop of one step.
+
+    Only constants take bytes in a file.
+    """
     import jax
 
+    from qjax.graph.shapes import batch_axes, graph_shapes, graph_specs
     from qjax.readings.integer import IntegerModel
 
     graph, qparams = model.graph, jax.device_get(getattr(model, "qparams", {}))
@@ -36,9 +40,17 @@ def _rows(model: Any) -> Iterator[tuple[str, ...]]:
     example = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}
     specs = jax.eval_shape(lambda model, inputs: dict(model.forward(inputs)), model, example)
 
+    steps = graph_specs(graph, model.constant_specs)
+    shapes = graph_shapes(graph, steps)
+
+    def one_example(tensor: str) -> list[int]:
+        batch = batch_axes(graph, shapes[tensor]) if graph.fixed_batch is None else [graph.batch_axis(tensor)]
+        return [size for axis, size in enumerate(steps[tensor].shape) if axis not in batch]
+
     def cells(tensor: str) -> tuple[str, ...]:
         spec, constant = specs[tensor], graph.is_constant(tensor)
-        shape = "x".join(map(str, spec.shape if constant else spec.shape[1:])) or "1"
+        sizes = spec.shape if constant else one_example(tensor)
+        shape = "x".join(map(str, sizes)) or "1"
         size = ""
         if constant:
             stored = isinstance(model, IntegerModel)

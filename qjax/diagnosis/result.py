@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from qjax.analysis.decibels import decibels
 from qjax.batching.batches import Batches
 from qjax.diagnosis import plots
 from qjax.diagnosis.sensitivity import sensitivities
@@ -15,7 +16,6 @@ from qjax.display import Name, Number, first_few, html_list, shortened
 from qjax.errors import QjaxError
 from qjax.graph.op import WeightedOp
 from qjax.health.cautions import cautions
-from qjax.metrics.counted import decibels
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.lowering import accumulator_bounds, encode_weights
 from qjax.readings.model import Model
@@ -174,7 +174,7 @@ def _cells(found: Mapping[str, Any], params: Any) -> dict[str, Any]:
 
 def _warnings(sim: SimulatedModel, tensors: pd.DataFrame) -> Iterator[str]:
     tensors = tensors[tensors.role != "weight"]
-    owns = tensors.index.isin(list(sim.plan.schemes))
+    owns = tensors.index.isin(list(sim.plan.schemes.keys() - sim.plan.tied.keys()))
     # A name that is too long to read gives way to its layer's.
     tensors = tensors.set_axis([n if shortened(n) == n else layer for n, layer in tensors.layer.items()])
     owned = tensors[owns]

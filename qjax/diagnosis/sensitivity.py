@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qjax.analysis.decibels import decibels
 from qjax.batching.batches import Batches
 from qjax.graph.interpreter import interpret
-from qjax.metrics.counted import decibels, powers, real_places, total
+from qjax.metrics.counted import powers, real_places, total
 from qjax.progress import track
+from qjax.ranges.known import with_tied
 from qjax.readings.model import Model, constant_values, is_float
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors, over_batch
@@ -18,12 +20,12 @@ from qjax.schemes.params import decode, encode
 _NO_LAYER = -1
 
 
-def layer_tensors(plan: Plan) -> dict[str, tuple[str, ...]]:
+def layer_tensors(plan: Plan) -> dict[str, list[str]]:
     """By name, the inputs and nodes that have a quantizer, each with its constants and its output."""
     graph = plan.graph
     nodes = {node.name: (*filter(graph.is_constant, node.inputs), node.output) for node in graph.live_nodes}
     layers = {f"{name} (input)" if name in nodes else name: (name,) for name in graph.input_names} | nodes
-    return {name: tensors for name, tensors in layers.items() if any(t in plan.schemes for t in tensors)}
+    return {name: own for name, own in with_tied(plan, layers).items() if any(t in plan.schemes for t in own)}
 
 
 def sensitivities(sim: SimulatedModel, reference: Model, data: Batches) -> list[tuple[str, float, float]]:

@@ -1,6 +1,7 @@
 """What quantization does to each tensor, measured in one pass over the data."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from qjax.batching.batches import Batches
-from qjax.graph.interpreter import interpret
+from qjax.graph.graph import Node
+from qjax.graph.loops import Handover, enclosing_loops
 from qjax.metrics.counted import powers, real_places, total
 from qjax.progress import track
 from qjax.readings.model import Model, constant_values, infer_specs, is_float
@@ -60,13 +62,15 @@ def _merge(key: str, old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
 def _measure(
     sim: SimulatedModel, reference: Model, inputs: Tensors, real: Array, names: tuple[str, ...]
 ) -> Statistics:
+    loops = enclosing_loops(sim.graph.nodes)
+
     def versions(inputs: Tensors) -> dict[Any, Array]:
         exact, simulated = reference.forward(inputs), simulate(sim, inputs)
         weights = simulated | constant_values(reference), simulated
         found: dict[Any, Array] = {}
         for name in names:
             node = sim.graph.producers.get(name)
-            alone = [interpret([node], own)[name] if node else inputs[name] for own in weights]
+            alone = [_alone(node, own, loops) if node else inputs[name] for own in weights]
             found |= {(name, index): x for index, x in enumerate((exact[name], *alone, simulated[name]))}
         return found
 
@@ -75,6 +79,16 @@ def _measure(
     return {
         name: _statistics(qparams.get(name), real, *values[4 * i : 4 * i + 4]) for i, name in enumerate(names)
     }
+
+
+def _alone(node: Node, tensors: Tensors, loops: Mapping[str, tuple[str, ...]]) -> Array:
+    """A node's float form on these tensors. In a loop, at every step."""
+    if isinstance(node.op, Handover):  # it computes nothing
+        return tensors[node.output]
+    apply: Any = node.apply
+    for index in reversed(loops[node.output]):
+        apply = jax.vmap(apply, ({name: 0 if index in loops.get(name, ()) else None for name in node.reads},))
+    return apply({name: tensors[name] for name in node.reads})
 
 
 @jax.jit

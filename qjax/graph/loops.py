@@ -81,6 +81,8 @@ class Scan(FloatOp):
 class Exit(Handover):
     """An output of a loop."""
 
+    homogeneous = True
+
 
 @dataclass(frozen=True)
 class Last(Exit):

@@ -47,6 +47,8 @@ class Op(IntegerForm):
     pointwise: ClassVar[bool] = False  # it treats all axes alike, and broadcasts its inputs
     along_axis: ClassVar[bool] = False  # it does so but for its field `axis`
     takes_clip: ClassVar[bool] = False  # it rounds to a grid of its own, which can span a clipped range alone
+    homogeneous: ClassVar[bool] = False  # a positive factor on all its real inputs is that on its result
+    keeps_offsets: ClassVar[bool] = False  # the same holds for an offset that is added to them
     varies: ClassVar[bool] = False  # its result is no constant, even if all its inputs are
 
     def __init_subclass__(cls) -> None:
@@ -94,6 +96,12 @@ class Op(IntegerForm):
                 )
                 return (self, place) if all(fits) else None
         return None
+
+    def commutes_with_scaling(self, *shapes: Any) -> bool:
+        """Whether dividing a channel, along the last axis, divides that channel of the result alone."""
+        axes = self.result_axes(*shapes) if self.homogeneous else None
+        last = axes[-1] if axes else None
+        return isinstance(last, Along) and all(axis == len(shapes[i]) - 1 for i, axis in last.sources)
 
     def reordered(self, order: Order, result_rank: int) -> "tuple[Op, Order] | None":
         """The op for a first input that is stored in `order`, and its result's order; if there is one."""
@@ -218,6 +226,11 @@ def clip_values(x: Array, lo: float, hi: float) -> Array:
     if lo > -math.inf:
         x = jnp.where(x <= lo, lo, x)
     return jnp.where(x >= hi, hi, x) if hi < math.inf else x
+
+
+def is_scale_free(clip: Range | None) -> bool:
+    """ReLU is. ReLU6 is not: its bound would have to differ by channel."""
+    return all(bound == 0 or math.isinf(bound) for bound in clip or ())
 
 
 def clip_range(lo: float, hi: float) -> Range:

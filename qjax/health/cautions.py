@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from qjax.graph.op import Range
+from qjax.passes.rules import without_rules
 from qjax.readings.encoding import ParamsByTensor
+from qjax.readings.model import Model
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes.params import bounds
 
@@ -42,7 +44,8 @@ def _absurd_ranges(sim: SimulatedModel, ranges: Mapping[str, Range]) -> Iterator
 
 
 def _flattened_weights(sim: SimulatedModel, qparams: ParamsByTensor) -> Iterator[str]:
-    for name, weight in sorted(sim.params["weights"].items()):
+    weights = without_rules(Model(sim.graph, sim.params["weights"])).params
+    for name, weight in sorted(weights.items()):
         if name not in qparams or qparams[name].scale.ndim or weight.ndim < 2:
             continue
         reach = np.abs(np.asarray(weight)).reshape(-1, weight.shape[-1]).max(axis=0)

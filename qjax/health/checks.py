@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qjax.analysis.decibels import decibels
 from qjax.analysis.output_kinds import SATURATED, kind_of, squashing
 from qjax.analysis.whole_numbers import kept_exact
 from qjax.batching.forms import Arrays
 from qjax.graph.graph import Graph, Node
+from qjax.graph.loops import enclosing_loops
 from qjax.graph.op import Range
 from qjax.ops.requantize import Concat
 from qjax.passes.fills import losing_fills
@@ -89,6 +91,8 @@ def _signal(
 ) -> Check:
     plan, last = sim.plan, squashing(sim.graph, answer)
     axis = getattr(last.op, "axis", None) if last and tensor != answer else None
+    if axis is not None and axis >= 0:  # behind the axes of steps
+        axis += len(enclosing_loops(sim.graph.nodes).get(tensor, ()))
     is_logit = tensor != answer or sim.graph.kind_of(answer) == "logits"
     is_thresholded = _is_thresholded(sim.graph, answer, tensor, exact)
     limits = (-SATURATED, SATURATED) if is_thresholded else (-np.inf, np.inf)
@@ -110,7 +114,7 @@ def _signal(
     least = _LOST_BELOW[int(np.clip(bits, 4, 8))]
     return Check(
         f"The output {output!r} has lost its signal: its SQNR against the float model is {{score}} dB",
-        lambda found: _decibels(power, _power(seen(found[tensor]) - wanted)) if power else np.inf,
+        lambda found: decibels(power, _power(seen(found[tensor]) - wanted)) if power else np.inf,
         least,
         max(least + 8, 15),
     )
@@ -133,7 +137,7 @@ def _highest_values(
         return ours - theirs
 
     if known:
-        yield Check(problem, lambda found: _decibels(1, _power(error(found))), least, good=23, pin=pin)
+        yield Check(problem, lambda found: decibels(1, _power(error(found))), least, good=23, pin=pin)
 
 
 def _without_tail(sim: SimulatedModel, answer: str, tensor: str, exact: np.ndarray) -> Range | None:
@@ -187,7 +191,7 @@ def _spread(problem: str, tensor: str, exact: np.ndarray, axis: int | None) -> C
         return x - x.mean(axis, keepdims=True)
 
     power = _power(centred(exact))
-    return Check(problem, lambda found: _decibels(power, _power(centred(found[tensor] - exact))), 6, 18)
+    return Check(problem, lambda found: decibels(power, _power(centred(found[tensor] - exact))), 6, 18)
 
 
 def _narrow_part(sim: SimulatedModel, output: str, answer: str, floats: Arrays) -> Iterator[Check]:
@@ -217,7 +221,7 @@ def _narrow_part(sim: SimulatedModel, output: str, answer: str, floats: Arrays) 
 
 def _levels(tensor: str, part: Any, exact: np.ndarray, found: Arrays) -> float:
     """How many levels of a part can be told apart, in dB."""
-    return _decibels(np.ptp(exact) ** 2 / 12, _power(found[tensor][part] - exact))
+    return decibels(np.ptp(exact) ** 2 / 12, _power(found[tensor][part] - exact))
 
 
 def _operands(graph: Graph, join: Node, floats: Arrays) -> dict[str, Any]:
@@ -255,9 +259,6 @@ def _is_lone(scores: np.ndarray) -> bool:
 
 
 def _power(x: np.ndarray) -> float:
-    return float(np.square(x, dtype=np.float64).mean())
-
-
-def _decibels(signal: float, noise: float) -> float:
-    """NaN, as from the logarithm of a value that was rounded to zero, is the worst there is."""
-    return np.inf if noise == 0 else 10 * np.log10(signal / noise) if np.isfinite(noise) else -np.inf
+    """NaN, as from the logarithm of a value that was rounded to zero, is the worst noise there is."""
+    power = float(np.square(x, dtype=np.float64).mean())
+    return np.inf if np.isnan(power) else power

@@ -15,6 +15,7 @@ from qjax.health.checks import checks, watched_tensors
 from qjax.health.probe import Choice, Probe
 from qjax.health.remedies import Changes, changed, leaves_float, remedies, spelled
 from qjax.ranges import Propagate, Static
+from qjax.ranges.known import pinned_by, with_tied
 from qjax.ranges.task import Task
 from qjax.readings.plan import Plan
 from qjax.readings.simulated import SimulatedModel
@@ -183,10 +184,11 @@ class _Examination:
         return f"{_PARTLY}, and adds gptq for the rest: {spelled(changes)}"
 
     def _changes(self, recipe: Recipe, culprit: str, guessed: bool) -> Iterator[Changes]:
-        for name in self.sim.plan.pinned.intersection(self.layers[culprit], self.probe.extremes):
-            field = "input_ranges" if name in recipe.input_ranges else "tensor_ranges"
-            given = culprit if culprit in recipe.tensor_ranges else name
-            yield {field: {given: [float(f"{bound:.3g}") for bound in self.probe.extremes[name]]}}
+        for field in ("input_ranges", "tensor_ranges"):
+            for given in getattr(recipe, field):
+                held = set(self.layers[culprit]).intersection(pinned_by(self.sim.plan, given))
+                for name in held.intersection(self.probe.extremes):
+                    yield {field: {given: [float(f"{bound:.3g}") for bound in self.probe.extremes[name]]}}
         # One far background logit in the calibration data can leave even 16 bits too coarse.
         pins = {check.pin[0]: list(check.pin[1]) for check, _ in self.failed if check.pin}
         start: Changes = {"tensor_ranges": pins} if pins else {}
@@ -232,7 +234,7 @@ def _layers(plan: Plan) -> dict[str, list[str]]:
     layers = {name: [name] for name in graph.input_names}
     for node in graph.live_nodes:
         readers = graph.consumers(node.output)
-        layer = readers[0].name if node.name.endswith(":quantize") and readers else node.name
+        layer = readers[0].name if node.name.endswith((":quantize", ":initial")) and readers else node.name
         layers.setdefault(layer, []).extend([*filter(graph.is_constant, node.inputs), node.output])
-    rounded = {layer: [name for name in names if name in plan.schemes] for layer, names in layers.items()}
+    rounded = with_tied(plan, {layer: [n for n in own if n in plan.schemes] for layer, own in layers.items()})
     return {layer: names for layer, names in rounded.items() if names or layer in plan.dynamic}

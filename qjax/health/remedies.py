@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from qjax.graph.loops import Scan, fed_back
 from qjax.graph.op import Role
 from qjax.readings.plan import Plan
 from qjax.recipe import Recipe
@@ -75,8 +76,12 @@ def spelled(changes: Changes) -> str:
 def _readers(plan: Plan, layers: Sequence[str]) -> Iterator[str]:
     graph = plan.graph
     waiting = [*layers, *(node.output for node in graph.live_nodes if node.name in layers)]
+    fed = dict(graph.state) | fed_back(graph.nodes)
     for tensor in waiting:
-        for node in (node for node in graph.consumers(tensor) if tensor in node.inputs):
+        waiting += [name for name, source in fed.items() if source == tensor and name not in waiting]
+        for node in graph.consumers(tensor):
+            if tensor not in node.inputs or isinstance(node.op, Scan):
+                continue
             if node.output in plan.shared or node.op.kind == "requantize":
                 waiting.append(node.output)
             else:

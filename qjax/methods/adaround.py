@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from qjax.batching.batches import Arrays
 from qjax.graph.graph import Node
-from qjax.methods.blocks import BlockWalk, Cut, Piece, blocks, is_layer
+from qjax.methods.blocks import BlockWalk, Cut, Piece, blocks, changeable, is_layer
 from qjax.methods.method import Method
 from qjax.progress import track
 from qjax.promotion import lifted
@@ -71,7 +71,7 @@ class AdaRound(Method):
     as when it diverges, stays as it was.
 
     Attributes:
-        unit: what learns together: a "block", such as a residual one, or a "layer".
+        unit: what learns together: a "block", such as a residual one, or a "layer". A loop is never cut.
         steps: for each unit.
         samples: the most calibration examples to use.
         drop: the share of activations that stay in float at each step (QDrop; the paper has 0.5).
@@ -92,10 +92,12 @@ class AdaRound(Method):
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
         walk, rng = BlockWalk(sim, task, self.samples), np.random.default_rng(task.seed)
         learnable = initial_offsets(sim, weights=False) if self.scale_rate else {}
+        quantized = [n for n in walk.nodes if is_layer(sim.graph, n) and n.inputs[1] in walk.qparams]
+        wanted = set(changeable(sim.graph, quantized, self.name))
         for nodes in track(blocks(sim.graph, single_layers=self.unit == "layer"), "AdaRound"):
             walk.advance_to(nodes[0])
             cut = _cut(walk, nodes)
-            layers = [node for node in nodes if is_layer(sim.graph, node) and node.inputs[1] in walk.qparams]
+            layers = [node for node in nodes if node in wanted]
             if layers and cut.piece.outputs:
                 self._learn(walk, cut, layers, learnable, rng)
             # Earlier layers were fitted to these ranges, so a later block that reads them leaves them alone.
@@ -146,7 +148,7 @@ class AdaRound(Method):
 def _cut(walk: BlockWalk, nodes: Sequence[Node]) -> Cut:
     """The block up to the tensors that later nodes read. A final softmax is left out, as in training."""
     graph = walk.graph
-    later = graph.live_nodes[graph.live_nodes.index(nodes[-1]) + 1 :]
+    later = walk.nodes[walk.nodes.index(nodes[-1]) + 1 :]
     needed = {name for node in later for name in node.inputs} | {logits_of(graph, x) for x in graph.outputs}
     return Cut(walk.plan, nodes, [node.output for node in nodes if node.output in needed])
 

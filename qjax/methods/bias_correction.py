@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 
 from qjax.analysis.im2col import as_matrices, input_rows
 from qjax.graph.graph import Node, unique_name
-from qjax.methods.blocks import BlockWalk, layers
+from qjax.methods.blocks import BlockWalk, changeable, layers
 from qjax.methods.method import Method
 from qjax.ranges.task import Task
 from qjax.readings.model import Model, infer_specs
@@ -36,7 +36,8 @@ class BiasCorrection(Method):
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
         walk = BlockWalk(sim, task, self.samples)
-        for layer in walk.layers(_quantized_layers(task), "Correcting biases"):
+        wanted = changeable(sim.graph, _quantized_layers(task), self.name, first=2)
+        for layer in walk.layers(wanted, "Correcting biases"):
             _, weight, bias = layer.inputs
             rounded = np.asarray(walk.rounded(weight))
             exact, quantized, count = 0.0, 0.0, 0

@@ -1,9 +1,11 @@
 """Cuts a graph into layers or blocks, and carries examples through them, in float and quantized."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qjax.analysis.derivatives import frozen_constants, ruled_constants
 from qjax.batching.batches import Arrays
 from qjax.batching.masked_tokens import find_padding, without_padding
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
+from qjax.graph.loops import Scan, flattened, schedule
 from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.ops.movement import Identity
 from qjax.passes.tidy import rebuild
@@ -46,20 +50,39 @@ def layers(graph: Graph) -> list[Node]:
     return [node for node in graph.live_nodes if is_layer(graph, node)]
 
 
+def changeable(graph: Graph, wanted: Sequence[Node], method: str, first: int = 1) -> list[Node]:
+    """The layers whose inputs from `first` on have no latent weights behind them. It warns of the rest."""
+    latent = ruled_constants(graph) - frozen_constants(graph)
+    if left := [layer.name for layer in wanted if latent.intersection(layer.inputs[first:])]:
+        warnings.warn(
+            f"{method} leaves {left} as they are, since their weights are computed from latent ones, which a "
+            "change would cut off. Recipe(train=True) trains those.",
+            QjaxWarning,
+            stacklevel=3,
+        )
+    return [layer for layer in wanted if layer.name not in left]
+
+
+def units(graph: Graph) -> list[tuple[Node, ...]]:
+    """What can run on its own, in order: a live node, or all the nodes of a loop."""
+    return [tuple(flattened([item])) for item in schedule(graph.live_nodes)]
+
+
 def blocks(graph: Graph, *, single_layers: bool = False) -> list[tuple[Node, ...]]:
     """The live nodes in runs that end where the fewest computed tensors are still needed.
 
     That is one tensor after a residual block. Tensors that no layer has touched, such as masks, do not count.
+    A loop is never cut, and counts as one layer.
     """
-    nodes = graph.live_nodes
-    last_read = {name: index for index, node in enumerate(nodes) for name in node.inputs}
+    parts = units(graph)
+    last_read = {name: index for index, unit in enumerate(parts) for node in unit for name in node.inputs}
     waiting: set[str] = set()
     gaps: list[tuple[int, int]] = []  # after each layer: the narrowest place before the next, and its width
-    for index, node in enumerate(nodes):
-        if is_layer(graph, node):
-            gaps.append((index + 1, len(nodes)))
-        if is_layer(graph, node) or waiting.intersection(node.inputs):
-            waiting.add(node.output)
+    for index, unit in enumerate(parts):
+        if has_layer := any(is_layer(graph, node) for node in unit):
+            gaps.append((index + 1, len(parts)))
+        if has_layer or any(waiting.intersection(node.inputs) for node in unit):
+            waiting.update(node.output for node in unit)
         waiting = {name for name in waiting if last_read.get(name, 0) > index}
         if gaps and len(waiting) <= gaps[-1][1]:
             gaps[-1] = index + 1, len(waiting)
@@ -69,7 +92,7 @@ def blocks(graph: Graph, *, single_layers: bool = False) -> list[tuple[Node, ...
         chosen = widths.index(min(widths))
         cuts.append(gaps[chosen][0])
         gaps = gaps[chosen + 1 :]
-    return [nodes[start:stop] for start, stop in pairwise(cuts)]
+    return [tuple(chain(*parts[start:stop])) for start, stop in pairwise(cuts)]
 
 
 @dataclass(frozen=True)
@@ -114,8 +137,9 @@ class Cut:
     def __init__(self, plan: Plan, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
         # Nodes that only move codes commute with rounding.
         forwarded = {n.output for n in nodes if isinstance(n.op, ForwardingOp) and n.output in plan.shared}
+        forwarded |= {node.output for node in nodes if isinstance(node.op, Scan)}
         self.owners = {
-            name: plan.owner(name)
+            name: plan.grid(name)
             for node in nodes
             for name in node.inputs
             if node.output not in forwarded and plan.scheme(name) and not plan.graph.is_constant(name)
@@ -164,6 +188,7 @@ class BlockWalk:
 
     Attributes:
         constants, qparams: the float value of every constant and the parameters in force, as changed so far.
+        nodes: the live nodes in the order of the walk, with those of each loop together.
         reference: the float model's constants.
         groups: the examples by shape, at the place that the walk has reached.
     """
@@ -177,23 +202,26 @@ class BlockWalk:
         self.rows_per_example = self.graph.inputs[0].shape[0] or 1
         self._chunk = max(task.data.batch_size // self.rows_per_example, 1)
         self._padding = [_padding_of(task.model, group) for group in self.groups]
+        self._units = {node.name: unit for unit in units(self.graph) for node in unit}
+        self.nodes = tuple(chain(*units(self.graph)))
         self._position = 0
         self._changed: set[str] = set()
 
     def layers(self, wanted: Sequence[Node], description: str) -> Iterator[Node]:
         """Advances to each of these layers in turn. Stopping at all others lets pieces share compilations."""
-        for layer in track(layers(self.graph), description, len(layers(self.graph))):
-            if wanted:
+        left, stops = {layer.name for layer in wanted}, [n for n in self.nodes if is_layer(self.graph, n)]
+        for layer in track(stops, description, len(stops)):
+            if left:
                 self.advance_to(layer)
-            if wanted and layer.name == wanted[0].name:
+            if layer.name in left:
                 yield layer
-                wanted = wanted[1:]
+                left.remove(layer.name)
 
     def advance_to(self, node: Node) -> None:
-        """Runs the nodes before this one, and forgets the tensors that nothing reads any more."""
-        stop = self.graph.live_nodes.index(node)
-        nodes, self._position = self.graph.live_nodes[self._position : stop], stop
-        needed = {name for later in self.graph.live_nodes[stop:] for name in later.reads}
+        """Runs the nodes before this one or its loop, and forgets the tensors that nothing reads any more."""
+        stop = self.nodes.index(self._units[node.name][0])
+        nodes, self._position = self.nodes[self._position : stop], stop
+        needed = {name for later in self.nodes[stop:] for name in later.reads}
         cut = Cut(self.plan, nodes, [node.output for node in nodes if node.output in needed])
         for index, (count, exact, quantized) in enumerate(self.groups):
             exact = exact | self.run(cut, exact, count, quantize=False)
@@ -201,11 +229,13 @@ class BlockWalk:
             kept = ({name: side[name] for name in side if name in needed} for side in (exact, quantized))
             self.groups[index] = Examples(count, *kept)
 
-    def run(self, cut: Cut, tensors: Arrays, count: int, *, quantize: bool) -> Arrays:
-        """The outputs of a piece that starts here, for every example of a group."""
+    def run(
+        self, cut: Cut, tensors: Arrays, count: int, *, quantize: bool, spared: Container[str] = ()
+    ) -> Arrays:
+        """The outputs of a piece that starts here, for a group. `spared` weights are not rounded."""
         if not cut.piece.outputs:
             return {}
-        constants = self.rounded_constants(cut) if quantize else cut.inward(self.reference)
+        constants = self.rounded_constants(cut, spared) if quantize else cut.inward(self.reference)
         ranges, inputs = cut.ranges(self.qparams) if quantize else None, cut.inward(tensors)
         outputs: Arrays = {}
         for rows in _chunks(count, self._chunk):
@@ -216,20 +246,33 @@ class BlockWalk:
                 outputs[name][rows] = value
         return outputs
 
-    def rounded_constants(self, cut: Cut) -> Tensors:
+    def rounded_constants(self, cut: Cut, spared: Container[str] = ()) -> Tensors:
         """The constants that a piece reads, as the quantized model has them."""
-        return cut.inward({name: self.rounded(name) for name in cut.read if name in self.constants})
+        names = cut.read & self.constants.keys()
+        return cut.inward({n: self.constants[n] if n in spared else self.rounded(n) for n in names})
 
     def rounded(self, constant: str) -> Array:
-        value = self.constants[constant]
-        return fake_quantize(self.qparams[constant], value) if constant in self.qparams else value
+        value, params = self.constants[constant], self.qparams.get(self.plan.grid(constant))
+        return value if params is None else fake_quantize(params, value)
 
-    def inputs(self, layer: Node) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+    def _reaching(self, layer: Node, spared: Container[str]) -> list[Examples]:
+        """The groups with a layer's input. In a loop, that takes a run of it, and has all the steps."""
+        if len(loop := self._units[layer.name]) == 1:
+            return self.groups
+        run = partial(self.run, Cut(self.plan, loop, layer.inputs[:1]), spared=spared)
+        return [
+            Examples(count, run(exact, count, quantize=False), run(quantized, count, quantize=True))
+            for count, exact, quantized in self.groups
+        ]
+
+    def inputs(
+        self, layer: Node, spared: Container[str] = ()
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         """What the layer reads in the float and in the quantized model, in parts, and each part's share."""
-        name = layer.inputs[0]
-        total = sum(group.exact[name].size for group in self.groups)
-        params = self.qparams.get(self.plan.owner(name))
-        for (count, exact, quantized), padding in zip(self.groups, self._padding, strict=True):
+        name, groups = layer.inputs[0], self._reaching(layer, spared)
+        total = sum(group.exact[name].size for group in groups)
+        params = self.qparams.get(self.plan.grid(name))
+        for (count, exact, quantized), padding in zip(groups, self._padding, strict=True):
             shape = exact[name].shape[2:]
             for index, rows in enumerate(_chunks(count, max(_PART_VALUES // exact[name][0].size, 1))):
                 x = quantized[name][rows]
@@ -259,7 +302,7 @@ class BlockWalk:
         nodes = (node for node in self.graph.nodes if node.output not in self._changed)
         changed = {name: self.constants[name] for name in self._changed}
         model = rebuild(Model(self.graph, self.sim.params["weights"]), nodes, changed)
-        ranges = {name: self.qparams[name] for name in self.plan.schemes}
+        ranges = {name: self.qparams[self.plan.grid(name)] for name in self.plan.schemes}
         return SimulatedModel(
             self.plan.replace(graph=model.graph), {"weights": model.params, "ranges": ranges}
         )

@@ -1,15 +1,12 @@
 """Finds the sets of tensors whose channels can be rescaled without changing what a model computes."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from qjax.graph.graph import Graph, Node
-from qjax.graph.shapes import Specs
+from qjax.graph.loops import Scan, Steps
+from qjax.graph.op import is_scale_free
 from qjax.methods.blocks import is_layer
-from qjax.ops.elementwise import Elementwise
-from qjax.ops.movement import Pad, Reshape, Transpose
-from qjax.ops.pooling import Reduction
 from qjax.readings.model import Model, infer_specs
 
 
@@ -31,11 +28,13 @@ class Link:
 def find_links(model: Model, pinned: frozenset[str] = frozenset()) -> list[Link]:
     """Every link that can be rescaled, from a pair of layers to a whole residual stream.
 
-    A tensor whose range is `pinned` has to keep its scale.
+    A tensor whose range is `pinned` has to keep its scale, and so has one that is fed back.
     """
     graph, specs = model.graph, infer_specs(model)
     links: dict[str, Link] = {}
+    loops = {node.output for node in graph.live_nodes if isinstance(node.op, Steps | Scan)}
     for node in graph.live_nodes:
+        data = [name for name in node.inputs if name not in loops]
         read = [links[name] for name in node.inputs if name in links]
         own_weights = all(is_own(model, name) for name in node.inputs[1:])
         if is_layer(graph, node) and own_weights and pinned.isdisjoint(node.inputs[1:]):
@@ -43,12 +42,12 @@ def find_links(model: Model, pinned: frozenset[str] = frozenset()) -> list[Link]
                 link.consumers.append(node)
             link = Link(specs[node.output].shape[-1], producers=[node])
         elif (
-            len(read) == len(node.inputs)
+            len(read) == len(data)
             and len({link.channels for link in read}) == 1
-            and _commutes_with_scaling(node, specs)
+            and node.sized_op(specs).commutes_with_scaling(*(specs[name].shape for name in node.inputs))
         ):
             link = read[0]
-            for name in node.inputs[1:]:
+            for name in data[1:]:
                 _merge(links, link, links[name])
             link.between.append(node)
         else:
@@ -56,7 +55,7 @@ def find_links(model: Model, pinned: frozenset[str] = frozenset()) -> list[Link]
                 link.closed = False
             continue
         link.tensors.append(node.output)
-        link.closed &= node.output not in (*graph.outputs, *pinned) and _is_scale_free(node.clip)
+        link.closed &= node.output not in (*graph.outputs, *pinned) and is_scale_free(node.clip)
         links[node.output] = link
     return list({id(link): link for link in links.values() if link.closed and link.consumers}.values())
 
@@ -69,28 +68,6 @@ def _merge(links: dict[str, Link], link: Link, other: Link) -> None:
         link.consumers += other.consumers
         link.closed &= other.closed
         links |= dict.fromkeys(other.tensors, link)
-
-
-def _is_scale_free(clip: tuple[float, float] | None) -> bool:
-    """ReLU is. ReLU6 is not: its bound would have to differ by channel."""
-    return all(bound == 0 or math.isinf(bound) for bound in clip or ())
-
-
-def _commutes_with_scaling(node: Node, specs: Specs) -> bool:
-    """Whether dividing a channel of all inputs by a positive number divides that channel of the result."""
-    op, shape, result = node.op, specs[node.inputs[0]].shape, specs[node.output].shape
-    if isinstance(op, Elementwise):
-        leaky = len(op.steps) == 1 and op.steps[0][0] == "leaky_relu"
-        return leaky or (op.as_clip() is not None and _is_scale_free(op.as_clip()))
-    if isinstance(op, Reduction):
-        return all(axis % len(shape) != len(shape) - 1 for axis in op.axes)
-    if isinstance(op, Reshape):
-        return bool(result) and result[-1] % shape[-1] == 0
-    if isinstance(op, Transpose):
-        return op.permutation[-1] == len(shape) - 1
-    if isinstance(op, Pad):
-        return op.keeps_params(op) and result[-1] == shape[-1]
-    return op.kind in ("identity", "requantize", "max_pool", "average_pool", "add", "subtract", "maximum")
 
 
 def is_own(model: Model, weight: str) -> bool:

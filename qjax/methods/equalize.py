@@ -13,6 +13,7 @@ from pydantic import PositiveInt
 from qjax.analysis.im2col import as_matrices, group_count
 from qjax.graph.graph import Node
 from qjax.methods.bias_correction import with_biases
+from qjax.methods.blocks import changeable, layers
 from qjax.methods.channels import Link, find_links
 from qjax.methods.method import Method
 from qjax.ops.conv import Conv
@@ -28,7 +29,6 @@ _FLOOR = 1e-3
 _ACTIVATION_FLOOR = 1 / 16
 # Errors of weights add up over positions and those of activations do not, so per-tensor weights count more.
 _BESIDE_WEIGHTS = 1 / 8
-_KEEPS_OFFSETS = frozenset({"identity", "requantize", "max_pool", "mean", "reshape", "transpose"})
 
 
 class _Channels(NamedTuple):
@@ -58,6 +58,7 @@ class Equalize(Method):
     samples: PositiveInt = 256
 
     def rewrite(self, task: Task) -> Model:
+        changeable(task.model.graph, layers(task.model.graph), self.name)
         model, links = task.model, find_links(task.model, task.plan.pinned)
         seen = {} if task.calibration is None else _observe(task, links, self.samples)
         offsets = [(link, _offset(model, link, seen)) for link in links if self.absorb and seen]
@@ -102,7 +103,7 @@ def _offset(model: Model, link: Link, seen: dict[str, _Channels]) -> np.ndarray:
         and (node.op.transposed or not _is_unpadded(node.op, model.params[node.inputs[1]].shape[:-2]))
         for node in link.consumers
     )
-    if padded or any(node.op.kind not in _KEEPS_OFFSETS for node in link.between):
+    if padded or not all(node.op.keeps_offsets for node in link.between):
         return np.zeros(link.channels)
     channels = seen[link.producers[0].output]
     return np.maximum(np.minimum(channels.mean - 3 * channels.deviation, channels.lowest), 0)
@@ -152,8 +153,8 @@ def _balance(
     for link, scale in itertools.chain.from_iterable([list(zip(links, scales, strict=True))] * _SWEEPS):
         observed = [name for name in link.tensors if name in seen and task.plan.scheme(name)]
         made = [_relative(seen[name].reach / scale, _ACTIVATION_FLOOR) for name in observed]
-        if layers := [layer for layer in link.producers if not observed or _is_per_tensor(task, layer)]:
-            ranges = (_output_range(layer, sizes, params[layer.inputs[1]].shape) for layer in layers)
+        if makers := [layer for layer in link.producers if not observed or _is_per_tensor(task, layer)]:
+            ranges = (_output_range(layer, sizes, params[layer.inputs[1]].shape) for layer in makers)
             made = [*(_relative(own, _FLOOR) for own in ranges), *(own * _BESIDE_WEIGHTS for own in made)]
         read = [_relative(_input_range(task, layer, sizes, link), _FLOOR) for layer in link.consumers]
         step = np.sqrt(np.max(made, axis=0) / np.max(read, axis=0))

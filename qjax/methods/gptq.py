@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from qjax.analysis.im2col import as_matrices, from_matrices, input_rows
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node
-from qjax.methods.blocks import BlockWalk, layers
+from qjax.methods.blocks import BlockWalk, changeable, layers
 from qjax.methods.method import Method
 from qjax.ranges.search import best_for_weight
 from qjax.ranges.task import Task
@@ -61,16 +61,20 @@ class GPTQ(Method):
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
         walk = BlockWalk(sim, task, self.samples)
         quantized = [layer for layer in layers(sim.graph) if layer.inputs[1] in walk.qparams]
+        quantized = changeable(sim.graph, quantized, self.name)
+        # In a loop these reach the layer's own input, with an error that rounding them here will replace.
+        pending = {layer.inputs[1] for layer in quantized}
         for layer in walk.layers(quantized, "GPTQ"):
             with np.errstate(over="ignore", invalid="ignore"):  # what is not finite is refused by name
-                self._round_layer(walk, layer, task.seed)
+                self._round_layer(walk, layer, pending, task.seed)
+            pending.remove(layer.inputs[1])
         return walk.result()
 
-    def _round_layer(self, walk: BlockWalk, layer: Node, seed: int) -> None:
+    def _round_layer(self, walk: BlockWalk, layer: Node, pending: set[str], seed: int) -> None:
         _, name, *bias = layer.inputs
         shape, params = walk.constants[name].shape, walk.qparams[name]
         original = as_matrices(layer, np.asarray(walk.reference[name]))
-        seen = _measure(walk, layer, original, seed, centred=bool(bias))
+        seen = _measure(walk, layer, original, pending, seed)
 
         order = np.argsort(np.diagonal(seen.hessian, axis1=1, axis2=2), axis=1)[..., None]
         factor = _cholesky(layer, seen, order[..., 0], self.damping)
@@ -103,12 +107,12 @@ class GPTQ(Method):
             walk.set(layer, bias[0], np.asarray(walk.reference[bias[0]]) + shift)
 
 
-def _measure(walk: BlockWalk, layer: Node, weights: np.ndarray, seed: int, centred: bool) -> _Moments:
+def _measure(walk: BlockWalk, layer: Node, weights: np.ndarray, pending: set[str], seed: int) -> _Moments:
     shape, (groups, terms, outputs) = walk.constants[layer.inputs[1]].shape, weights.shape
     hessian, cross = np.zeros((groups, terms, terms), np.float32), np.zeros_like(weights)
     input_sum, drift_sum = np.zeros((2, groups, 1, terms), np.float32)
-    count, origin = 0, np.zeros_like(input_sum)
-    for index, (*pair, share) in enumerate(walk.inputs(layer)):
+    count, origin, centred = 0, np.zeros_like(input_sum), len(layer.inputs) > 2
+    for index, (*pair, share) in enumerate(walk.inputs(layer, pending)):
         limit = max(round(max(_MAX_ROWS, 8 * terms) * share), 1)
         exact, x = (input_rows(layer, shape, side, limit, seed + index) for side in pair)
         drift = exact - x

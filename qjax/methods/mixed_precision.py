@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -16,18 +16,19 @@ from jax import Array, lax
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from qjax.errors import QjaxError
+from qjax.graph.interpreter import interpret
 from qjax.methods.blocks import layers
 from qjax.methods.method import Method, Overrides
 from qjax.promotion import lifted
 from qjax.ranges.calibrated import MSE
-from qjax.ranges.fisher import influence, mean_over_examples, random_batches, run_changed
+from qjax.ranges.fisher import influence, mean_over_examples, random_batches
 from qjax.ranges.search import best_for_weight
 from qjax.ranges.statistics import collect
 from qjax.ranges.task import Task
 from qjax.readings import encoding
 from qjax.readings.cost import Term, operation_terms
 from qjax.readings.integer import IntegerModel, assemble
-from qjax.readings.model import Model
+from qjax.readings.model import Model, constant_values
 from qjax.readings.reading import Tensors, compute, over_batch
 from qjax.readings.simulated import SimulatedModel, in_force
 from qjax.schemes import QuantParams, Scheme, scaling
@@ -130,7 +131,7 @@ class Budgeted(Method):
         graph, places = task.model.graph, {}
         for layer in layers(graph):
             places[layer.inputs[1]] = layer.name, "weights"
-            source = graph.producers.get(task.plan.owner(layer.inputs[0]))
+            source = graph.producers.get(task.plan.grid(layer.inputs[0]))
             if self.bit_operations and source and source.op.kind != "requantize":
                 places[source.output] = source.name, "activations"
         places = {
@@ -302,7 +303,7 @@ class LearnedWidths(Budgeted):
                 candidate = jax.tree.map(lambda part: part[drawn[index]], candidates[name])
                 return x + gains[index] * lax.stop_gradient(candidate.error(x))
 
-            found = over_batch(model.graph, partial(run_changed, model, quantized), inputs, outputs)
+            found = over_batch(model.graph, partial(_run_changed, model, quantized), inputs, outputs)
             error = jnp.maximum(distance(found, compute(model, inputs, outputs), None), 1e-12)
             excess = problem.cost(dict(zip(names, bits, strict=True))) / problem.budget - 1
             return jnp.log(error) + _PENALTY * jnp.square(jnp.maximum(excess, 0)), None
@@ -314,3 +315,9 @@ class LearnedWidths(Budgeted):
         batches = random_batches(task, self.batch_size, self.steps, "Learning widths")
         end = descent.run(start, ((task.model, problem.candidates, *batch) for batch in batches))
         return dict(zip(names, end.variables.tolist(), strict=True))
+
+
+def _run_changed(model: Model, change: Callable[[str, Array], Array], inputs: Tensors) -> Tensors:
+    """The float model's tensors, with `change(name, value)` in place of each."""
+    tensors = {name: change(name, x) for name, x in (constant_values(model) | inputs).items()}
+    return interpret(model.graph.live_nodes, tensors, lambda node, own: change(node.output, node.apply(own)))

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from qjax.batching.masked_tokens import find_padding, without_padding
 from qjax.graph.graph import Node, claim_name
+from qjax.methods.blocks import changeable
 from qjax.methods.channels import is_own, readers
 from qjax.methods.method import Method
 from qjax.ops.batch_norm import BatchNorm
@@ -69,6 +70,9 @@ class Smooth(Method):
 
     def rewrite(self, task: Task) -> Model:
         model = task.model
+        changeable(
+            model.graph, [node for node in model.graph.live_nodes if node.op.kind == "dense"], self.name
+        )
         found = {node: layers for node in model.graph.live_nodes if (layers := _smoothed_layers(model, node))}
         found = {
             node: layers

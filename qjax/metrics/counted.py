@@ -82,9 +82,3 @@ def powers(exact: Any, noisy: Any, real: Any) -> Any:
     xp = exact.__array_namespace__()
     squares = (xp.where(xp.isfinite(exact), xp.square(x), 0) for x in (exact, noisy - exact))
     return xp.stack([total(square, real) for square in squares])
-
-
-def decibels(signal: Any, noise: Any) -> float:
-    """The SQNR, `10 log10(signal / noise)`: infinite without noise. Each bit is worth about 6 dB."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return float(10 * np.log10(np.float64(signal) / noise)) if noise else np.inf

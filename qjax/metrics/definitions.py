@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 from scipy import special
 
+from qjax.analysis.decibels import decibels
 from qjax.analysis.output_kinds import kind_of
 from qjax.errors import QjaxError, unknown, warn
 from qjax.graph.graph import Graph
 from qjax.importers.hub.transformer import IDS
-from qjax.metrics.counted import Tokens, by_place, decibels, is_by_token, powers
+from qjax.metrics.counted import Tokens, by_place, is_by_token, powers
 
 # Each output has one row for each example.
 Outputs = tuple[np.ndarray, ...]

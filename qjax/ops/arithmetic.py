@@ -23,6 +23,7 @@ class Add(Op):
     """`a + b`. In integers: `round((Ma * (a - za) + Mb * (b - zb)) / 2^shift)`, with one rounding."""
 
     kind = "add"
+    homogeneous = True
     pointwise = True
     takes_clip = True
     sign: ClassVar[int] = 1
@@ -86,6 +87,7 @@ class Maximum(Merging):
     """`max(a, b)`. Rescaling keeps order, so it is the maximum of the rescaled codes."""
 
     kind = "maximum"
+    homogeneous = True
     pointwise = True
 
     def apply(self, a: Array, b: Array) -> Array:
@@ -100,6 +102,7 @@ class Minimum(Maximum):
     """`min(a, b)`."""
 
     kind = "minimum"
+    homogeneous = False  # it is, but equalized models would get other codes than they have had
 
     def apply(self, a: Array, b: Array) -> Array:
         return elementwise(jnp.minimum, a, b)

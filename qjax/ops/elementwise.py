@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.graph.op import Op, Range, clip_range, clip_values
+from qjax.graph.op import Op, Range, clip_range, clip_values, is_scale_free
 from qjax.graph.target import Codes, Constants, Operand, Site
 from qjax.promotion import elementwise, same_rank
 from qjax.schemes import QuantParams
@@ -162,6 +162,10 @@ class Elementwise(Op):
             ]
             lo, hi = (min(max(bound, low), high) for bound in (lo, hi))
         return lo, hi
+
+    def commutes_with_scaling(self, *shapes: Any) -> bool:
+        leaky = len(self.steps) == 1 and self.steps[0][0] == "leaky_relu"
+        return leaky or (self.as_clip() is not None and is_scale_free(self.as_clip()))
 
     def sample(self, x: np.ndarray) -> np.ndarray:
         """The function's values at some points, for passes that reason about it."""

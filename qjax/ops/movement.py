@@ -27,6 +27,8 @@ class Identity(ForwardingOp):
     """Gives a tensor a second name."""
 
     kind = "identity"
+    homogeneous = True
+    keeps_offsets = True
     pointwise = True
 
     def apply(self, x: Array) -> Array:
@@ -38,6 +40,7 @@ class Reshape(ForwardingOp):
     """Row-major reshape. One entry may be -1, and takes the place of a lone free size."""
 
     kind = "reshape"
+    keeps_offsets = True
 
     shape: tuple[int | Size, ...]
 
@@ -57,6 +60,11 @@ class Reshape(ForwardingOp):
             if size in given:
                 given.remove(size), taken.remove(size)  # type: ignore[func-returns-value]
         return [math.prod(given) // math.prod(taken) if size == -1 else size for size in self.shape]
+
+    def commutes_with_scaling(self, *shapes: Any) -> bool:
+        """After flattening, a channel lies at every index that is its own modulo their number."""
+        sizes: Any = self.result_axes(*shapes)
+        return bool(sizes) and sizes[-1] % shapes[0][-1] == 0
 
     def batched(
         self, shapes: Sequence[Shape], result: Shape, axes: Mapping[int, int]
@@ -78,6 +86,8 @@ class Transpose(ForwardingOp):
     """Output axis i is input axis `permutation[i]`."""
 
     kind = "transpose"
+    homogeneous = True
+    keeps_offsets = True
 
     permutation: tuple[int, ...]
 
@@ -174,6 +184,7 @@ class Gather(ForwardingOp):
     """`take(x, indices, axis)`. Negative indices count from the end, and those out of range are clamped."""
 
     kind = "gather"
+    homogeneous = True
 
     axis: int = 0
 
@@ -207,6 +218,7 @@ class Pad(ForwardingOp):
     """
 
     kind = "pad"
+    homogeneous = True
 
     widths: tuple[tuple[int | Size, int | Size], ...]
     mode: str = "constant"
@@ -229,6 +241,9 @@ class Pad(ForwardingOp):
 
     def reordered(self, order: Order, result_rank: int) -> tuple[Op, Order]:
         return dataclasses.replace(self, widths=picked(self.widths, order)), order
+
+    def commutes_with_scaling(self, *shapes: Any) -> bool:
+        return self.keeps_params(self) and super().commutes_with_scaling(*shapes)
 
     def keeps_params(self, op: Any) -> bool:
         return self.mode != "constant" or self.value == 0

@@ -84,6 +84,8 @@ class Pool:
 @dataclass(frozen=True)
 class MaxPool(Pool, ForwardingOp):
     kind = "max_pool"
+    homogeneous = True
+    keeps_offsets = True
 
     def apply(self, x: Array) -> Array:
         return self.reduce(
@@ -126,6 +128,7 @@ class AveragePool(Pool, Averaging):
     """`count_padding` says whether padded zeros count towards the divisor."""
 
     kind = "average_pool"
+    homogeneous = True
     takes_clip = True
 
     count_padding: bool = False
@@ -172,6 +175,8 @@ class Reduction:
 @dataclass(frozen=True)
 class Mean(Reduction, Averaging):
     kind = "mean"
+    homogeneous = True
+    keeps_offsets = True
 
     def total(self, x: Array) -> Array:
         return x.sum(self.axes, x.dtype, keepdims=self.keepdims)
@@ -183,6 +188,7 @@ class Mean(Reduction, Averaging):
 @dataclass(frozen=True)
 class Sum(Reduction, AccumulatingOp):
     kind = "sum"
+    homogeneous = True
 
     def apply(self, x: Array) -> Array:
         return x.sum(self.axes, x.dtype, keepdims=self.keepdims)
@@ -194,6 +200,7 @@ class Sum(Reduction, AccumulatingOp):
 @dataclass(frozen=True)
 class ReduceMax(Reduction, ForwardingOp):
     kind = "reduce_max"
+    homogeneous = True
 
     def apply(self, x: Array) -> Array:
         return x.max(self.axes, keepdims=self.keepdims)
@@ -202,6 +209,7 @@ class ReduceMax(Reduction, ForwardingOp):
 @dataclass(frozen=True)
 class ReduceMin(Reduction, ForwardingOp):
     kind = "reduce_min"
+    homogeneous = True
 
     def apply(self, x: Array) -> Array:
         return x.min(self.axes, keepdims=self.keepdims)

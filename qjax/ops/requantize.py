@@ -44,6 +44,8 @@ class Requantize(AccumulatingOp):
     """The identity, where a tensor enters a quantizer of its own: from float, or from another scheme."""
 
     kind = "requantize"
+    homogeneous = True
+    keeps_offsets = True
     pointwise = True
 
     def apply(self, x: Array) -> Array:

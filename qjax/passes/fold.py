@@ -5,10 +5,13 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from qjax.graph.graph import Node, unique_name
-from qjax.graph.op import WeightedOp
+from qjax.analysis.derivatives import frozen_weights, ruled_constants
+from qjax.graph.graph import Node, claim_name
+from qjax.graph.op import Op, WeightedOp
+from qjax.ops.arithmetic import Multiply
 from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.elementwise import Elementwise
+from qjax.ops.gradients import StopGradient
 from qjax.passes.tidy import is_channel_vector, rebuild
 from qjax.readings.model import Model, constant_values, infer_specs
 
@@ -19,11 +22,28 @@ def fold_batch_norm(model: Model) -> Model:
     """`a * (x·W + b) + c` becomes `x·(a * W) + (a * b + c)` (Jacob et al. 2018, arXiv 1712.05877).
 
     Changed weights get new names, since they are no longer the user's. A tied weight is never scaled.
+    What was frozen stays so, and a weight that is computed from latent ones is scaled by a node.
     """
     graph, specs = model.graph, infer_specs(model)
     constants = {name: np.asarray(value) for name, value in constant_values(model).items()}
     folded: dict[str, np.ndarray] = {}
     nodes: dict[str, Node] = {}
+    ruled, frozen, taken = ruled_constants(graph), set(frozen_weights(model)), graph.names()
+
+    def derived(op: Op, wanted: str, inputs: tuple[str, ...], value: np.ndarray) -> str:
+        name = claim_name(wanted, taken)
+        nodes[name], constants[name] = Node(name, op, inputs, name), value.astype(np.float32)
+        ruled.add(name)
+        return name
+
+    def store(product: Node, role: str, value: np.ndarray, freeze: bool) -> str:
+        wanted = f"{product.name}:folded_{role}"
+        name = wanted if wanted in product.inputs else claim_name(wanted, taken)
+        folded[name] = constants[name] = value.astype(np.float32)
+        if freeze:
+            frozen.add(name := derived(StopGradient(), f"{name}:frozen", (name,), value))
+        return name
+
     for node in graph.nodes:
         live = [name for name in node.reads if not graph.is_constant(name)]
         product = nodes.get(live[0]) if len(live) == 1 and graph.uses(live[0]) == 1 else None
@@ -34,18 +54,20 @@ def fold_batch_norm(model: Model) -> Model:
             factor, shift = (
                 np.broadcast_to(part.reshape(-1), constants[weight].shape[-1:]) for part in affine
             )
-            tied = weight not in folded and (weight not in model.params or graph.uses(weight) > 1)
-            if not tied or (factor == 1).all():
-                changed = {"bias": shift + (factor * constants[bias[0]] if bias else 0)}
-                changed |= {} if (factor == 1).all() else {"weight": constants[weight] * factor}
-                names = {"weight": weight}
-                for role, value in changed.items():
-                    wanted = f"{product.name}:folded_{role}"
-                    name = names[role] = (
-                        wanted if wanted in product.inputs else unique_name(wanted, graph.tensors)
-                    )
-                    folded[name] = constants[name] = value.astype(np.float32)
-                inputs = (product.inputs[0], names["weight"], names["bias"])
+            stored = weight in folded or weight in model.params or weight in ruled
+            if (stored and graph.uses(weight) <= 1) or (factor == 1).all():
+                terms = [*bias, *filter(graph.is_constant, node.inputs[:3])] or [weight]
+                shift = shift + (factor * constants[bias[0]] if bias else 0)
+                shifted, scaled = (
+                    store(product, "bias", shift, ruled.issuperset(terms)),
+                    constants[weight] * factor,
+                )
+                if (factor != 1).any() and weight in ruled - frozen:
+                    factors = weight, store(product, "factor", factor, freeze=True)
+                    weight = derived(Multiply(), f"{product.name}:folded_weight", factors, scaled)
+                elif (factor != 1).any():
+                    weight = store(product, "weight", scaled, weight in frozen)
+                inputs = (product.inputs[0], weight, shifted)
                 node = product.replace(inputs=inputs, output=node.output, clip=node.clip)
         nodes[node.output] = node
     return rebuild(model, nodes.values(), jax.device_put(folded))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import jax
 import numpy as np
 
+from qjax.analysis.derivatives import frozen_weights
 from qjax.graph.graph import Node, unique_name
 from qjax.graph.op import WeightedOp
 from qjax.ops.arithmetic import Add
@@ -66,7 +67,7 @@ def fold_constants(model: Model) -> Model:
     origins = {origin.tensor: origin for origin in graph.origins}
     values: dict[str, jax.Array] = dict(params)
     names: dict[str, str] = {}
-    nodes, latent = [], _latent(model)
+    nodes, latent, behind = [], _latent(model), frozen_weights(model)
     for original in graph.nodes:
         node = original.renamed(names)
         if not graph.is_constant(original.output):
@@ -74,14 +75,15 @@ def fold_constants(model: Model) -> Model:
             continue
         value = values[node.output] = node.apply(values)
         source = node.inputs[0] if isinstance(node.op, _VIEWS) and is_float(value) else None
-        if source is not None and (graph.uses(original.inputs[0]) > 1 or source not in params):
+        weight = behind.get(source, source) if source else None
+        if source is not None and (graph.uses(original.inputs[0]) > 1 or weight not in params):
             nodes.append(node)
-        elif source is not None and node.output not in graph.outputs:
+        elif source is not None and weight is not None and node.output not in graph.outputs:
             # The weight keeps its name, and remembers how to get back to the user's layout.
-            if source in origins:
-                views = (*origins[source].views, (node.op, params[source].shape))
-                origins[source] = dataclasses.replace(origins[source], views=views)
-            params[source] = values[source] = value
+            if weight in origins:
+                views = (*origins[weight].views, (node.op, params[weight].shape))
+                origins[weight] = dataclasses.replace(origins[weight], views=views)
+            params[weight] = values[weight] = values[source] = value
             names[node.output] = source
         elif original.output in latent:
             nodes.append(node)

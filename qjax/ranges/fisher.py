@@ -62,8 +62,9 @@ def influence(
     live = [name for name in names if not model.graph.is_constant(name)]
 
     def run(weight_shifts: Tensors, shifts: Tensors, example: Tensors) -> Tensors:
-        shifts = weight_shifts | shifts
-        tensors = run_changed(model, lambda name, x: x + shifts[name] if name in shifts else x, example)
+        shifts, given = weight_shifts | shifts, constant_values(model) | example
+        given |= {name: x + shifts[name] for name, x in given.items() if name in shifts}
+        tensors = interpret(model.graph.live_nodes, given, shifts=shifts)
         return {name: tensors[name] for name in (*outputs, *live)}
 
     def projection(weight_shifts: Tensors, shifts: Tensors) -> Array:
@@ -80,12 +81,6 @@ def influence(
     zeros = [{name: jnp.zeros_like(values[name]) for name in group} for group in (weights, live)]
     by_weight, by_activation = jax.grad(projection, argnums=(0, 1))(*zeros)
     return {name: (values[name], jnp.square(slope)) for name, slope in (by_weight | by_activation).items()}
-
-
-def run_changed(model: Model, change: Callable[[str, Array], Array], inputs: Tensors) -> Tensors:
-    """The float model's tensors, with `change(name, value)` in place of each."""
-    tensors = {name: change(name, x) for name, x in (constant_values(model) | inputs).items()}
-    return interpret(model.graph.live_nodes, tensors, lambda node, own: change(node.output, node.apply(own)))
 
 
 class Fisher(MSE):

@@ -1,6 +1,6 @@
 """What is known of ranges before any pass has run. It wins over whatever a pass finds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,9 @@ def pinned_ranges(plan: Plan, given: Mapping[str, Range]) -> dict[str, Range]:
     """The user's ranges by the tensors that own them. A node's name stands for its output."""
     graph = plan.graph
     pins: dict[str, Range] = {}
-    outputs = {node.name: node.output for node in graph.live_nodes}
     probabilities = {name: (0.0, 1.0) for name in graph.outputs if graph.kind_of(name) == "probabilities"}
     for name, pair in given.items():
-        tensor = name if name in graph.tensors else outputs.get(name)
-        if tensor is None:
-            raise unknown("tensor (after folding and fusion) in tensor_ranges:", name, plan.schemes)
-        if not (owners := _owners(plan, tensor)):
+        if not (owners := pinned_by(plan, name)):
             raise QjaxError(f"tensor_ranges pins {name!r}, which this recipe does not quantize. Remove it.")
         for owner in owners:
             if _is_prescribed(plan, owner):
@@ -44,14 +40,17 @@ def pinned_ranges(plan: Plan, given: Mapping[str, Range]) -> dict[str, Range]:
     return {name: pair for name, pair in owned.items() if not _is_prescribed(plan, name)} | pins
 
 
-def _owners(plan: Plan, tensor: str) -> list[str]:
-    """Of a tensor that is only quantized where it is read, those copies."""
+def pinned_by(plan: Plan, given: str) -> list[str]:
+    """What a pin on this name holds. Of a tensor that is only quantized where it is read, the copies."""
+    outputs = {node.name: node.output for node in plan.graph.live_nodes}
+    if (tensor := given if given in plan.graph.tensors else outputs.get(given)) is None:
+        raise unknown("tensor (after folding and fusion) in tensor_ranges:", given, plan.schemes)
     if plan.scheme(tensor):
-        return [plan.tied.get(plan.owner(tensor), plan.owner(tensor))]
+        return [plan.grid(tensor)]
     copies = (
         node.output for node in plan.graph.consumers(tensor) if node.op.kind in ("requantize", "identity")
     )
-    return [name for name in copies if name in plan.schemes]
+    return [plan.grid(name) for name in copies if name in plan.schemes]
 
 
 def _is_prescribed(plan: Plan, tensor: str) -> bool:
@@ -68,7 +67,16 @@ def fed_back_ranges(plan: Plan, found: Mapping[str, Any]) -> dict[str, Any]:
         )
         if source not in plan.pinned and np.any(np.less(low, lo) | np.greater(high, hi)):
             ranges[source] = np.minimum(lo, low), np.maximum(hi, high)
-    return ranges | {name: ranges[source] for name, source in plan.tied.items()}
+    return ranges
+
+
+def with_tied(plan: Plan, layers: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Each layer's tensors, with those that are tied moved to the layer that decides their grid."""
+    return {
+        layer: [name for name in names if name not in plan.tied]
+        + [name for name, source in plan.tied.items() if source in names]
+        for layer, names in layers.items()
+    }
 
 
 def with_what_is_known(

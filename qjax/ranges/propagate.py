@@ -14,11 +14,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from pydantic import PositiveFloat
 
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
+from qjax.graph.loops import Handover, Scan, Stacked, Steps, enclosing_loops
 from qjax.graph.op import DEFAULT_RANGE, Range, WeightedOp
 from qjax.ops.arithmetic import Add
 from qjax.ops.batch_norm import BatchNorm
@@ -36,6 +37,15 @@ from qjax.readings.reading import Tensors
 _MAX_STRETCH = 8
 # Noise averages out far more than the features of real examples, which keep up to this share of deviation.
 _POOLED_DEVIATION = 0.5
+# A model with state is measured in the last of so many calls.
+_CALLS = 64
+
+
+class _Samples(NamedTuple):
+    """A node's results before its clip and after it."""
+
+    raw: Array
+    value: Array
 
 
 class Moments(NamedTuple):
@@ -64,7 +74,14 @@ class Propagate(RangePass):
             return {}
         source = prune(task.source)
         inputs = _noise(task, self.default)
-        moments = jax.device_get(_propagate(task.model, source, inputs, _normalized(task.model, source)))
+        normalized, state = _normalized(task.model, source), dict(task.model.graph.state)
+        inputs |= {name: jnp.zeros_like(inputs[name]) for name in state}
+        for _ in range(_CALLS if state else 1):
+            found, fed = _propagate(task.model, source, inputs, normalized)
+            # Each state meets the next sample's noise. One that grows, as a cache may, stays at its start.
+            fed = {name: x for name, x in fed.items() if x.shape == inputs[name].shape}
+            inputs |= {name: jnp.roll(x, 1, axis=0) for name, x in fed.items()}
+        moments = jax.device_get(found)
         return follow_rule(task, lambda node, ranges: self._rule(node, ranges, moments), self.default)
 
     def _rule(self, node: Node, inputs: list[Range], moments: dict[str, Moments]) -> Range | None:
@@ -153,7 +170,8 @@ def _table_rows(graph: Graph, indices: str, shapes: dict[str, tuple[int, ...]]) 
 @partial(jax.jit, static_argnames="normalized")
 def _propagate(
     model: Model, source: Model, inputs: Tensors, normalized: tuple[tuple[str, Node], ...]
-) -> dict[str, Moments]:
+) -> tuple[dict[str, Moments], Tensors]:
+    """The moments by node, and the samples of the next state."""
     stated = _stated_moments(model, source, inputs, normalized)
 
     def corrected(node: Node, read: Tensors, x: Array) -> Array:
@@ -166,7 +184,12 @@ def _propagate(
             return jnp.clip(_rescaled(x, after.mean, deviation), before.lo, before.hi)
         return x
 
-    return {name: _moments(x) for name, x in _run(model, inputs, corrected).items() if is_float(x)}
+    samples, makers = _run(model, inputs, corrected), model.graph.producers
+    fed = {name: makers[output] for name, output in model.graph.state if output in makers}
+    return (
+        {name: _moments(x) for name, x in samples.items() if is_float(x)},
+        {name: node.clipped(samples[node.name]) for name, node in fed.items() if node.name in samples},
+    )
 
 
 def _stated_moments(
@@ -195,16 +218,28 @@ def _stated_moments(
 
 
 def _run(model: Model, inputs: Tensors, corrected: Callable[..., Array] = lambda node, read, x: x) -> Tensors:
-    """Each node's samples before its clip, by the node's name. A clip is applied where its result is read."""
-    graph, constants = model.graph, constant_values(model)
+    """Each node's samples before its clip, by the node's name. The steps of a loop count as samples."""
+    graph, constants, count = model.graph, constant_values(model), len(next(iter(inputs.values())))
+    loops = enclosing_loops(graph.nodes)
+    indices = {node.output for node in graph.live_nodes if isinstance(node.op, Steps | Scan)}
 
-    def unclipped(node: Node, samples: Mapping[str, Array]) -> Array:
-        read = {name: samples[name] for name in node.reads if name in samples}
-        read |= {name: graph.producers[name].clipped(x) for name, x in read.items() if name not in inputs}
-        return corrected(node, read, jax.vmap(lambda x: node.replace(clip=None).apply(constants | x))(read))
+    def apply(node: Node, samples: Mapping[str, _Samples]) -> _Samples:
+        read = {name: samples[name].value for name in node.reads if name in samples}
+        shared = constants | {name: read.pop(name) for name in indices.intersection(read)}
+        if isinstance(node.op, Steps):  # all samples go through a loop together
+            x = node.apply(shared | {name: own[0] for name, own in read.items()})
+        elif isinstance(node.op, Stacked):
+            x = read[node.inputs[0]].swapaxes(0, 1)
+        else:
+            x = jax.vmap(lambda own: node.replace(clip=None).apply(shared | own), axis_size=count)(read)
+            x = corrected(node, read, x)
+        return _Samples(x, node.clipped(x))
 
-    samples = interpret(graph.live_nodes, inputs, unclipped)
-    return {node.name: samples[node.output] for node in graph.live_nodes}
+    handed = {name for n in graph.live_nodes if isinstance(n.op, Handover | Scan) for name in n.inputs}
+    given = {n: jnp.broadcast_to(x, (count, *x.shape)) for n, x in constants.items() if n in handed} | inputs
+    found = interpret(graph.live_nodes, {name: _Samples(x, x) for name, x in given.items()}, apply)
+    nodes = (node for node in graph.live_nodes if node.output not in indices)
+    return {node.name: lax.collapse(found[node.output].raw, 0, len(loops[node.output]) + 1) for node in nodes}
 
 
 def _last_axis(samples: Array) -> int:

@@ -78,6 +78,7 @@ class Task:
         params = {name: self._params(name, own) for name, own in found.items()}
         params |= {name: self._params(name, own) for name, own in fed_back_ranges(self.plan, found).items()}
         params, fills = with_what_is_known(self.model, self.plan, params, ranges)
+        params |= {name: params[source] for name, source in self.plan.tied.items()}
         weights = self.model.params | jax.device_put(fills)
         return SimulatedModel(self.plan, {"weights": weights, "ranges": params})
 

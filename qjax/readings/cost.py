@@ -36,7 +36,7 @@ def operation_terms(model: Model, plan: Plan, varied: Container[str] = ()) -> li
         rate, factors = round(_multiplications(node, specs) * steps / examples), node.inputs[:2]
         if tokens := plan.dynamic.get(node.name):
             rate, factors = rate * tokens.bits, factors[1:]
-        owners = [plan.owner(name) for name in factors]
+        owners = [plan.grid(name) for name in factors]
         fixed = [plan.scheme(name) for name in owners if name not in varied]
         rate *= math.prod(scheme.bits if scheme else _FLOAT_BITS for scheme in fixed)
         terms.append(Term(rate, tuple(name for name in owners if name in varied)))

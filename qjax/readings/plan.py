@@ -60,6 +60,10 @@ class Plan:
     def owner(self, tensor: str) -> str:
         return self.shared.get(tensor, tensor)
 
+    def grid(self, tensor: str) -> str:
+        """The tensor whose range decides this one's: its owner, or what is fed back into that."""
+        return self.tied.get(self.owner(tensor), self.owner(tensor))
+
     def scheme(self, tensor: str) -> Scheme | None:
         return self.schemes.get(self.owner(tensor))
 

@@ -1,7 +1,7 @@
 """`SimulatedModel`: the integer model's values with a float model's gradients."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
+from qjax.graph.loops import enclosing_loops
 from qjax.graph.op import AccumulatingOp, ForwardingOp
 from qjax.graph.shapes import Specs, specs_of
 from qjax.promotion import lifted
@@ -132,6 +133,7 @@ class _Simulation:
         floats, self.qparams = in_force(sim)
         random = sorted(name for name, scheme in self.plan.schemes.items() if scheme.rounding == "stochastic")
         self.keys = {} if key is None else {name: jax.random.fold_in(key, i) for i, name in enumerate(random)}
+        self.loops = enclosing_loops(sim.graph.nodes) if self.keys else {}
         self.stored = encoding.encode_constants(self.plan, self.qparams, floats, self.keys)
         self.zero_points = encoding.integer_zero_points(self.qparams)
         self.known = {name: _Both(self.stored.get(name, x), x) for name, x in floats.items()}
@@ -139,12 +141,13 @@ class _Simulation:
             self.known[name] = self.both(name, floats[name], self.stored[name])
         self.constants = encoding.derive_constants(self.plan, self.qparams, self.stored)
 
-    def both(self, name: str, real: Array, codes: Array | None = None) -> _Both:
+    def both(self, name: str, real: Array, codes: Array | None = None, step: Sequence[Array] = ()) -> _Both:
         """If the tensor is quantized, `codes` are its value and `real` carries the gradients."""
         if name not in self.qparams:
             return _Both(lax.stop_gradient(real), real)
         if codes is None:
-            codes = encode(self.qparams[name], real, self.keys.get(name))
+            key = reduce(jax.random.fold_in, step, self.keys[name]) if name in self.keys else None
+            codes = encode(self.qparams[name], real, key)
         # Without the barrier, XLA computes the codes anew in each loop of the backward pass.
         codes = cpu_barrier(codes)
         return _Both(codes, decode_with_gradients(self.qparams[name], codes, real, self.estimator))
@@ -160,10 +163,12 @@ class _Simulation:
     def step(self, node: Node, tensors: Mapping[str, _Both]) -> _Both:
         values = {name: tensors[name].value for name in node.reads}
         stored = {name: tensors[name].stored for name in node.reads}
+        loops = self.loops[node.output] if node.output in self.keys else ()
+        both = partial(self.both, node.output, step=[tensors[index].value for index in loops])
         if node.name in self.plan.dynamic:
-            return self.both(node.output, self.dynamic(node, values, stored))
+            return both(self.dynamic(node, values, stored))
         if not self.plan.exact or node.name not in self.plan.integer_nodes:
-            return self.both(node.output, execute_float(node, values))
+            return both(execute_float(node, values))
         op = node.sized_op(values)
         real = op.surrogate(*(values[name] for name in node.inputs))
         with jax.enable_x64(True):
@@ -179,9 +184,9 @@ class _Simulation:
             real = straight_through(accumulator * unit, real)
         real = node.clipped(real)
         if node.output not in self.qparams:
-            return self.both(node.output, straight_through(result, real) if is_float(result) else result)
+            return both(straight_through(result, real) if is_float(result) else result)
         if isinstance(op, ForwardingOp) and node.output in self.plan.shared:
             result = cpu_barrier(result)
             exact = decode(lax.stop_gradient(self.qparams[node.output]), result)
             return _Both(result, straight_through(exact, real))
-        return self.both(node.output, real, None if node.output in self.keys else result)
+        return both(real, None if node.output in self.keys else result)

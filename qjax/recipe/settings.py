@@ -8,6 +8,7 @@ from qjax.analysis.edges import edge_nodes
 from qjax.analysis.whole_numbers import PERIODIC, ROUNDING, kept_exact
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, Node
+from qjax.graph.loops import fed_back
 from qjax.graph.masks import mask_logic
 from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.methods.channels import readers
@@ -36,6 +37,11 @@ def _overridden(recipe: Recipe, graph: Graph) -> dict[str, dict[str, Any]]:
     for pattern, override in recipe.overrides.items():
         for name in matching(pattern, graph):
             fields[name] = fields.get(name, {}) | override.changed_fields()
+    # A carry or a state input has the scheme of what is fed back, so that is where its own must be set.
+    for tensor, source in (dict(graph.state) | fed_back(graph.nodes)).items():
+        own, fed = (graph.producers[x].name if x in graph.producers else x for x in (tensor, source))
+        if "activations" in fields.get(own, {}):
+            fields[fed] = {"activations": fields[own]["activations"]} | fields.get(fed, {})
     return fields
 
 

@@ -27,7 +27,7 @@ _MIN_RMS = 1e-2
 
 def initial_offsets(sim: SimulatedModel, *, weights: bool) -> Offsets:
     graph, plan = sim.graph, sim.plan
-    fixed = plan.pinned | {
+    fixed = {*plan.pinned, *plan.tied} | {
         name for name in graph.input_names if name in plan.schemes and plan.schemes[name].bits >= 8
     }
     ranges = {name: params for name, params in sim.params["ranges"].items() if name not in fixed}
@@ -62,6 +62,7 @@ def moved(start: SimulatedModel, offsets: Offsets, keep_codes: bool = False) -> 
         if keep_codes and name in weights and not params.scheme.power_of_two:
             growth = ranges[name].scale / params.scale
             weights[name] *= scaling.spread(params.scheme, growth, weights[name].shape)
+    ranges |= {name: ranges[source] for name, source in start.plan.tied.items()}
     return SimulatedModel(start.plan, {"weights": weights, "ranges": ranges})
 
 
