@@ -126,7 +126,10 @@ def _noise(task: Task, default: Range) -> Tensors:
     """`[samples, *shape]` for each input, centred in its range with a quarter of that as its deviation."""
     graph, random = task.model.graph, np.random.default_rng(task.seed)
     shapes = {
-        spec.name: (min(spec.example[0], 2), *spec.example[1:]) if spec.shape[:1] == (None,) else spec.example
+        spec.name: tuple(
+            min(size, 2) if axis == spec.batch_axis and spec.shape[axis] is None else size
+            for axis, size in enumerate(spec.example)
+        )
         for spec in graph.inputs
     }
     count = int(np.clip(2**19 // sum(map(math.prod, shapes.values())), 8, 256))
