@@ -42,7 +42,7 @@ def find_sites(task: Task) -> list[Site]:
     placed = {node.name: node for node in plan.graph.live_nodes}
 
     def activation(tensor: str) -> Quantizer | None:
-        owner = plan.tied.get(plan.owner(tensor), plan.owner(tensor))
+        owner = plan.grid(tensor)
         scheme = plan.scheme(tensor)
         return Quantizer(owner, scheme, pinned=task.pins.get(owner)) if scheme else None
 
