@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from qjax.adapters import lora as lora
     from qjax.diagnosis.history import record_ranges as record_ranges
     from qjax.diagnosis.result import diagnose as diagnose
     from qjax.errors import QjaxError as QjaxError
@@ -47,6 +48,7 @@ _MODULE_OF = {
     "evaluate": "metrics.evaluation",
     "diagnose": "diagnosis.result",
     "load": "formats",
+    "lora": "adapters",
     "lower": "readings.lowering",
     "allocate": "pipeline",
     "quantize": "pipeline",

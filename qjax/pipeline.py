@@ -32,6 +32,7 @@ from qjax.recipe.checks import check_biases, leftover_weights
 from qjax.recipe.settings import accumulator_limits, matching, node_settings, settled_schemes
 from qjax.targets import get_target
 from qjax.training.losses import objective
+from qjax.training.trainer import check_settings
 from qjax.training.trainer import train as run_training
 
 
@@ -68,13 +69,17 @@ def quantize(
     if any(method.allocates for method in recipe.methods):
         recipe = _allocated(task, recipe)
         task = prepare(model, recipe, seed).replace(calibration=data)
+    if recipe.train is not None:
+        check_settings(task.plan, recipe.train)
     ruled, task = task.model, _rewritten(task, recipe)
     sim = task.simulate(choose_ranges(recipe, task))
     check_biases(sim, recipe.bias_bits)
     for method in recipe.methods:
         sim = method.refine(sim, task)
     refined = with_rules(Model(sim.graph, sim.params["weights"]), ruled)
-    sim = SimulatedModel(sim.plan.replace(graph=refined.graph), sim.params | {"weights": refined.params})
+    sim = SimulatedModel(
+        sim.plan.replace(graph=refined.graph, train=None), sim.params | {"weights": refined.params}
+    )
     task = _with_model(task, with_rules(task.model, ruled))
     if recipe.train is not None and training is not None:
         sim = run_training(sim, task.model, training, recipe.train, seed)

@@ -12,6 +12,7 @@ import pydantic
 import typer
 
 import qjax
+from qjax.adapters import Adapted
 from qjax.cli.app import app
 from qjax.data.named import NAMES as DATA_SETS
 from qjax.data.preprocess import Preprocess
@@ -41,8 +42,9 @@ ROOT = SNAPSHOT.parents[1]
 
 READING = "__call__ capture declare inputs outputs nodes"
 MEMBERS = {
-    qjax.Model: f"{READING} params apply replace",
-    qjax.SimulatedModel: f"{READING} params qparams apply replace",
+    qjax.Model: f"{READING} params apply replace trainable",
+    qjax.SimulatedModel: f"{READING} params qparams apply replace trainable",
+    Adapted: "params base apply replace lower merge",
     qjax.IntegerModel: f"{READING} weights qparams run_codes capture_codes float_ops float_reasons "
     "float_weights accumulator_bits nbytes",
     qjax.Scheme: "__init__ parse params replace name dtype qmin qmax",
@@ -57,7 +59,7 @@ MEMBERS = {
     Diagnosis: "tensors layers warnings examples plot_errors plot_histograms",
     RangeHistory: "frame plot",
 }
-ON_THEIR_OWN_PAGES = {Verification, Diagnosis, RangeHistory}
+ON_THEIR_OWN_PAGES = {Verification, Diagnosis, RangeHistory, Adapted}
 KEYS = {
     "config": config.Config,
     "config.data": config.Data,

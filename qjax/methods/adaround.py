@@ -30,7 +30,7 @@ from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode, fake_quantize, make_valid
 from qjax.training.descent import Descent, Point
 from qjax.training.losses import logits_of
-from qjax.training.variables import Offsets, by_kind, initial_offsets, moved_range
+from qjax.training.variables import Offsets, by_kind, free_ranges, moved_range, range_offsets
 
 # The sigmoid is stretched by this much at each end and then clipped, so that it reaches 0 and 1.
 _STRETCH = 0.1
@@ -91,7 +91,7 @@ class AdaRound(Method):
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
         walk, rng = BlockWalk(sim, task, self.samples), np.random.default_rng(task.seed)
-        learnable = initial_offsets(sim, weights=False) if self.scale_rate else {}
+        learnable = range_offsets(free_ranges(sim)) if self.scale_rate else {}
         quantized = [n for n in walk.nodes if is_layer(sim.graph, n) and n.inputs[1] in walk.qparams]
         wanted = set(changeable(sim.graph, quantized, self.name))
         for nodes in track(blocks(sim.graph, single_layers=self.unit == "layer"), "AdaRound"):

@@ -23,4 +23,5 @@ class Tune(Train, Method):
     keep_codes: bool = True
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
-        return train(sim, task.model, task.data, self, task.seed)
+        # Its options are for this run alone, and do not stay with the model.
+        return SimulatedModel(sim.plan, train(sim, task.model, task.data, self, task.seed).params)

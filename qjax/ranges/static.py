@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
@@ -12,6 +11,7 @@ from qjax.errors import QjaxWarning, unknown
 from qjax.graph.graph import Node
 from qjax.graph.loops import Carry, Loop, schedule
 from qjax.graph.op import DEFAULT_RANGE, OPS, ForwardingOp, Range, clip_range
+from qjax.graph.weights import matches
 from qjax.ops.requantize import Requantize, union
 from qjax.ranges.task import RangePass, Ranges, Task
 from qjax.readings.model import constant_values
@@ -49,11 +49,6 @@ class Static(RangePass):
         if rule is not None:
             return rule(*inputs) if callable(rule) else rule
         return node.op.static_range(*inputs) if node.clip is None else clip_range(*node.clip)
-
-
-def matches(name: str, glob: str) -> bool:
-    """A name also matches itself, though it may hold a glob's brackets."""
-    return name == glob or fnmatchcase(name, glob)
 
 
 def follow_rule(task: Task, rule: Callable[[Node, list[Range]], Range | None], default: Range) -> Ranges:

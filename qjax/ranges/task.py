@@ -18,6 +18,8 @@ from qjax.readings.model import Model, constant_values
 from qjax.readings.plan import Plan
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, Scheme
+from qjax.training.rules import carrying
+from qjax.training.settings import Train
 
 # By tensor: bounds (scalars, or arrays at the scheme's granularity), or finished parameters.
 Ranges = Mapping[str, tuple[Any, Any] | QuantParams]
@@ -80,7 +82,11 @@ class Task:
         params, fills = with_what_is_known(self.model, self.plan, params, ranges)
         params |= {name: params[source] for name, source in self.plan.tied.items()}
         weights = self.model.params | jax.device_put(fills)
-        return SimulatedModel(self.plan, {"weights": weights, "ranges": params})
+        sim = SimulatedModel(self.plan, {"weights": weights, "ranges": params})
+        # Passes and methods choose ranges, so none may follow its weights yet.
+        return (
+            carrying(sim, Train(weight_ranges="learned")) if sim.rules().ranges_that_are("derived") else sim
+        )
 
     def extremes(self, weight: str) -> tuple[np.ndarray, np.ndarray]:
         """A weight's minimum and maximum at its scheme's granularity."""

@@ -15,6 +15,7 @@ from qjax.readings.plan import Plan, multiplies_codes
 from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import decode, encode
+from qjax.schemes.widths import finer
 
 
 def execute_dynamic(
@@ -44,14 +45,18 @@ def execute_dynamic(
     return lax.optimization_barrier(node.clipped(y + lifted(bias[0], y.ndim) if bias else y))
 
 
-def round_tokens(scheme: Scheme, x: Array) -> Array:
+def round_tokens(scheme: Scheme, x: Array, bits: Array | float | None = None) -> Array:
     """Fake quantization of `x [..., channels]` with scales found from `x` itself, so that nothing clips."""
     channels = x.shape[-1]
     size = min(scheme.group_size or channels, channels)
     padded = jnp.pad(lax.stop_gradient(x), [*((0, 0),) * (x.ndim - 1), (0, -channels % size)])
     groups = padded.reshape(*x.shape[:-1], -1, size)
     params = _token_params(scheme.replace(granularity="token", group_size=None), groups)
-    return straight_through(decode(params, encode(params, groups)).reshape(padded.shape)[..., :channels], x)
+    codes = encode(params, groups)
+    rounded = decode(params, codes)
+    if bits is not None:
+        rounded = finer(params, groups, scheme.format.decode(codes) - params.zero_point, bits) * params.scale
+    return straight_through(rounded.reshape(padded.shape)[..., :channels], x)
 
 
 def _token_params(scheme: Scheme, x: Array) -> QuantParams:

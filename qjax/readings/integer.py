@@ -124,13 +124,16 @@ class IntegerModel(Reading):
         return dict(zip(names, self._run_codes(args, kwargs, names), strict=True))
 
     def forward(self, inputs: Tensors) -> Tensors:
-        return _RealValues(self, self.execute({name: self._encode(name, x) for name, x in inputs.items()}))  # type: ignore[return-value]
+        return self.real_values(self.execute({name: self._encode(name, x) for name, x in inputs.items()}))
+
+    def real_values(self, stored: Tensors) -> Tensors:
+        return _RealValues(self, stored)  # type: ignore[return-value]
 
     def execute(self, inputs: Tensors) -> Tensors:
         """Every tensor as it is stored, from inputs that are stored likewise."""
-        return interpret(self.graph.live_nodes, self.weights | inputs, self._execute_node)
+        return interpret(self.graph.live_nodes, self.weights | inputs, self.execute_node)
 
-    def _execute_node(self, node: Node, tensors: Mapping[str, Array]) -> Array:
+    def execute_node(self, node: Node, tensors: Mapping[str, Array]) -> Array:
         if node.name in self.plan.integer_nodes:
             return self._execute_integer(
                 node, {name: tensors[name] for name in node.reads if name in tensors}

@@ -24,7 +24,7 @@ def lower(sim: SimulatedModel) -> IntegerModel:
     check_devices(sim)
     check_finite(sim.params["weights"], "Weight")
     check_finite(sim.params["ranges"], "The range of")
-    sim = SimulatedModel(sim.plan.replace(graph=sim.graph.forward_only()), sim.params)
+    sim = SimulatedModel(sim.plan.replace(graph=sim.graph.forward_only(), train=None), sim.params)
     qparams, weights = encode_weights(sim)
     plan = prove_accumulators(sim.plan, qparams, weights)
     return IntegerModel(plan, *assemble(by_width(plan), qparams, weights).tree_flatten()[0])

@@ -1,6 +1,6 @@
 """`Model`: the float reading of a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -13,6 +13,7 @@ from qjax.graph.graph import Graph
 from qjax.graph.interpreter import interpret
 from qjax.graph.shapes import Shapes, Specs, graph_shapes, graph_specs, specs_of
 from qjax.graph.size import shape_text
+from qjax.graph.weights import statistics, untrained
 from qjax.readings.reading import Reading, Tensors
 
 
@@ -36,10 +37,15 @@ class Model(Reading):
         return interpret(self.graph.nodes, self.params | inputs)
 
     def apply(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
-        """The outputs with other weights; differentiable in them."""
+        """The outputs with other weights; differentiable in all but the statistics of batch norms."""
         if not isinstance(params, Mapping) or not self.params.keys() <= params.keys():
             raise QjaxError(f"params must be like model.params, a flat dict of {list(self.params)!r:.200}.")
-        return self.replace(params=params)(*args, **kwargs)
+        return self.replace(params=without_gradients(params, statistics(self.graph)))(*args, **kwargs)
+
+    def trainable(self, params: Mapping[str, Array]) -> dict[str, bool]:
+        """A dict like `params`, false where `apply` gives no gradient, for the `mask` of an optimizer."""
+        fixed = untrained(self.graph)
+        return {name: is_float(weight) and name not in fixed for name, weight in params.items()}
 
     def replace(self, *, params: Mapping[str, Array]) -> "Model":
         """The same graph with other weights."""
@@ -90,6 +96,10 @@ class Model(Reading):
     @classmethod
     def tree_unflatten(cls, graph: Graph, children: tuple[Any, ...]) -> "Model":
         return cls(graph, *children)
+
+
+def without_gradients(tensors: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: jax.lax.stop_gradient(x) if name in names else x for name, x in tensors.items()}
 
 
 def constant_values(model: Model) -> Tensors:

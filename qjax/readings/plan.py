@@ -31,6 +31,7 @@ class Plan:
         dynamic: the dense layers that quantize their input on each call, each with that scheme.
         exact: whether the simulation runs the integer forms, or the textbook float ops.
         preserve_type: whether the integer model takes and returns floats, or codes.
+        train: the options of `Train` that a simulation's derivatives follow, unless they are the defaults.
     """
 
     graph: Graph
@@ -46,6 +47,7 @@ class Plan:
     accumulator_limits: Mapping[str, int] = field(default_factory=dict)
     dynamic: Mapping[str, Scheme] = field(default_factory=dict)
     tied: Mapping[str, str] = field(default_factory=dict)
+    train: Any = None
 
     def __hash__(self) -> int:
         return self._hash

@@ -1,7 +1,9 @@
 """`SimulatedModel`: the integer model's values with a float model's gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial, reduce
+from pkgutil import resolve_name
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -13,18 +15,47 @@ from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.loops import enclosing_loops
-from qjax.graph.op import AccumulatingOp, ForwardingOp
+from qjax.graph.op import AccumulatingOp, ForwardingOp, WeightedOp
 from qjax.graph.shapes import Specs, specs_of
+from qjax.ops.dense import MatMul
 from qjax.promotion import lifted
 from qjax.readings import encoding
 from qjax.readings.dynamic import execute_dynamic, round_tokens
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.execute import execute_float, execute_integer
-from qjax.readings.model import is_float
+from qjax.readings.model import is_float, without_gradients
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
+from qjax.schemes import QuantParams
 from qjax.schemes.estimators import Estimator, lsq, straight_through
-from qjax.schemes.params import decode, decode_with_gradients, encode
+from qjax.schemes.params import decode, encode, steps_of, steps_with_gradients
+from qjax.schemes.widths import finer
+
+Extremes = dict[str, tuple[Array, Array]]
+
+
+class Rules(NamedTuple):
+    """How a simulation is differentiated. The options of `Train` decide it, in `training/rules.py`.
+
+    Attributes:
+        frozen: the stored weights that get no gradient.
+        ranges: by tensor, "learned", "derived", "average" or "fixed". Only the first kind gets gradients.
+        product: stands in for a product's float form: `product(node, form, key, *inputs)`.
+        bits: the least width of any quantizer. Only the float simulation can take one.
+    """
+
+    estimator: Estimator = lsq
+    frozen: frozenset[str] = frozenset()
+    ranges: Mapping[str, str] = MappingProxyType({})
+    product: Callable[..., Array] | None = None
+    bits: Array | float | None = None
+
+    def ranges_that_are(self, *kinds: str) -> list[str]:
+        return [name for name, kind in self.ranges.items() if kind in kinds]
+
+    @property
+    def unlearned(self) -> set[str]:
+        return set(self.ranges_that_are("derived", "average", "fixed"))
 
 
 @jax.tree_util.register_pytree_node_class
@@ -42,6 +73,7 @@ class SimulatedModel(Reading):
         self.plan = plan
         self.params = dict(params)
         self.original_weights = original_weights
+        self._seen: Extremes | None = None
 
     @property
     def graph(self) -> Graph:
@@ -58,22 +90,80 @@ class SimulatedModel(Reading):
         return specs_of(self.params["weights"])
 
     def forward(self, inputs: Tensors) -> Tensors:
-        return simulate(self, inputs)
+        # Whoever moves the leaves of the model itself bypasses `replace`, so derived ranges have to learn.
+        rules = self.rules()
+        ranges = {name: kind for name, kind in rules.ranges.items() if kind != "derived"}
+        return simulate(self, inputs, rules=rules._replace(ranges=ranges))
 
-    def apply(self, params: Mapping[str, Any], /, *args: Any, key: Array | None = None, **kwargs: Any) -> Any:
-        """The outputs with other `params`; differentiable in weights and ranges.
+    def rules(self, step: Array | int = 0) -> Rules:
+        return resolve_name("qjax.training.rules:rules_of")(self.plan, step)  # training lies above
 
-        With a `key`, stochastic schemes round at random. Without, they round as the integer model does.
+    def apply(
+        self,
+        params: Mapping[str, Any],
+        /,
+        *args: Any,
+        key: Array | None = None,
+        estimator: Any = None,
+        step: Array | int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The outputs of `replace(params=params)`; differentiable as the recipe's `train` options say.
+
+        Args:
+            key: makes stochastic schemes round at random, those of gradients too. Without it, they round to
+                the nearest code, as the integer model does.
+            estimator: replaces the recipe's. It is a name, `{name: options}` or a function.
+            step: for an estimator that follows a schedule. It defaults to 0.
         """
         check_devices(params, args, kwargs)
-        return unwrap(_apply(self.replace(params=params), bind(self.graph, args, kwargs), key))
+        options = {"estimator": estimator, "step": step}
+        if not (args and isinstance(args[0], Mapping)):  # an input may have the name of an option
+            kwargs |= {name: options.pop(name) for name in self.inputs[len(args) :] if name in options}
+        sim, estimator, step = self.replace(params=params), options.get("estimator"), options.get("step")
+        if estimator is not None:
+            plan = resolve_name("qjax.training.rules:with_estimator")(self.plan, estimator)
+            sim = SimulatedModel(plan, sim.params)
+        return unwrap(_apply(sim, bind(self.graph, args, kwargs), key, 0 if step is None else step))
+
+    def trainable(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """A pytree like `params`, false where `apply` gives no gradient, for the `mask` of an optimizer."""
+        rules, (weights, ranges) = self.rules(), map(self._checked(params).get, ("weights", "ranges"))
+        unlearned = rules.unlearned
+        return {
+            "weights": {name: is_float(w) and name not in rules.frozen for name, w in weights.items()},
+            "ranges": {
+                name: QuantParams.tree_unflatten(own.scheme, [name not in unlearned] * 2)
+                for name, own in ranges.items()
+            },
+        }
 
     def replace(self, *, params: Mapping[str, Any]) -> "SimulatedModel":
-        """The same plan with other weights and ranges."""
+        """The same plan with other weights and ranges.
+
+        A derived range is found anew where the extremes of its weights are not this model's. Elsewhere it
+        stays, since a search or a rounding method may have chosen it.
+        """
+        params = self._checked(params)
+        if before := self._extremes():
+            params["ranges"] = params["ranges"] | _derived(SimulatedModel(self.plan, params), before)
+        return SimulatedModel(self.plan, params, self.original_weights)
+
+    def _extremes(self) -> Extremes:
+        """Found once and outside any trace: a loop need not hold these weights, and may donate them."""
+        if self._seen is None:
+            names = tuple(self.rules().ranges_that_are("derived"))
+            if names and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+                return _observe(self, names)
+            with jax.core.eval_context():
+                self._seen = _observe(self, names) if names else {}
+        return self._seen
+
+    def _checked(self, params: Mapping[str, Any]) -> Any:
         structure: Any = jax.tree.structure(self.params)
         if not isinstance(params, Mapping) or jax.tree.structure(dict(params)) != structure:
             raise QjaxError("params must have the structure of sim.params: {'weights': ..., 'ranges': ...}.")
-        return SimulatedModel(self.plan, params, self.original_weights)
+        return dict(params)
 
     def __repr__(self) -> str:
         counts = f"{len(self.graph.live_nodes)} nodes, {len(self.plan.schemes)} quantizers"
@@ -102,18 +192,46 @@ def _qparams(sim: SimulatedModel) -> ParamsByTensor:
     return in_force(sim)[1]
 
 
+@partial(jax.jit, static_argnames="names")
+def _observe(sim: SimulatedModel, names: tuple[str, ...]) -> Extremes:
+    weights = lax.optimization_barrier(lax.stop_gradient(sim.params["weights"]))
+    floats = interpret(sim.graph.constant_nodes, weights)
+    return {name: sim.plan.schemes[name].observe(floats[name]) for name in names}
+
+
 @jax.jit
-def _apply(sim: SimulatedModel, inputs: Tensors, key: Array | None) -> tuple[Array, ...]:
-    return over_batch(sim.graph, partial(simulate, sim, key=key), inputs, sim.outputs)
+def _derived(sim: SimulatedModel, before: Extremes) -> ParamsByTensor:
+    ranges = {}
+    for name, (lo, hi) in _observe(sim, tuple(before)).items():
+        stays = partial(jnp.where, (lo == before[name][0]) & (hi == before[name][1]))
+        given = sim.params["ranges"][name]
+        ranges[name] = jax.tree.map(stays, given, given.scheme.params(lo, hi))
+    return ranges
+
+
+@jax.jit
+def _apply(sim: SimulatedModel, inputs: Tensors, key: Array | None, step: Array | int) -> tuple[Array, ...]:
+    return over_batch(sim.graph, partial(simulate, sim, key=key, rules=sim.rules(step)), inputs, sim.outputs)
+
+
+def unrounded(tensor: str) -> str:
+    """The name under which `simulate` gives a tensor as it reaches its quantizer."""
+    return f"{tensor}:unrounded"
 
 
 def simulate(
-    sim: SimulatedModel, inputs: Tensors, key: Array | None = None, estimator: Estimator = lsq
+    sim: SimulatedModel,
+    inputs: Tensors,
+    key: Array | None = None,
+    rules: Rules | None = None,
+    watched: Collection[str] = (),
 ) -> Tensors:
-    """Every tensor's real value: exactly the integer model's, with `estimator`'s gradients."""
-    run = _Simulation(sim, key, estimator)
+    """Every tensor's real value: exactly the integer model's. Those `watched` also come `unrounded`."""
+    run = _Simulation(sim, key, rules or Rules(), bool(watched))
     tensors = run.known | {name: run.both(name, x) for name, x in inputs.items()}
-    return {name: both.value for name, both in interpret(sim.graph.live_nodes, tensors, run.step).items()}
+    tensors = interpret(sim.graph.live_nodes, tensors, run.step)
+    values = {name: both.value for name, both in tensors.items()}
+    return values | {unrounded(name): tensors[name].unrounded for name in watched}
 
 
 class _Both(NamedTuple):
@@ -121,6 +239,7 @@ class _Both(NamedTuple):
 
     stored: Array
     value: Array
+    unrounded: Any  # None unless someone watches, since a loop would have to carry it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,33 +247,57 @@ class _Both(NamedTuple):
 
 
 class _Simulation:
-    def __init__(self, sim: SimulatedModel, key: Array | None, estimator: Estimator) -> None:
-        self.plan, self.estimator = sim.plan, estimator
-        floats, self.qparams = in_force(sim)
+    def __init__(self, sim: SimulatedModel, key: Array | None, rules: Rules, is_watched: bool) -> None:
+        self.plan, self.rules, self.is_watched = sim.plan, rules, is_watched
+        params = {
+            "weights": without_gradients(sim.params["weights"], rules.frozen),
+            "ranges": without_gradients(sim.params["ranges"], rules.unlearned),
+        }
+        floats, self.qparams = in_force(SimulatedModel(sim.plan, params))
         random = sorted(name for name, scheme in self.plan.schemes.items() if scheme.rounding == "stochastic")
-        self.keys = {} if key is None else {name: jax.random.fold_in(key, i) for i, name in enumerate(random)}
+        self.products = [
+            n.name for n in sim.graph.live_nodes if rules.product and isinstance(n.op, WeightedOp | MatMul)
+        ]
+        # A tensor's key goes by its name, and that of a product's backward pass by its node's in a tuple.
+        users = [*random, *((name,) for name in self.products)]
+        self.keys = {} if key is None else {user: jax.random.fold_in(key, i) for i, user in enumerate(users)}
         self.loops = enclosing_loops(sim.graph.nodes) if self.keys else {}
         self.stored = encoding.encode_constants(self.plan, self.qparams, floats, self.keys)
         self.zero_points = encoding.integer_zero_points(self.qparams)
-        self.known = {name: _Both(self.stored.get(name, x), x) for name, x in floats.items()}
+        self.known = {name: self.pair(self.stored.get(name, x), x, x) for name, x in floats.items()}
         for name in [name for name in self.stored if name in self.qparams]:
             self.known[name] = self.both(name, floats[name], self.stored[name])
         self.constants = encoding.derive_constants(self.plan, self.qparams, self.stored)
 
+    def pair(self, stored: Array, value: Array, real: Array) -> _Both:
+        return _Both(stored, value, lax.stop_gradient(real) if self.is_watched else None)
+
+    def key(self, user: Any, step: Sequence[Array]) -> Array | None:
+        return reduce(jax.random.fold_in, step, self.keys[user]) if user in self.keys else None
+
     def both(self, name: str, real: Array, codes: Array | None = None, step: Sequence[Array] = ()) -> _Both:
         """If the tensor is quantized, `codes` are its value and `real` carries the gradients."""
-        if name not in self.qparams:
-            return _Both(lax.stop_gradient(real), real)
-        if codes is None:
-            key = reduce(jax.random.fold_in, step, self.keys[name]) if name in self.keys else None
-            codes = encode(self.qparams[name], real, key)
+        if (params := self.qparams.get(name)) is None:
+            return self.pair(lax.stop_gradient(real), real, real)
         # Without the barrier, XLA computes the codes anew in each loop of the backward pass.
-        codes = cpu_barrier(codes)
-        return _Both(codes, decode_with_gradients(self.qparams[name], codes, real, self.estimator))
+        codes = cpu_barrier(encode(params, real, self.key(name, step)) if codes is None else codes)
+        steps = steps_of(params, codes)
+        if self.rules.bits is not None:
+            steps = finer(lax.stop_gradient(params), real, steps, self.rules.bits)
+        # A range that follows the weights has nothing to learn from those beyond it, and they must stay free.
+        clips = self.rules.ranges.get(name) != "derived"
+        return self.pair(codes, steps_with_gradients(params, steps, real, self.rules.estimator, clips), real)
 
-    def dynamic(self, node: Node, values: Tensors, stored: Tensors) -> Array:
+    def surrogate(self, node: Node, values: Tensors, step: Sequence[Array]) -> Array:
+        form, inputs = node.sized_op(values).surrogate, (values[name] for name in node.inputs)
+        if self.rules.product and node.name in self.products:
+            return self.rules.product(node, form, self.key((node.name,), step), *inputs)
+        return form(*inputs)
+
+    def dynamic(self, node: Node, values: Tensors, stored: Tensors, step: Sequence[Array]) -> Array:
         x, weight = node.inputs[:2]
-        real = node.apply(values | {x: round_tokens(self.plan.dynamic[node.name], values[x])})
+        tokens = round_tokens(self.plan.dynamic[node.name], values[x], self.rules.bits)
+        real = node.clipped(self.surrogate(node, values | {x: tokens}, step))
         if not self.plan.exact:
             return real
         known = lax.stop_gradient((values, self.qparams.get(weight), stored[weight]))
@@ -163,14 +306,17 @@ class _Simulation:
     def step(self, node: Node, tensors: Mapping[str, _Both]) -> _Both:
         values = {name: tensors[name].value for name in node.reads}
         stored = {name: tensors[name].stored for name in node.reads}
-        loops = self.loops[node.output] if node.output in self.keys else ()
-        both = partial(self.both, node.output, step=[tensors[index].value for index in loops])
+        step = [tensors[index].value for index in self.loops.get(node.output, ()) if index in tensors]
+        both = partial(self.both, node.output, step=step)
         if node.name in self.plan.dynamic:
-            return both(self.dynamic(node, values, stored))
+            return both(self.dynamic(node, values, stored, step))
         if not self.plan.exact or node.name not in self.plan.integer_nodes:
-            return both(execute_float(node, values))
-        op = node.sized_op(values)
-        real = op.surrogate(*(values[name] for name in node.inputs))
+            result = execute_float(node, values)
+            if node.name in self.products:
+                result = straight_through(result, node.clipped(self.surrogate(node, values, step)))
+            return both(result)
+
+        op, real = node.sized_op(values), self.surrogate(node, values, step)
         with jax.enable_x64(True):
             result, accumulator = execute_integer(
                 self.plan, node, self.constants[node.name], self.zero_points, stored
@@ -188,5 +334,5 @@ class _Simulation:
         if isinstance(op, ForwardingOp) and node.output in self.plan.shared:
             result = cpu_barrier(result)
             exact = decode(lax.stop_gradient(self.qparams[node.output]), result)
-            return _Both(result, straight_through(exact, real))
+            return self.pair(result, straight_through(exact, real), real)
         return both(real, None if node.output in self.keys else result)

@@ -11,9 +11,9 @@ from qjax.graph.graph import Graph, Node
 from qjax.graph.loops import fed_back
 from qjax.graph.masks import mask_logic
 from qjax.graph.op import ForwardingOp, WeightedOp
+from qjax.graph.weights import matches
 from qjax.methods.channels import readers
 from qjax.ranges import Static
-from qjax.ranges.static import matches
 from qjax.readings.model import Model, infer_specs
 from qjax.readings.place import Settings
 from qjax.readings.plan import Plan

@@ -117,8 +117,12 @@ def decode(params: QuantParams, codes: Array) -> Array:
 
 def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator: Estimator = lsq) -> Array:
     """The value of `codes`, differentiable as if they had come from quantizing `x`."""
-    zero_point = _spread(lax.stop_gradient(params), x.shape)[1]
-    return steps_with_gradients(params, params.scheme.format.decode(codes) - zero_point, x, estimator)
+    return steps_with_gradients(params, steps_of(params, codes), x, estimator)
+
+
+def steps_of(params: QuantParams, codes: Array) -> Array:
+    """What `codes` stand for, in units of the scale."""
+    return params.scheme.format.decode(codes) - _spread(lax.stop_gradient(params), codes.shape)[1]
 
 
 def steps_with_gradients(

@@ -55,7 +55,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, frozenset):
         return {"set": sorted(value)}
     if isinstance(value, Mapping):
-        return {"map": {key: describe(item) for key, item in value.items()}}
+        return {"map": {str(key): describe(item) for key, item in value.items()}}
     if isinstance(value, Target):
         return {"target": _target_name(value)}
     if isinstance(value, Op):

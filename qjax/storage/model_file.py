@@ -21,6 +21,7 @@ from qjax.ops.gradients import CustomGradient
 from qjax.passes.free_batch import output_axes
 from qjax.readings.integer import IntegerModel, has_byte_scales, pack_weights
 from qjax.readings.model import Model
+from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams
@@ -30,6 +31,7 @@ from qjax.storage.consistency import check_model
 from qjax.storage.dequantize import float_model
 from qjax.storage.description import describe, from_description
 from qjax.storage.own_schemes import with_plain_schemes
+from qjax.training.settings import ESTIMATORS, Train
 
 FORMAT = 2
 
@@ -98,13 +100,34 @@ def _without_code(model: Reading) -> Reading:
     return model._with_graph(model.graph.replace(n.forward_only() if n in custom else n for n in nodes))
 
 
+def _with_plain_options(plan: Plan) -> Plan:
+    """The plan with its options of training as a mapping, less those that are code."""
+    if plan.train is None:
+        return plan
+    options = plan.train.changed_fields()
+    if type(estimator := options.get("estimator")) in ESTIMATORS.values():
+        options["estimator"] = {estimator.name: estimator.changed_fields()}
+    for name, value in list(options.items()):
+        try:
+            describe(value)
+        except QjaxError:
+            del options[name]
+            warnings.warn(
+                f"A file holds no code, so the recipe's {name} is left out. The model that is loaded gives "
+                "the same values, but other gradients.",
+                QjaxWarning,
+                stacklevel=5,
+            )
+    return plan.replace(train=options or None)
+
+
 def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
     """The description, and the arrays by group and name."""
     if isinstance(model, Model):
         return {"reading": "float", "graph": describe(model.graph)}, {"weights": model.params}
     if isinstance(model, SimulatedModel):
         ranges = model.params["ranges"]
-        return {"reading": "simulated", "plan": describe(model.plan)}, {
+        return {"reading": "simulated", "plan": describe(_with_plain_options(model.plan))}, {
             "weights": model.params["weights"],
             "scales": {name: params.scale for name, params in ranges.items()},
             "zero_points": {name: params.zero_point for name, params in ranges.items()},
@@ -152,6 +175,7 @@ def _put_together(description: dict[str, Any], tensors: Arrays) -> Model | Simul
         return jax.device_put(Model(from_description(description["graph"]), weights))
     plan = from_description(description["plan"])
     if description["reading"] == "simulated":
+        plan = plan.replace(train=Train(**plan.train) if plan.train else None)
         ranges = {
             name: QuantParams.tree_unflatten(scheme, (scales[name], zero_points[name]))
             for name, scheme in plan.schemes.items()

@@ -5,7 +5,15 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import optax
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PlainValidator, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from qjax.errors import QjaxError, unknown
 from qjax.options import Options, choose
@@ -94,6 +102,8 @@ class Train(Learning):
         momentum: that of the moving average.
         widths: a schedule of the least number of bits that any quantizer has.
         input_gradients, weight_gradients: the schemes of the two products of the backward pass.
+        batch_norm_batches: after training, the statistics of the batch norms that are not folded are
+            estimated again on this many batches.
     """
 
     steps: PositiveInt = 2000
@@ -109,17 +119,24 @@ class Train(Learning):
     widths: Schedule | None = None
     input_gradients: GradientScheme = None
     weight_gradients: GradientScheme = None
+    batch_norm_batches: NonNegativeInt = 0
 
     @property
     def gradients(self) -> Gradients:
         return Gradients(self.input_gradients, self.weight_gradients)
 
-    def range_rule(self, scheme: Scheme, is_weight: bool) -> str:
-        """How a quantizer finds its range. Unless that is stated, it learns where rounding errors are large."""
+    def range_rule(self, scheme: Scheme, is_weight: bool, calibrated: bool = False) -> str:
+        """How a quantizer finds its range. Unless that is stated, it learns where rounding errors are large.
+
+        Ranges that start `calibrated` learn at any width.
+        """
         if scheme.dynamic and not is_weight:
             return "derived"
         if (rule := self.weight_ranges if is_weight else self.activation_ranges) != "auto":
             return rule
+        if calibrated:
+            follows = is_weight and (scheme.group_size or scheme.power_of_two) and not self.keep_codes
+            return "derived" if follows else "learned"
         if not is_weight:
             return "learned" if scheme.bits < 8 else "average"
         return (

@@ -1,10 +1,13 @@
 """Learns ranges and weights through the simulation, and lets a caller watch the ranges move."""
 
+import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,91 +16,170 @@ import optax
 from jax import Array
 
 from qjax import sharding
-from qjax.batching.batches import Batch, Batches
-from qjax.errors import QjaxError
+from qjax.batching.batches import Batches
+from qjax.errors import QjaxError, QjaxWarning
+from qjax.graph.weights import frozen_by
 from qjax.progress import track
 from qjax.readings.encoding import ParamsByTensor
-from qjax.readings.model import Model, infer_specs
+from qjax.readings.model import Model, infer_specs, is_float
+from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors, compute, over_batch
-from qjax.readings.simulated import SimulatedModel, simulate
+from qjax.readings.simulated import SimulatedModel, simulate, unrounded
 from qjax.schemes.params import make_valid
 from qjax.training.augment import shifted
 from qjax.training.checkpoint import Checkpoints
 from qjax.training.descent import Descent, Point
-from qjax.training.losses import check_classes, distance_from_codes, objective
+from qjax.training.divergence import Guard
+from qjax.training.losses import Objective, check_classes, distance_from_codes, objective
+from qjax.training.rules import carrying
+from qjax.training.schedules import value_at
 from qjax.training.settings import OPTIMIZERS, Learning, Train
-from qjax.training.variables import Offsets, by_kind, initial_offsets, moved
+from qjax.training.statistics import estimated, normalized
+from qjax.training.variables import Offsets, by_kind, initial_offsets, measured_from_zero, moved
 
-# Looking at the loss waits for the device, so it is not done at every step.
-_CHECK_EVERY = 25
+
+class _Found(NamedTuple):
+    """What a step saw: the extremes of the tensors that have moving averages, and whether all was finite."""
+
+    bounds: Tensors
+    sound: Any
 
 
 def train(
     start: SimulatedModel, teacher: Model, data: Batches, settings: Learning, seed: int
 ) -> SimulatedModel:
     """Learns the ranges, and with `Train` settings the weights too, through the exact simulation."""
-    tensors, loss_of = objective(teacher, data, settings)
     trains_weights, steps = isinstance(settings, Train), settings.steps
-    extra = settings if isinstance(settings, Train) else Train(learning_rate=0)
-    move = partial(moved, keep_codes=extra.keep_codes)
-    output_shape = infer_specs(teacher)[tensors[0]].shape
+    if not isinstance(settings, Train):
+        options = {name: getattr(settings, name) for name in Learning.model_fields}
+        settings = Train(**options, learning_rate=0, weight_ranges="learned")
+    is_finer = check_settings(start.plan, settings)
+    start, goal = carrying(start, settings), objective(teacher, data, settings)
+    output_shape = infer_specs(teacher)[goal.tensors[0]].shape
+    if "momentum" in settings.model_fields_set and settings.activation_ranges != "average":
+        warnings.warn(
+            "momentum has no effect without activation_ranges='average'.", QjaxWarning, stacklevel=3
+        )
 
-    def loss(
-        offsets: Offsets, start: SimulatedModel, teacher: Model, inputs: Tensors, labels: Any, index: int
-    ) -> tuple[Array, Array]:
-        shifting_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
-        inputs = shifted(inputs, shifting_key) if settings.augment and settings.loss == "distill" else inputs
-        wanted, sim = compute(teacher, inputs, tensors), move(start, offsets)
-        forward = partial(simulate, sim, key=rounding_key, estimator=settings.estimator)
-        value = loss_of(over_batch(start.graph, forward, inputs, tensors), wanted, labels)
-        if extra.dampening:  # it rises along a cosine, so that weights are free to move at first
-            value += extra.dampening * (1 - jnp.cos(jnp.pi * index / steps)) / 2 * distance_from_codes(sim)
-        return value, value
+    def settle(point: Point) -> Point:
+        bounds = optax.incremental_update(
+            point.found.bounds, point.variables["bounds"], 1 - settings.momentum
+        )
+        return sharding.keep_replicated(point._replace(variables=point.variables | {"bounds": bounds}))
 
-    descent = Descent(loss, _optimizer(start, settings, extra), sharding.keep_replicated, donate=True)
+    loss = partial(_loss, settings, goal, seed)
+    descent = Descent(loss, _optimizer(start, settings), settle, donate=True)
     checkpoints = Checkpoints()
-    done, point = checkpoints.restore(descent.start(initial_offsets(start, weights=trains_weights)))
-    point, models = sharding.replicate((point, (start, teacher)))
-
-    def arguments(index: int, batch: Batch) -> tuple[Any, ...]:
-        if settings.loss == "labels":
-            check_classes(batch.labels, output_shape)
-        return *models, *sharding.split((batch.inputs, batch.labels)), index
-
-    def after(taken: int, point: Point) -> None:
-        index, (offsets, state, value) = done + taken, point
-        if index % _CHECK_EVERY == 0 and not np.isfinite(value):
-            _check_finite(jax.jit(move)(start, sharding.gather(offsets)), index)
-            raise QjaxError(f"The loss became {value} at step {index}. Check the labels, or lower the rates.")
-        checkpoints.save_if_due(index + 1, Point(offsets, state))
-        _show(start, offsets, index + 1, steps)
+    offsets = initial_offsets(start, start.rules(), weights=trains_weights)
+    done, point = checkpoints.restore(descent.start(offsets))
+    point, (exact, teacher) = sharding.replicate((point, (start, teacher)))
+    # Integer forms are made for one width, so steps at a greater one go through the float simulation.
+    finer = SimulatedModel(exact.plan.replace(exact=False), exact.params)
+    guard = Guard(loss, descent, point, exact)
 
     _show(start, point.variables, done, steps)
-    batches = data.shuffled(settings.batch_size, seed, done)
     indices = track(range(done, steps), "Training" if trains_weights else "Learning ranges", steps - done)
-    point = descent.run(point, map(arguments, indices, batches), after)
-    trained = jax.jit(move)(start, sharding.gather(point.variables))
-    _check_finite(trained, steps)
-    return trained
+    for index, batch in zip(indices, data.shuffled(settings.batch_size, seed, done), strict=False):
+        if settings.loss == "labels":
+            check_classes(batch.labels, output_shape)
+        sim = finer if is_finer[index] else exact
+        arguments = sim, teacher, *sharding.split((batch.inputs, batch.labels)), index
+        point = descent.run(point, [arguments])
+        guard.after(index, arguments, point, is_last=index + 1 == steps)
+        checkpoints.save_if_due(index + 1, Point(point.variables, point.state))
+        _show(start, point.variables, index + 1, steps)
+    trained = jax.jit(moved)(start, sharding.gather(point.variables))
+    if not settings.batch_norm_batches:
+        return trained
+    batches = islice(data.shuffled(settings.batch_size, seed), settings.batch_norm_batches)
+    return estimated(trained, settings, list(batches))
 
 
-def _optimizer(sim: SimulatedModel, settings: Learning, extra: Train) -> optax.GradientTransformation:
-    if (weight_rate := extra.learning_rate) is None:
+def check_settings(plan: Plan, settings: Train) -> np.ndarray:
+    """Refuses what cannot be honoured. Returns for each step whether the schedule widens any quantizer."""
+    frozen_by(plan.graph, settings.freeze)
+    if settings.batch_norm_batches:
+        normalized(plan.graph, settings)
+    if settings.keep_codes and settings.weight_ranges == "derived":
+        raise QjaxError(
+            "Ranges that are derived anew cannot keep codes. Set keep_codes=False, or learn them."
+        )
+    if settings.widths is None:
+        return np.zeros(settings.steps, bool)
+    narrowest = min((scheme.bits for scheme in (*plan.schemes.values(), *plan.dynamic.values())), default=16)
+    bits = np.asarray(jax.vmap(partial(value_at, settings.widths))(jnp.arange(settings.steps + 1)))
+    if not bits[-1] <= narrowest:
+        raise QjaxError(
+            f"After {settings.steps} steps, the schedule of widths is still at {bits[-1]:g} bits, and the "
+            f"integer model would have {narrowest}. Train for longer, or let the schedule end sooner."
+        )
+    return bits > narrowest
+
+
+def _loss(
+    settings: Train,
+    goal: Objective,
+    seed: int,
+    offsets: Offsets,
+    start: SimulatedModel,
+    teacher: Model,
+    inputs: Tensors,
+    labels: Any,
+    index: int,
+    thorough: bool = False,
+) -> tuple[Array, _Found]:
+    plan, graph, tensors = start.plan, start.graph, goal.tensors
+    shifting_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
+    inputs = shifted(inputs, shifting_key) if settings.augment and settings.loss == "distill" else inputs
+    wanted, sim, rules = compute(teacher, inputs, tensors), moved(start, offsets), start.rules(index)
+    if settings.widths is not None and not plan.exact:
+        rules = rules._replace(bits=value_at(settings.widths, index))
+
+    averaged = [name for name in plan.schemes if plan.grid(name) in offsets["bounds"]]
+    # A quantizer turns NaN into a code. Only a node that computes in float can hand it one.
+    floats = (node.output for node in graph.live_nodes if node.name not in plan.integer_nodes)
+    hidden = [name for name in floats if name in plan.schemes]
+    checked = list(graph.activations) if thorough else hidden
+    watched = [*averaged, *checked]
+    forward = partial(simulate, sim, key=rounding_key, rules=rules, watched=watched)
+    results = over_batch(graph, forward, inputs, (*tensors, *map(unrounded, watched)))
+    seen = dict(zip(watched, results[len(tensors) :], strict=True))
+
+    value = goal.loss(results[: len(tensors)], wanted, labels)
+    if settings.dampening:  # it rises along a cosine, so that weights are free to move at first
+        share = 1 - jnp.cos(jnp.pi * index / settings.steps)
+        value += settings.dampening * share / 2 * distance_from_codes(sim)
+
+    bounds: Tensors = {}
+    for name in averaged:  # a tensor that is fed back shares its range with the first value
+        lo, hi = plan.schemes[name].observe(seen[name])
+        low, high = bounds.get(plan.grid(name), (lo, hi))
+        bounds[plan.grid(name)] = jnp.stack([jnp.minimum(lo, low), jnp.maximum(hi, high)])
+    if not thorough:
+        flags = [jnp.isfinite(value), *(~jnp.isnan(seen[name]).any() for name in hidden)]
+        return value, _Found(bounds, jnp.stack(flags).all())
+    # In float, minus infinity is what a mask is made of.
+    sound = OrderedDict(
+        (f"the tensor {name!r}", (jnp.isfinite(x) if plan.scheme(name) else x < jnp.inf).all())
+        for name in checked
+        if is_float(x := seen[name])
+    )
+    return value, _Found(bounds, sound | {"the loss": jnp.isfinite(value)})
+
+
+def _optimizer(sim: SimulatedModel, settings: Train) -> optax.GradientTransformation:
+    if (weight_rate := settings.learning_rate) is None:
         bits = min((scheme.bits for scheme in sim.plan.schemes.values()), default=8)
         weight_rate = 1e-2 * 2 ** (-0.75 * np.clip(bits - 2, 0, 4))
     rates = {"weights": weight_rate, "scales": settings.scale_rate, "zero_points": settings.zero_point_rate}
     make = OPTIMIZERS[settings.optimizer] if isinstance(settings.optimizer, str) else settings.optimizer
-    return by_kind(make, {k: optax.cosine_decay_schedule(float(x), settings.steps) for k, x in rates.items()})
-
-
-def _check_finite(sim: SimulatedModel, step: int) -> None:
-    for kind, tensors in sim.params.items():
-        for name, values in tensors.items():
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(values)):
-                raise QjaxError(
-                    f"Training diverged by step {step}: the {kind} of {name!r} are not finite. "
-                    "Check the labels, or lower the learning rates."
-                )
+    schedules = {kind: optax.cosine_decay_schedule(float(x), settings.steps) for kind, x in rates.items()}
+    optimizer = by_kind(
+        lambda rate: make(rate) if rate else optax.set_to_zero(), schedules | {"bounds": None}
+    )
+    if settings.optimizer in ("adam", "sgd"):
+        return optimizer
+    return measured_from_zero(optimizer, sim, hide_others=settings.optimizer == "adamw")
 
 
 # Takes the number of steps done in this training run, and the ranges after them.

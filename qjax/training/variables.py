@@ -14,33 +14,40 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from qjax.graph.op import WeightedOp
+from qjax.graph.weights import sources
 from qjax.readings.model import is_float
-from qjax.readings.simulated import SimulatedModel
+from qjax.readings.simulated import Rules, SimulatedModel
 from qjax.schemes import QuantParams, scaling
 
-# "weights", "scales" and "zero_points", each by tensor name.
+# "weights", "scales" and "zero_points", each by tensor name. The trainer adds "bounds", which are no
+# offsets: the lower and the upper end of each range that follows a moving average.
 Offsets = dict[str, dict[str, Array]]
 
-# Gives a bias that starts at zero a unit to move in.
+# Gives a weight that starts at zero a unit to move in.
 _MIN_RMS = 1e-2
 
 
-def initial_offsets(sim: SimulatedModel, *, weights: bool) -> Offsets:
+def free_ranges(sim: SimulatedModel) -> dict[str, QuantParams]:
+    """All but those that are pinned, tied, or of an input that is wide enough to hold the data as it is."""
     graph, plan = sim.graph, sim.plan
     fixed = {*plan.pinned, *plan.tied} | {
         name for name in graph.input_names if name in plan.schemes and plan.schemes[name].bits >= 8
     }
-    ranges = {name: params for name, params in sim.params["ranges"].items() if name not in fixed}
-    statistics = {name for node in graph.nodes if node.op.kind == "batch_norm" for name in node.inputs[3:]}
-    statistics |= {node.inputs[0] for node in graph.constant_nodes if node.output in statistics}
+    return {name: params for name, params in sim.params["ranges"].items() if name not in fixed}
+
+
+def initial_offsets(sim: SimulatedModel, rules: Rules, *, weights: bool) -> Offsets:
+    ranges, unlearned = free_ranges(sim), rules.unlearned
     trained = {
-        name: w
-        for name, w in sim.params["weights"].items()
-        if weights and is_float(w) and name not in statistics
+        n: w for n, w in sim.params["weights"].items() if weights and is_float(w) and n not in rules.frozen
     }
-    return {"weights": {name: jnp.zeros_like(weight) for name, weight in trained.items()}} | range_offsets(
-        ranges
-    )
+    averaged = (name for name in rules.ranges_that_are("average") if name in ranges)
+    return {
+        "weights": {name: jnp.zeros_like(weight) for name, weight in trained.items()},
+        "bounds": {name: jnp.stack(ranges[name].range) for name in averaged},
+        **range_offsets({name: params for name, params in ranges.items() if name not in unlearned}),
+    }
 
 
 def range_offsets(ranges: Mapping[str, QuantParams]) -> Offsets:
@@ -56,19 +63,24 @@ def range_offsets(ranges: Mapping[str, QuantParams]) -> Offsets:
     }
 
 
-def moved(start: SimulatedModel, offsets: Offsets, keep_codes: bool = False) -> SimulatedModel:
+def unit_of(weight: Array) -> Array:
+    rms = jnp.sqrt(jnp.square(weight).mean())
+    return jnp.maximum(rms, _MIN_RMS) if weight.ndim < 2 else jnp.where(rms == 0, _MIN_RMS, rms)
+
+
+def moved(start: SimulatedModel, offsets: Offsets) -> SimulatedModel:
     """The model at these offsets from `start`. With `keep_codes`, a weight grows as its scale does."""
-    weights = dict(start.params["weights"])
+    weights, keep_codes = dict(start.params["weights"]), start.plan.train and start.plan.train.keep_codes
     for name, offset in offsets["weights"].items():
-        rms = jnp.sqrt(jnp.square(weights[name]).mean())
-        weights[name] = weights[name] + offset * (jnp.maximum(rms, _MIN_RMS) if offset.ndim < 2 else rms)
+        weights[name] = weights[name] + offset * unit_of(weights[name])
     ranges = {name: moved_range(name, params, offsets) for name, params in start.params["ranges"].items()}
     for name, params in start.params["ranges"].items():
-        if keep_codes and name in weights and not params.scheme.power_of_two:
+        if keep_codes and name in weights and name in offsets["scales"] and not params.scheme.power_of_two:
             growth = ranges[name].scale / params.scale
             weights[name] *= scaling.spread(params.scheme, growth, weights[name].shape)
+    ranges |= {name: start.plan.schemes[name].params(*ends) for name, ends in offsets["bounds"].items()}
     ranges |= {name: ranges[source] for name, source in start.plan.tied.items()}
-    return SimulatedModel(start.plan, {"weights": weights, "ranges": ranges})
+    return start.replace(params={"weights": weights, "ranges": ranges})
 
 
 def moved_range(name: str, start: QuantParams, offsets: Offsets) -> QuantParams:
@@ -83,3 +95,34 @@ def moved_range(name: str, start: QuantParams, offsets: Offsets) -> QuantParams:
 def by_kind(make: Callable[[Any], Any], rates: Mapping[str, Any]) -> optax.GradientTransformation:
     """An optimizer of offsets, from a learning rate or a schedule for each kind."""
     return optax.partition({kind: make(rate) for kind, rate in rates.items()}, {kind: kind for kind in rates})
+
+
+def measured_from_zero(
+    optimizer: optax.GradientTransformation, start: SimulatedModel, hide_others: bool
+) -> optax.GradientTransformation:
+    """Shows an optimizer matrices and kernels as they are, so that it decays them to zero, not to the start.
+
+    With `hide_others`, it sees zeros in place of all other offsets, which therefore do not decay.
+    """
+    graph, weights = start.graph, start.params["weights"]
+    kernels = sources(graph, (node.inputs[1] for node in graph.live_nodes if isinstance(node.op, WeightedOp)))
+
+    def is_matrix(name: str) -> bool:
+        return sum(size > 1 or name in kernels for size in weights[name].shape) > 1
+
+    def shown(offsets: Offsets, origins: Mapping[str, Array]) -> Offsets:
+        others = optax.tree.zeros_like(offsets) if hide_others else offsets
+        matrices = {name: origin + offsets["weights"][name] for name, origin in origins.items()}
+        return others | {"weights": others["weights"] | matrices}
+
+    def init(offsets: Any) -> Any:
+        origins = {
+            name: weights[name] / unit_of(weights[name]) for name in filter(is_matrix, offsets["weights"])
+        }
+        return optimizer.init(shown(offsets, origins)), origins
+
+    def update(gradients: Any, state: Any, offsets: Any = None) -> Any:
+        updates, inner = optimizer.update(gradients, state[0], shown(offsets, state[1]))
+        return updates, (inner, state[1])
+
+    return optax.GradientTransformation(init, update)

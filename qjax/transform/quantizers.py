@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from qjax.ranges.search import best_for_weight
 from qjax.readings.dynamic import round_tokens
-from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode, make_valid, steps_with_gradients
 from qjax.schemes.rounding import to_float32
+from qjax.schemes.widths import finer
 from qjax.training.schedules import estimator_at, value_at
 from qjax.training.settings import Train
 from qjax.training.variables import Offsets, moved_range
@@ -76,15 +77,14 @@ class Quantizers:
 
     def round(self, own: Quantizer, x: Array, key: Array, bounds: Bounds | None = None) -> Array:
         """The values that the integer model will have, with the estimator's gradients."""
+        bits = None if self.settings.widths is None else value_at(self.settings.widths, self.state.step)
         if own.scheme.dynamic and not own.is_weight:
-            return round_tokens(own.scheme, x)
+            return round_tokens(own.scheme, x, bits)
         params = self.params(own, x, bounds)
         zero_point = scaling.spread(own.scheme, lax.stop_gradient(params.zero_point), x.shape)
         steps = own.scheme.format.decode(encode(params, x, key)) - zero_point
-        if self.settings.widths is not None:
-            steps = _finer(
-                lax.stop_gradient(params), x, steps, value_at(self.settings.widths, self.state.step)
-            )
+        if bits is not None:
+            steps = finer(lax.stop_gradient(params), x, steps, bits)
         estimator = estimator_at(self.settings.estimator, self.state.step)
         # A range that follows the weights has nothing to learn from those beyond it, and they must stay free.
         return steps_with_gradients(params, steps, x, estimator, clips=self.rule(own) != "derived")
@@ -99,15 +99,3 @@ def _unit(own: Quantizer, rule: str, x: Array | None) -> Any:
     with jax.enable_x64(True):
         rms = to_float32(lax.sqrt(lax.square(values.astype(jnp.float64)).mean(axis=0)))
     return jnp.where(rms > 0, rms, 1)
-
-
-def _finer(params: QuantParams, x: Array, steps: Array, bits: Any) -> Array:
-    """The steps on a grid of the same range with `bits` bits, where that is more than the scheme has."""
-    scheme: Scheme = params.scheme
-    scale, zero_point = (scaling.spread(scheme, part, x.shape) for part in (params.scale, params.zero_point))
-    lowest, highest = (bound - zero_point for bound in scheme.format.value_range)
-    unit = (highest - lowest) / (scheme.qmax - scheme.qmin) * 2.0 ** (scheme.bits - bits)
-    fine = (
-        lowest + jnp.round((jnp.clip(lax.stop_gradient(x) / scale, lowest, highest) - lowest) / unit) * unit
-    )
-    return jnp.where(bits > scheme.bits, jnp.minimum(fine, highest), steps)

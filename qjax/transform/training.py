@@ -10,15 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.devices import check_devices
-from qjax.errors import QjaxError, unknown
+from qjax.errors import QjaxError
+from qjax.graph.weights import frozen_by, statistics
 from qjax.importers.jaxpr.weights import weight_positions
 from qjax.pipeline import prepare
-from qjax.ranges.static import matches
 from qjax.readings.model import Model
 from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
 from qjax.schemes import Scheme
 from qjax.training.backward import other_axes, regrouped
+from qjax.training.rules import carrying
 from qjax.training.schedules import value_at
 from qjax.training.settings import Train
 from qjax.training.variables import Offsets, range_offsets
@@ -26,7 +27,7 @@ from qjax.transform.calls import traced_call
 from qjax.transform.handover import hand_over
 from qjax.transform.products import Interpreter, Product, Value
 from qjax.transform.quantizers import Bounds, Quantizers, State
-from qjax.transform.sites import Matcher, Quantizer, find_sites, leaves_of
+from qjax.transform.sites import Matcher, Quantizer, find_sites
 
 
 class Training:
@@ -110,7 +111,8 @@ class Training:
                 f"At step {state.step}, the schedule of widths is still at {bits:g} bits, and the integer model "
                 f"would have {narrowest}. Train on, or let the schedule end sooner."
             )
-        return hand_over(model, self._recipe, self._sites, quantizers, calibration, self._seed)
+        sim = hand_over(model, self._recipe, self._sites, quantizers, calibration, self._seed)
+        return carrying(sim, self._settings)
 
     def _at(self, ranges: Offsets, state: State) -> Quantizers:
         if not isinstance(state, State) or not isinstance(ranges, dict):
@@ -223,16 +225,5 @@ def _narrow_where_read(recipe: Recipe) -> Recipe:
 
 def _fixed_leaves(model: Model, settings: Train) -> frozenset[str]:
     """The paths of the batch norms' statistics, and of all that `freeze` matches by path or by layer."""
-    graph, fixed = model.graph, set[str]()
-    constants = {
-        node.name: [name for name in node.inputs if graph.is_constant(name)] for node in graph.live_nodes
-    }
-    for node in (node for node in graph.live_nodes if node.op.kind == "batch_norm"):
-        fixed.update(*(leaves_of(graph, name) for name in node.inputs[3:]))
-    owned = {name: set[str]().union(*(leaves_of(graph, x) for x in own)) for name, own in constants.items()}
-    owned |= {origin.leaf: {origin.leaf} for origin in graph.origins}
-    for glob in settings.freeze:
-        if not (found := [leaves for name, leaves in owned.items() if leaves and matches(name, glob)]):
-            raise unknown("layer or weight in freeze:", glob, [name for name in owned if owned[name]])
-        fixed.update(*found)
-    return frozenset(fixed)
+    fixed = statistics(model.graph) | frozen_by(model.graph, settings.freeze)
+    return frozenset(origin.leaf for origin in model.graph.origins if origin.tensor in fixed)
