@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from qjax.batching.batches import Batches
+from qjax.batching.sequences import batches_for
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.health import examine
@@ -52,9 +53,9 @@ def quantize(
             QjaxWarning,
             stacklevel=2,
         )
-    training = None if train is None else Batches.of(model.graph, train, "training data")
+    training = None if train is None else batches_for(model, train, "training data")
     shared = calibration is None or calibration is train  # two readers would split one iterator between them
-    data = training if shared else Batches.of(model.graph, calibration, "calibration data")
+    data = training if shared else batches_for(model, calibration, "calibration data")
     task, training = task.replace(calibration=data), training or data
     if recipe.train is not None:
         if training is None:
@@ -95,7 +96,7 @@ def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 
     """The recipe with any mixed-precision method replaced by the overrides that it chooses."""
     if not any(method.allocates for method in recipe.methods):
         return recipe
-    data = None if calibration is None else Batches.of(model.graph, calibration, "calibration data")
+    data = None if calibration is None else batches_for(model, calibration, "calibration data")
     return _allocated(prepare(model, recipe, seed).replace(calibration=data), recipe)
 
 

@@ -39,9 +39,14 @@ def device_count() -> int:
     return 1 if (mesh := _mesh.get()) is None else mesh.size
 
 
-def split(tree: Any) -> Any:
-    """The arrays with their rows spread over the devices."""
-    return _placed(tree, PartitionSpec(_AXIS))
+def split(tree: Any, axis: int | None = 0) -> Any:
+    """The arrays spread over the devices along an axis. Without one that they can share, each has a copy."""
+
+    def placed(x: Any) -> Any:
+        shares = axis is not None and x.shape[axis] % device_count() == 0
+        return _placed(x, PartitionSpec(*[None] * (axis or 0), _AXIS) if shares else PartitionSpec())
+
+    return tree if _mesh.get() is None else jax.tree.map(placed, tree)
 
 
 def replicate(tree: Any) -> Any:

@@ -3,33 +3,24 @@
 import itertools
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from qjax import sharding
-from qjax.batching.forms import LABEL, Arrays, is_one_batch, named_arrays
+from qjax.batching.forms import check_layout, is_data_set, is_one_batch, named_arrays, read_rows
+from qjax.batching.rows import LABEL, Batch, Rows, batch_axes, fullest, spread
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.masks import mask_logic
 
 # Of a stream, so many rows are held for the passes that look at a sample.
-_HEAD_ROWS = 32
-
-
-class Batch(NamedTuple):
-    """Rows past `size` are padding: copies of the first row."""
-
-    inputs: Arrays
-    labels: np.ndarray | None
-    size: int
+HEAD_ROWS = 32
 
 
 class Batches:
-    """A data source, seen through a graph's inputs.
+    """A data source, seen through a graph's inputs. `batches_for` also takes sequences, for a model's state.
 
     A source is an array, a dict of arrays by input name (labels under "label"), a tuple `(*inputs, labels)`,
     a data set with `len` and `take(indices)`, or an iterable of batches in any of the first three forms.
@@ -42,8 +33,8 @@ class Batches:
         self._stream: Any = None
         self._consumed = False
         if is_one_batch(graph, source, what):
-            self._rows = _InMemory(named_arrays(graph, source, what, ""))
-        elif hasattr(source, "take") and hasattr(source, "__len__"):
+            self._rows = read_rows(graph, source, what)
+        elif is_data_set(source):
             self._rows = source
         elif hasattr(source, "__iter__") and not isinstance(source, str | bytes):
             self._stream = source
@@ -54,67 +45,61 @@ class Batches:
             raise QjaxError(
                 f"The {what} must be an array, a dict of arrays or batches, not {source!r:.60}.{hint}"
             )
-        self._head: list[Arrays] = []  # the first batches of an iterator, once it has been read
+        self._head: list[Rows] = []  # the first batches of an iterator, once it has been read
         self._first = self._peek()
-        self.batch_size = batch_size or self._default_batch_size()
-        if isinstance(self._rows, _InMemory):
-            self._check_finite(self._rows.arrays, None)
-
-    @staticmethod
-    def of(graph: Graph, source: Any, what: str) -> "Batches":
-        return source if isinstance(source, Batches) else Batches(graph, source, what)
+        if isinstance(self._rows, Rows):
+            self._first.fitting(len(self._rows), f" in the {what}")
+        elif self._rows is not None and any(batch_axes(graph).values()):
+            stored = named_arrays(graph, source.take(np.arange(1)), what, "")
+            check_layout(graph, self._first, len(source), stored, what)
+        self.batch_size = self._first.fitting(batch_size or self._default_batch_size(), self._in_batch(0))
+        if isinstance(self._rows, Rows):
+            self._check_finite(self._rows, None)
 
     @property
     def labelled(self) -> bool:
-        return LABEL in self._first
+        return LABEL in self._first.arrays
 
     @property
     def example(self) -> Batch:
         """Some rows, to learn shapes and dtypes from."""
-        return self._padded(self._first, _length(self._first))
+        return one_call(self._first.runs()[0])
 
     @property
     def count(self) -> int | None:
-        """The number of batches, if it is known in advance."""
+        """The number of batches, if it is known in advance. There are more where a shared input changes."""
         return None if self._rows is None else math.ceil(len(self._rows) / self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         sizes: dict[Any, int] = {}
-        for arrays in self._read():
-            shapes = tuple(array.shape[1:] for array in arrays.values())
-            sizes[shapes] = max(sizes.get(shapes, 0), _length(arrays))
-            yield self._padded(arrays, sizes[shapes])
+        for rows in (run for read in self.read() for run in read.runs()):
+            sizes[rows.shapes] = max(sizes.get(rows.shapes, 0), len(rows))
+            size = rows.fitting(sizes[rows.shapes])
+            for start in range(0, len(rows), size):
+                yield rows.take(slice(start, start + size)).batch(size)
 
     def sample(self, count: int) -> Batch:
-        """Up to `count` rows, spread over a data set. Of a stream, the first in its fullest shape."""
-        if self._rows is None:
-            by_shape = defaultdict(list)
-            for arrays in self._leading():
-                by_shape[tuple(array.shape[1:] for array in arrays.values())].append(arrays)
-            held = max(by_shape.values(), key=lambda group: sum(x.size for a in group for x in a.values()))
-            arrays = {name: np.concatenate([a[name] for a in held])[:count] for name in held[0]}
-        else:
-            indices = np.linspace(0, len(self._rows) - 1, min(count, len(self._rows))).astype(int)
-            arrays = self._checked(self._rows.take(indices), 0)
-        return self._padded(arrays, _length(arrays))
+        """Up to `count` rows that can share a call: spread over a data set, or the first of a stream."""
+        held = self._leading() if self._rows is None else [self._spread(count)]
+        return one_call(fullest(run for rows in held for run in rows.runs()).take(slice(count)))
 
     def keep(self) -> None:
         """Holds a one-shot iterator's batches in memory, for work that goes over them more than once."""
         if isinstance(self._stream, Iterator):
-            self._stream = list(self._read())
+            self._stream = list(self.read())
 
     def shuffled(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Batch]:
         """Endless full batches. Batch n depends on the seed alone, so that training can resume at `start`."""
         self.keep()
         if self._rows is None and isinstance(self._stream, list | tuple):
-            held = list(self._read())
-            if len({tuple(array.shape[1:] for array in arrays.values()) for arrays in held}) == 1:
-                self._rows = _InMemory({name: np.concatenate([a[name] for a in held]) for name in held[0]})
+            held = [run for rows in self.read() for run in rows.runs()]
+            if len({rows.kind for rows in held}) == 1:
+                self._rows = Rows.joined(held)
         if self._rows is None:  # a lazy loader shuffles itself
             yield from itertools.islice(itertools.chain.from_iterable(itertools.repeat(self)), start, None)
             return
         count = len(self._rows)
-        size = self._multiple(min(batch_size, count))
+        size = self._first.fitting(min(batch_size, count))
         steps_per_epoch = max(count // size, 1)
         for step in itertools.count(start):
             epoch, index = divmod(step, steps_per_epoch)
@@ -122,11 +107,12 @@ class Batches:
                 order = np.resize(
                     np.random.default_rng([seed, epoch]).permutation(count), steps_per_epoch * size
                 )
-            yield self._padded(
-                self._checked(self._rows.take(order[index * size : (index + 1) * size]), step), size
-            )
+            rows = self._checked(self._rows.take(order[index * size : (index + 1) * size]), step)
+            alike = np.flatnonzero(~rows.differs(slice(None), slice(1)))
+            yield (rows if len(alike) == size else rows.take(np.resize(alike, size))).batch(size)
 
-    def _read(self) -> Iterator[Arrays]:
+    def read(self) -> Iterator[Rows]:
+        """The checked rows of each batch, before they are cut or filled up to make calls."""
         if self._rows is not None:
             count = len(self._rows)
             starts = range(0, count, self.batch_size)
@@ -138,46 +124,52 @@ class Batches:
         else:
             self._consumed, raw = True, self._stream
         checked = (self._checked(batch, index) for index, batch in enumerate(raw))
-        return map(self._noted, filter(_length, checked))
+        return map(self._noted, filter(len, checked))
 
-    def _noted(self, arrays: Arrays) -> Arrays:
-        if isinstance(self._stream, Iterator) and sum(map(_length, self._head)) < _HEAD_ROWS:
-            self._head.append(arrays)
-        return arrays
+    def _noted(self, rows: Rows) -> Rows:
+        if isinstance(self._stream, Iterator) and sum(map(len, self._head)) < HEAD_ROWS:
+            self._head.append(rows)
+        return rows
 
-    def _peek(self) -> Arrays:
+    def _peek(self) -> Rows:
         if self._rows is None:
-            head = self._leading(rows=1)
+            head = self._leading(count=1)
         else:
             head = list(self._named([self._rows.take(np.arange(1))] if len(self._rows) else []))
         if not head:
             raise QjaxError(f"The {self.what} is empty.")
         return head[0]
 
-    def _leading(self, rows: int = _HEAD_ROWS) -> list[Arrays]:
+    def _spread(self, count: int) -> Rows:
+        return self._checked(self._rows.take(spread(len(self._rows), count)), 0)
+
+    def _leading(self, count: int = HEAD_ROWS) -> list[Rows]:
         """The first batches of a stream, which is left as it was."""
         one_shot = isinstance(self._stream, Iterator)
         if one_shot and self._consumed:
             return self._head or [self._first]
-        head: list[Arrays] = []
+        head: list[Rows] = []
         batches = self._named(self._stream)
-        while sum(map(_length, head)) < rows and (arrays := next(batches, None)):
-            head.append(arrays)
+        while sum(map(len, head)) < count and (rows := next(batches, None)):
+            head.append(rows)
         if one_shot:
             self._stream = itertools.chain(head, self._stream)
         return head
 
-    def _named(self, batches: Any) -> Iterator[Arrays]:
-        named = (self._arrays(batch, f" in batch {index}") for index, batch in enumerate(batches))
-        return filter(_length, named)
+    def _named(self, batches: Any) -> Iterator[Rows]:
+        return filter(len, (self._parsed(batch, index) for index, batch in enumerate(batches)))
 
-    def _checked(self, batch: Any, index: int) -> Arrays:
-        arrays = self._arrays(batch, f" in batch {index}")
-        self._check_finite(arrays, index)
-        return arrays
+    def _checked(self, batch: Any, index: int) -> Rows:
+        if rows := self._parsed(batch, index):
+            rows.fitting(len(rows), self._in_batch(index))
+        self._check_finite(rows, index)
+        return rows
 
-    def _check_finite(self, arrays: Arrays, index: int | None) -> None:
-        for name, array in arrays.items():
+    def _in_batch(self, index: int) -> str:
+        return f" in batch {index} of the {self.what}"
+
+    def _check_finite(self, rows: Rows, index: int | None) -> None:
+        for name, array in rows.arrays.items():
             if name in mask_logic(self.graph):
                 array = np.maximum(array, 0)  # a mask may hold minus infinity
             if jnp.issubdtype(array.dtype, jnp.floating) and not (finite := np.isfinite(array)).all():
@@ -187,46 +179,25 @@ class Batches:
                     f"The {self.what} holds NaN or infinity in {name!r} ({where}). Remove or repair it."
                 )
 
-    def _arrays(self, batch: Any, where: str) -> Arrays:
-        arrays = named_arrays(self.graph, batch, self.what, where)
+    def _parsed(self, batch: Any, index: int) -> Rows:
+        rows = read_rows(self.graph, batch, self.what, f" in batch {index}", stored=self._rows is not None)
         # A loader may refill its buffers, while a batch is held or JAX has yet to read it.
-        return arrays if isinstance(self._rows, _InMemory) else {name: x.copy() for name, x in arrays.items()}
+        return (
+            rows if rows is batch else Rows(self.graph, {name: x.copy() for name, x in rows.arrays.items()})
+        )
 
     def _default_batch_size(self) -> int:
         """About a thousand tokens, each of which may become 50,000 logits; else 2^18 input values."""
-        inputs = [self._first[name] for name in self.graph.input_names]
-        if all(array.ndim == 2 and array.dtype.kind == "i" for array in inputs):
+        inputs = [self._first.arrays[name] for name in batch_axes(self.graph)]
+        if inputs and all(array.ndim == 2 and array.dtype.kind == "i" for array in inputs):
             # The first row of a data set may be much shorter than the rest.
-            rows = inputs if self._rows is None else self.sample(256).inputs.values()
-            longest = max(array.shape[1] for array in rows)
+            rows = self._first if self._rows is None else self._spread(256)
+            longest = max(rows.arrays[name].shape[1] for name in batch_axes(self.graph))
             return int(np.clip(2 ** math.floor(math.log2(2**10 / max(longest, 1))), 1, 128))
         values = sum(array[0].size * (64 if array.dtype.kind == "i" else 1) for array in inputs)
         return int(np.clip(2 ** math.floor(math.log2(2**18 / max(values, 1))), 8, 128))
 
-    def _multiple(self, size: int) -> int:
-        """The next batch size that the graph can take, on each device."""
-        unit = (self.graph.inputs[0].shape[0] or 1) * sharding.device_count()
-        return -(-size // unit) * unit
 
-    def _padded(self, arrays: Arrays, size: int) -> Batch:
-        count, size = _length(arrays), self._multiple(size)
-        if count < size:
-            rows = np.concatenate([np.arange(count), np.zeros(size - count, int)])
-            arrays = {name: array[rows] for name, array in arrays.items()}
-        inputs = {spec.name: arrays[spec.name].astype(spec.dtype, copy=False) for spec in self.graph.inputs}
-        return Batch(inputs, arrays.get(LABEL), count)
-
-
-class _InMemory:
-    def __init__(self, arrays: Arrays) -> None:
-        self.arrays = arrays
-
-    def __len__(self) -> int:
-        return _length(self.arrays)
-
-    def take(self, indices: np.ndarray) -> Arrays:
-        return {name: array[indices] for name, array in self.arrays.items()}
-
-
-def _length(arrays: Arrays) -> int:
-    return len(next(iter(arrays.values())))
+def one_call(rows: Rows) -> Batch:
+    """As many of a run's examples as the graph takes at once."""
+    return rows.batch(rows.fitting(len(rows)))

@@ -15,7 +15,10 @@ import numpy as np
 from jax import Array, lax
 
 from qjax import sharding
+from qjax.batching.rows import Rows, example_axis, examples_first
 from qjax.graph.graph import Graph, Node
+from qjax.graph.interpreter import interpret
+from qjax.graph.loops import Scan, Steps, enclosing_loops
 from qjax.graph.masks import mask_logic
 from qjax.graph.op import Role
 from qjax.promotion import lifted
@@ -55,9 +58,10 @@ def with_real_places(
     """Each named tensor, and booleans of its shape that are false where it depends on the padding."""
     plain, (padding, *others) = compute(model, inputs, names), paddings.values()
     # A vector for each position of the one sequence needs no second run.
-    if not others and all(x.shape[:-1] == padding.shape for x in plain):
+    axes = [example_axis(model, name) for name in names]
+    if not others and not any(axes) and all(x.shape[:-1] == padding.shape for x in plain):
         return [(x, jnp.broadcast_to(~padding[..., None], x.shape)) for x in plain]
-    graph, logic = model.graph, mask_logic(model.graph)
+    graph, logic, loops = model.graph, mask_logic(model.graph), enclosing_loops(model.graph.nodes)
     hidden = {f"\0{name}": own for entries, own in paddings.items() for name in entries}
 
     def run(disturbance: Array) -> tuple[Array, ...]:
@@ -67,25 +71,32 @@ def with_real_places(
                     return x
                 # It varies by channel, since a norm would take a constant out again.
                 noise = np.random.default_rng(0).normal(size=x.shape[-1]).astype(np.float32)
-                return jnp.where(part[key][..., None], x + disturbance * lifted(noise, x.ndim), x)
+                where = jnp.moveaxis(part[key], 0, example_axis(model, name) or 0)[..., None]
+                return jnp.where(where, x + disturbance * lifted(noise, x.ndim), x)
+
+            def apply(node: Node, tensors: Mapping[str, Array]) -> Array:
+                if node.output in logic and not isinstance(node.op, Steps | Scan):
+                    return disturbed(
+                        node.output, masks[node.output][tuple(tensors[i] for i in loops[node.output])]
+                    )
+                return disturbed(node.output, node.apply(tensors))
 
             masks = model.forward(part)  # XLA runs only what the masks need of this
-            tensors = model.params | {name: disturbed(name, part[name]) for name in graph.input_names}
-            for node in graph.nodes:
-                value = masks[node.output] if node.output in logic else node.apply(tensors)
-                tensors[node.output] = disturbed(node.output, value)
-            return tensors
+            given = {name: disturbed(name, part[name]) for name in graph.input_names}
+            return interpret(graph.nodes, model.params | given, apply)
 
         return over_batch(graph, forward, inputs | hidden, names)
 
     # One compiled body for both runs, so that what does not depend on the padding is equal to the bit.
     runs = lax.map(run, jnp.float32([0, 1]))
-    return [(x, _real_places(x, other, len(padding))) for x, other in runs]
+    return [
+        (x, _real_places(x, other, axis, len(padding))) for (x, other), axis in zip(runs, axes, strict=True)
+    ]
 
 
-def _real_places(x: Array, other: Array, batch: int) -> Array:
+def _real_places(x: Array, other: Array, batch_axis: int | None, batch: int) -> Array:
     """A model may mix its padding into the rest, as an unmasked mean does. Then all of that row counts."""
-    axes = tuple(range(x.shape[:1] == (batch,), x.ndim))
+    axes = tuple(axis for axis, size in enumerate(x.shape) if (axis, size) != (batch_axis, batch))
     same = x == other
     return same | ~(same & (x != 0)).any(axes, keepdims=True)
 
@@ -122,18 +133,24 @@ def _attended(graph: Graph, softmax: Node) -> str:
 @jax.jit
 def _paddings(model: Model, inputs: Tensors) -> Paddings:
     graph, nodes, ancestors = model.graph, _masked_nodes(model.graph), _ancestors(model.graph)
-    sequences = {x.shape[:2] for x in inputs.values()}
-    entries = tuple(name for name, names in ancestors.items() if name in names)
+    loops = enclosing_loops(graph.nodes)
+    sequences = {x.shape[:2] for x in Rows.of(graph, inputs).arrays.values()}  # type: ignore[arg-type]
+    entries = tuple(name for name, names in ancestors.items() if name in names and not loops.get(name))
     shapes = {
         name: x.shape[:-1]
-        for name, x in zip(entries, compute(model, inputs, entries), strict=True)
-        if is_float(x) and x.shape[:-1] in sequences
+        for name, x in zip(
+            entries, examples_first(model, entries, compute(model, inputs, entries)), strict=True
+        )
+        if is_float(x) and x.shape[:-1] in sequences and example_axis(model, name) in (0, 1)
     }
     by_origin: dict[tuple[frozenset[str], tuple[int, ...]], Array] = {}
-    for node, mask in zip(nodes, compute(model, inputs, tuple(n.inputs[1] for n in nodes)), strict=True):
-        if mask.ndim < 2 or getattr(node.op, "axis", -1) not in (-1, mask.ndim - 1):
+    names = tuple(node.inputs[1] for node in nodes)
+    for node, name, mask in zip(nodes, names, compute(model, inputs, names), strict=True):
+        rank, batch = mask.ndim - len(loops.get(name, ())), example_axis(model, name)
+        # A mask that all examples share, such as that of a position, says nothing of any one's padding.
+        if rank < 2 or batch in (None, mask.ndim - 1) or getattr(node.op, "axis", -1) not in (-1, rank - 1):
             continue
-        hidden = ~mask.any(axis=tuple(range(1, mask.ndim - 1)))
+        hidden = ~mask.any(axis=tuple(axis for axis in range(mask.ndim - 1) if axis != batch))
         if hidden.shape in sequences:
             origins = ancestors.get(_attended(graph, node), ())
             key = frozenset(name for name in origins if shapes.get(name) == hidden.shape), hidden.shape

@@ -86,7 +86,7 @@ def quantize(
         # A hub model says how its text and its image files are read. Arrays are taken as they are.
         steps: Any = None if os.path.isdir(os.path.expanduser(calibration)) else {}
         chosen = described({"path": calibration, "tokenizer": tokenizer, "preprocess": steps})
-        data = chosen.open(source.graph.input_shapes, model)
+        data = chosen.open(source.graph, model)
     integer = qjax.lower(qjax.quantize(source, recipe, data))
     _check_output(out, force)
     qjax.save(integer, out, **options)

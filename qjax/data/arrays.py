@@ -13,10 +13,14 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
+from qjax.batching.forms import attempt
+from qjax.batching.rows import row_shapes
 from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples, Inputs, Reader, check_one_input, read_text
 from qjax.data.preprocess import Preprocess, prepare_array
 from qjax.errors import QjaxError, blaming, unknown
 from qjax.files import checked_file
+from qjax.graph.graph import Graph
+from qjax.graph.state import frames_of
 from qjax.limits import check_tensor
 
 _LABEL_NAMES = (LABEL, "labels", "y")
@@ -39,7 +43,10 @@ class ArrayReader(Reader):
             check_tensor(f"The first axis of {name!r} in {origin}", values.shape[:1])
         if len({len(values) for values in arrays.values()}) > 1:
             lengths = ", ".join(f"{name!r} has {len(values)}" for name, values in arrays.items())
-            raise QjaxError(f"The arrays of {origin} differ in their number of examples: {lengths}.")
+            raise QjaxError(
+                f"The arrays of {origin} differ in their number of examples: {lengths}. "
+                "The first axis of each must count them."
+            )
         self._arrays = dict(arrays)
         labels = self._arrays.get(LABEL)
         if labels is not None and labels.shape[1:] == (1,) and labels.dtype.kind in "iu":
@@ -93,12 +100,18 @@ def read_npy(path: Path, inputs: Inputs | None, labels: str | None) -> ArrayRead
 
 
 def read_npz(
-    path: Path, inputs: Inputs | None, labels: str | None, names: Mapping[str, str] | None
+    path: Path,
+    inputs: Inputs | None,
+    labels: str | None,
+    names: Mapping[str, str] | None,
+    graph: Graph | None = None,
 ) -> ArrayReader:
     """The inputs and labels of an archive. `names` maps a batch's keys to the arrays that hold them."""
     file = checked_file(path, "data file")
     with _reading(file, ".npz"), file.open("rb") as raw, zipfile.ZipFile(raw) as archive:
         stored = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        if graph and dict(graph.state).keys().isdisjoint(names or stored):  # it holds sequences
+            inputs = row_shapes(graph := frames_of(graph))
         names = names or _choose_arrays(stored, inputs, file)
         for name in names.values():
             if name not in stored:
@@ -106,7 +119,16 @@ def read_npz(
         if set(names) == {LABEL}:
             raise QjaxError(f"`arrays` names only the labels of {file}. Name the input too, as x.")
         arrays = {key: _read_member(raw, archive, f"{name}.npy") for key, name in names.items()}
-    return _with_labels(arrays, file, labels)
+    return _with_labels(_by_rows(arrays, graph), file, labels)
+
+
+def _by_rows(arrays: Examples, graph: Graph | None) -> Examples:
+    """One number serves every example, and arrays that only fit as a call of the model are read as one."""
+    if graph and attempt(graph, arrays, stored=True) is None and (rows := attempt(graph, arrays)):
+        return {name: np.broadcast_to(x, (len(rows), *x.shape[1:])) for name, x in rows.arrays.items()}
+    count = next((len(x) for name, x in arrays.items() if x.ndim and name != LABEL), None)
+    numbers = (name for name, x in arrays.items() if count and not x.ndim and name != LABEL)
+    return arrays | {name: np.broadcast_to(arrays[name], (count or 0,)) for name in numbers}
 
 
 def _choose_arrays(stored: list[str], inputs: Inputs | None, file: Path) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import Literal
 
 import jax
 
+from qjax.batching.rows import example_axis
 from qjax.errors import QjaxError, unknown, warn
 from qjax.importers.hub.labels import ClassNames, labels_of
 from qjax.readings.reading import Reading, compute
@@ -44,8 +45,9 @@ class KnownClasses:
         if (model := self.model) is None:
             return None
         inputs = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in model.graph.inputs}
-        output = compute.eval_shape(model, inputs, model.outputs)[0]
-        sizes = [size for size in output.shape[1:] if size != 1]
+        output = compute.eval_shape(model, inputs, model.graph.results)[0]
+        batch = example_axis(model, model.graph.results[0])
+        sizes = [size for axis, size in enumerate(output.shape) if size != 1 and axis != batch]
         return None if output.dtype.kind != "f" or len(sizes) > 1 else max(sizes, default=2)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
+from qjax.batching.rows import row_shapes
 from qjax.data import named, table, text
 from qjax.data.arrays import PreparedReader, read_npy, read_npz
 from qjax.data.calibration_list import CalibrationListReader
@@ -18,6 +19,8 @@ from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
 from qjax.formats import is_hub_model
+from qjax.graph.graph import Graph
+from qjax.graph.state import frames_of
 from qjax.importers.hub import preprocessing
 from qjax.importers.hub.labels import ClassNames
 from qjax.readings.reading import Reading
@@ -74,13 +77,17 @@ class Source(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True)
         return {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in options.items()}
 
     def open(
-        self, inputs: Inputs | None = None, model: str | None = None, known: KnownClasses | None = None
+        self,
+        inputs: Graph | Inputs | None = None,
+        model: str | None = None,
+        known: KnownClasses | None = None,
     ) -> Dataset:
-        """The data set. `inputs` maps the model's input names, in order, to shapes; None is a free axis.
+        """The data set. `inputs` is the model's graph, or its inputs' shapes as `load` takes them.
 
         If `model` names a hub model, that gives the default preprocessing or, for text, the window, the names
         of labels and the default tokenizer. `known` tells how to number classes.
         """
+        graph, inputs = (inputs, row_shapes(inputs)) if isinstance(inputs, Graph) else (None, inputs)
         if inputs is not None and not (isinstance(inputs, Mapping) and all(map(_is_shape, inputs.values()))):
             raise QjaxError(
                 f"`inputs` is a model, or maps names to shapes as in {{'x': (None, 8)}}, not {inputs!r:.60}."
@@ -102,7 +109,7 @@ class Source(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True)
             encoder = text.Encoder(tokenizer, text_model or tokenizer, inputs, self.length)
             reader = self._text_reader(path, encoder, known, used)
         else:
-            reader = self._file_reader(path, inputs)
+            reader = self._file_reader(path, inputs, graph)
         if len(reader) and not isinstance(reader, ImageReader | text.TokenReader):
             reader = PreparedReader(reader, steps, inputs, self.path)
         return Dataset(reader, self.path)[used]
@@ -133,14 +140,14 @@ class Source(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True)
         self._allow_only("tokenizer", "length", "columns", "classes")
         return text.read_rows(path, encoder, self.columns or {}, self.listed_classes(), known.lists, used)
 
-    def _file_reader(self, path: Path, inputs: Inputs | None) -> Reader:
+    def _file_reader(self, path: Path, inputs: Inputs | None, graph: Graph | None) -> Reader:
         match checked_file(path, "data").suffix.lower():
             case ".npz":
                 self._allow_only("labels", "arrays")
-                return read_npz(path, inputs, self.labels, self.arrays)
+                return read_npz(path, inputs, self.labels, self.arrays, graph)
             case ".npy":
                 self._allow_only("labels")
-                return read_npy(path, inputs, self.labels)
+                return read_npy(path, row_shapes(frames_of(graph)) if graph else inputs, self.labels)
             case ".csv" | ".txt" if self.columns is None and self.length is None:
                 self._allow_only()
                 try:
@@ -200,7 +207,7 @@ def load(
     if not isinstance(inputs, Reading):
         return chosen.open(inputs)
     # Calibration needs no labels, so classes that are unclear do not stop it.
-    return chosen.open(inputs.graph.input_shapes, known=KnownClasses(inputs, if_unclear="warn"))
+    return chosen.open(inputs.graph, known=KnownClasses(inputs, if_unclear="warn"))
 
 
 def described(source: Any) -> Source:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from qjax.batching.batches import Batches
+from qjax.batching.rows import examples_first
 from qjax.display import shortened
 from qjax.errors import QjaxError, unknown
 from qjax.metrics.counted import by_place, real_rows
@@ -84,7 +85,9 @@ def _count(model: Model, data: Batches, edges: dict[str, np.ndarray]) -> dict[st
     counts = {name: histogram(name, np.asarray(constants.get(name, ()))) for name in edges}
     live = tuple(name for name in edges if name not in constants)
     for batch in data if live else ():
-        for name, x in zip(live, compute(model, batch.inputs, live), strict=True):
+        for name, x in zip(
+            live, examples_first(model, live, compute(model, batch.inputs, live)), strict=True
+        ):
             values, real = by_place(np.asarray(x), real_rows(batch))
             counts[name] += histogram(name, values[real])
     return counts

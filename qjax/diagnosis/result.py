@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from qjax.batching.batches import Batches
+from qjax.batching.sequences import batches_for
 from qjax.diagnosis import plots
 from qjax.diagnosis.sensitivity import sensitivities
 from qjax.diagnosis.tensors import Statistics, measure
@@ -106,9 +107,9 @@ def diagnose(sim: SimulatedModel, data: Any, *, sensitivity: bool = True) -> Dia
     """
     if not isinstance(sim, SimulatedModel):
         raise QjaxError(f"diagnose takes the SimulatedModel from qjax.quantize, not {type(sim).__name__}.")
-    batches = Batches.of(sim.graph, data, "data to diagnose on")
-    batches.keep()
     reference = Model(sim.graph, sim.params["weights"] | (sim.original_weights or {}))
+    batches = batches_for(reference, data, "data to diagnose on")
+    batches.keep()
     statistics, examples = measure(sim, reference, batches)
     qparams = sim.qparams
     tensors = _table(sim, qparams, statistics)

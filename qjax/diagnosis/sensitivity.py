@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from qjax.batching.batches import Batches
+from qjax.batching.rows import examples_first
 from qjax.graph.interpreter import interpret
 from qjax.metrics.counted import decibels, powers, real_places, total
 from qjax.progress import track
@@ -69,7 +70,8 @@ def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, layer
         tensors = {name: gated(name, x) for name, x in (constant_values(reference) | inputs).items()}
         return interpret(graph.live_nodes, tensors, lambda node, own: gated(node.output, node.apply(own)))
 
-    return over_batch(graph, forward, inputs, graph.outputs)
+    names = sorted(graph.outputs, key=lambda name: name not in graph.results)
+    return examples_first(reference, names, over_batch(graph, forward, inputs, names))
 
 
 @jax.jit

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from qjax.batching.batches import Batches
+from qjax.batching.rows import examples_first
 from qjax.graph.interpreter import interpret
 from qjax.metrics.counted import powers, real_places, total
 from qjax.progress import track
@@ -72,6 +73,7 @@ def _measure(
 
     keys: Any = [(name, index) for name in names for index in range(4)]
     values, qparams = over_batch(sim.graph, versions, inputs, keys), in_force(sim)[1]
+    values = examples_first(reference, (name for name, _ in keys), values)
     return {
         name: _statistics(qparams.get(name), real, *values[4 * i : 4 * i + 4]) for i, name in enumerate(names)
     }

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from qjax.batching.batches import Batches
+from qjax.batching.sequences import batches_for
 from qjax.data.dataset import labelled_for
 from qjax.errors import QjaxError, QjaxWarning, blaming, warn
 from qjax.experiment.report import Report, Row, failures
@@ -109,9 +110,9 @@ class Comparison:
         wrapped: dict[int, Batches | None] = {id(None): None}  # one iterator may be given for two uses
         for what, data in {"evaluation": evaluation, "calibration": calibration, "training": train}.items():
             if id(data) not in wrapped:
-                wrapped[id(data)] = Batches.of(model.graph, data, f"{what} data")
+                wrapped[id(data)] = batches_for(model, data, f"{what} data")
         self.calibration, self.train = wrapped[id(calibration)], wrapped[id(train)]
-        self._evaluated = Batches.of(model.graph, wrapped[id(evaluation)], "evaluation data")
+        self._evaluated = batches_for(model, wrapped[id(evaluation)], "evaluation data")
         self._kinds: dict[str, str] = {}
         self._used: dict[Batches, None] = {}
 

@@ -19,7 +19,6 @@ from qjax.display import Number, first_few, html_list, number
 from qjax.errors import QjaxError
 from qjax.experiment.tradeoff import plottable, tradeoff
 from qjax.files import atomic_write, checked_file, write_text
-from qjax.metrics.counted import by_example
 from qjax.metrics.definitions import SHARES
 from qjax.readings.integer import IntegerModel
 from qjax.readings.model import Model
@@ -180,10 +179,10 @@ class Report:
         if not noise or self.data is None:
             return None
         recipe, batch = min(noise, key=noise.__getitem__), next(iter(self.data))
+        if batch.graph.state:  # the first step of a sequence has seen nothing yet
+            batch = self.data.sample(self.data.batch_size)
         is_shallow = len(self.simulated[recipe].nodes) <= _MAX_NODES_FOR_SENSITIVITY
-        return recipe, diagnose(
-            self.simulated[recipe], [by_example(batch, batch.inputs)], sensitivity=is_shallow
-        )
+        return recipe, diagnose(self.simulated[recipe], [batch.rows], sensitivity=is_shallow)
 
     def write_results(self, folder: str | os.PathLike[str]) -> None:
         """Writes results.json and results.csv. Each replaces an older file only once it is complete."""

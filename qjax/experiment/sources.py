@@ -65,7 +65,7 @@ def trained(choice: Zoo, sources: Sources, data_hash: str, store: Store | None) 
 
 def _open_data(config: Config, model: Model) -> dict[str, Dataset]:
     """Every split is labelled alike, since one may lack a class that another has."""
-    inputs, sources = model.graph.input_shapes, {use: source for use, source in config.data if source}
+    inputs, sources = model.graph, {use: source for use, source in config.data if source}
     model_file = config.model if isinstance(config.model, str) else None
     # A zoo model learns whatever numbers its data gives the classes.
     classifier = None if isinstance(config.model, Zoo) else model

@@ -169,6 +169,11 @@ class Graph:
         return (axes | {spec.name: spec.batch_axis for spec in self.inputs}).get(edge, 0)
 
     @property
+    def results(self) -> tuple[str, ...]:
+        """The outputs that are not fed back as state; or all, if there are no others."""
+        return tuple(name for name in self.outputs if name not in dict(self.state).values()) or self.outputs
+
+    @property
     def fixed_batch(self) -> int | None:
         """The number of examples that the graph is written for, unless that is free."""
         return next((spec.batch for spec in self.inputs if isinstance(spec.batch, int)), None)

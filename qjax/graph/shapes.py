@@ -107,3 +107,9 @@ def batch_axes(graph: Graph, shape: Shape) -> list[int]:
     """The axes of a shape that grow with a free batch."""
     batch = {*leaves(tuple(x.sizes[x.batch_axis] for x in graph.inputs if x.batch_axis is not None))}
     return [axis for axis, size in enumerate(shape) if not batch.isdisjoint(leaves(size))]
+
+
+def free_batch_axis(graph: Graph, shape: Shape) -> int | None:
+    """The first of `batch_axes`, or else the first axis whose length has no formula."""
+    unknown = (axis for axis, size in enumerate(shape) if any(x.function == "axis" for x in leaves(size)))
+    return next(iter(batch_axes(graph, shape) or unknown), None)

@@ -8,7 +8,7 @@ import numpy as np
 
 from qjax.analysis.output_kinds import SATURATED, kind_of, squashing
 from qjax.analysis.whole_numbers import kept_exact
-from qjax.batching.forms import Arrays
+from qjax.batching.rows import Arrays, batch_first, example_axis
 from qjax.graph.graph import Graph, Node
 from qjax.graph.op import Range
 from qjax.ops.requantize import Concat
@@ -78,10 +78,10 @@ def _answers(sim: SimulatedModel) -> Iterator[tuple[str, str, str]]:
                 seen.update(node.inputs)
 
 
-def _is_thresholded(graph: Graph, answer: str, tensor: str, exact: np.ndarray) -> bool:
+def _is_thresholded(sim: SimulatedModel, answer: str, tensor: str, exact: np.ndarray) -> bool:
     """Whether each value is known to be a logit on its own, as those before a sigmoid are."""
-    last = squashing(graph, answer)
-    return bool(last and last.op.pointwise) or (graph.kind_of(answer) == "logits" and _is_lone(exact))
+    last, declared = squashing(sim.graph, answer), sim.graph.kind_of(answer) == "logits"
+    return bool(last and last.op.pointwise) or (declared and _is_lone(exact, example_axis(sim, answer)))
 
 
 def _signal(
@@ -90,7 +90,7 @@ def _signal(
     plan, last = sim.plan, squashing(sim.graph, answer)
     axis = getattr(last.op, "axis", None) if last and tensor != answer else None
     is_logit = tensor != answer or sim.graph.kind_of(answer) == "logits"
-    is_thresholded = _is_thresholded(sim.graph, answer, tensor, exact)
+    is_thresholded = _is_thresholded(sim, answer, tensor, exact)
     limits = (-SATURATED, SATURATED) if is_thresholded else (-np.inf, np.inf)
     limits = _without_tail(sim, answer, tensor, exact) or limits
     fills = {fill.tensor for fill in losing_fills(Model(sim.graph, sim.original_weights or {}))}
@@ -121,7 +121,7 @@ def _highest_values(
 ) -> Iterator[Check]:
     """A detector's few logits near zero are its answer, and weigh nothing beside those of the background."""
     where, pin = exact >= min(_DECIDING, np.quantile(exact, 0.999)), None
-    known, least = _is_thresholded(sim.graph, answer, tensor, exact) and bits >= 8, 8
+    known, least = _is_thresholded(sim, answer, tensor, exact) and bits >= 8, 8
     problem = f"The logits that decide the output {output!r} are off by more than 0.4"
     if kept := _without_tail(sim, answer, tensor, exact):
         since = _since(_step(sim, tensor) or 0)
@@ -165,8 +165,10 @@ def _collapses(sim: SimulatedModel, output: str, answer: str, floats: Arrays) ->
     kind, last, since = kind_of(sim.graph, answer), squashing(sim.graph, answer), _since(step)
     # Behind a sigmoid each value stands alone: a map that is zero everywhere has no classes to tell apart.
     competes = not last.op.pointwise if last else sim.graph.kind_of(answer)
-    if kind and competes and not _is_lone(exact):
-        axis = getattr(last.op, "axis", -1) if last and last.output == answer else -1
+    batch = example_axis(sim, answer)
+    if kind and competes and not _is_lone(exact, batch):
+        axis = -2 if batch == exact.ndim - 1 else -1
+        axis = getattr(last.op, "axis", axis) if last and last.output == answer else axis
         if 0 < np.median(np.ptp(exact, axis)) < 3 * step:
             yield _spread(
                 f"The classes of the output {output!r} share a few codes, {since}", answer, exact, axis
@@ -175,8 +177,9 @@ def _collapses(sim: SimulatedModel, output: str, answer: str, floats: Arrays) ->
         if np.ptp(exact) and exact.max() < 3 * step:
             yield _spread(f"The output {output!r} falls on a few codes, {since}", answer, exact, None)
     elif not last:
-        if exact.ndim and len(exact) >= 4 and 0 < _power(exact - exact.mean(0)) < (step / 2) ** 2:
-            yield _spread(f"The output {output!r} hardly varies any more, {since}", answer, exact, 0)
+        rows = batch_first(exact, batch)
+        if len(rows) >= 4 and 0 < _power(rows - rows.mean(0)) < (step / 2) ** 2:
+            yield _spread(f"The output {output!r} hardly varies any more, {since}", answer, exact, batch)
         yield from _narrow_part(sim, output, answer, floats)
 
 
@@ -195,7 +198,7 @@ def _narrow_part(sim: SimulatedModel, output: str, answer: str, floats: Arrays) 
     join = _concat(sim.graph, answer)
     tensor = join.output if join else answer
     exact, step = floats[tensor], _step(sim, tensor) or 0
-    groups = [_operands(sim.graph, join, floats)] if join else _columns(exact)
+    groups = [_operands(sim.graph, join, floats)] if join else _columns(exact, example_axis(sim, tensor))
     for parts in groups:
         spans = {name: float(np.ptp(exact[part])) for name, part in parts.items() if exact[part].size >= 8}
         limit = min(_FEW_CODES * step, max(spans.values(), default=0) / _FEW_CODES)
@@ -230,9 +233,10 @@ def _operands(graph: Graph, join: Node, floats: Arrays) -> dict[str, Any]:
     }
 
 
-def _columns(exact: np.ndarray) -> Iterator[dict[str, Any]]:
+def _columns(exact: np.ndarray, batch: int | None) -> Iterator[dict[str, Any]]:
     """Along each axis that may hold channels. One behind a ReLU that rarely fires has little to lose."""
-    for axis in sorted({1, exact.ndim - 1}) if exact.ndim > 1 else ():
+    axes = [axis for axis in range(exact.ndim) if axis != batch]
+    for axis in sorted({axes[0], axes[-1]}) if exact.ndim > 1 else ():
         if exact.shape[axis] <= _MAX_COLUMNS:
             parts: dict[str, Any] = {
                 f"entry {i} of axis {axis}": (*(slice(None),) * axis, i) for i in range(exact.shape[axis])
@@ -250,7 +254,8 @@ def _concat(graph: Graph, tensor: str) -> Node | None:
     return node
 
 
-def _is_lone(scores: np.ndarray) -> bool:
+def _is_lone(scores: np.ndarray, batch: int | None) -> bool:
+    scores = batch_first(scores, batch)
     return scores.ndim < 2 or scores.shape[-1] == 1
 
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 import numpy as np
 
 from qjax.batching.batches import Batches
-from qjax.batching.forms import Arrays
 from qjax.batching.masked_tokens import find_padding
+from qjax.batching.rows import Arrays, example_axis
 from qjax.errors import QjaxError
 from qjax.graph.op import Range
 from qjax.health.checks import checks, watched_tensors
@@ -116,7 +116,10 @@ class _Examination:
         padding = self.padding
         if padding is None or padding.all():
             return found
-        return {name: x[~padding] if x.shape[:2] == padding.shape else x for name, x in found.items()}
+        by_token = (
+            n for n, x in found.items() if x.shape[:2] == padding.shape and example_axis(self.sim, n) == 0
+        )
+        return found | {name: found[name][~padding] for name in by_token}
 
     def _margin(self, found: Arrays) -> float:
         """By how many dB the failed checks are repaired. Minus infinity if any check fails."""

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from qjax import sharding
-from qjax.batching.forms import Arrays
+from qjax.batching.rows import Arrays
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.op import ForwardingOp, Range

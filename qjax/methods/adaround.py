@@ -15,7 +15,7 @@ import optax
 from jax import Array, lax
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from qjax.batching.batches import Arrays
+from qjax.batching.rows import Arrays
 from qjax.graph.graph import Node
 from qjax.methods.blocks import BlockWalk, Cut, Piece, blocks, is_layer
 from qjax.methods.method import Method

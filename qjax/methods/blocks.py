@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qjax.batching.batches import Arrays
 from qjax.batching.masked_tokens import find_padding, without_padding
+from qjax.batching.rows import Arrays, count_rows, joined_calls, smallest_batch, take_rows
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
@@ -174,7 +174,7 @@ class BlockWalk:
         self.reference = constant_values(task.model)
         self.qparams = dict(sim.qparams)
         self.groups = _read_examples(task, samples)
-        self.rows_per_example = self.graph.inputs[0].shape[0] or 1
+        self.rows_per_example = smallest_batch(self.graph)
         self._chunk = max(task.data.batch_size // self.rows_per_example, 1)
         self._padding = [_padding_of(task.model, group) for group in self.groups]
         self._position = 0
@@ -267,8 +267,12 @@ class BlockWalk:
 
 def _padding_of(model: Model, group: Examples) -> np.ndarray | None:
     """`[examples, rows of an example, length]`, if there is any."""
-    padding = find_padding(model, {name: np.concatenate(x) for name, x in group.exact.items()})
-    return None if padding is None else padding.reshape(group.size, -1, padding.shape[-1])
+    found = [(call.size, find_padding(model, call.inputs)) for call in joined_calls(model.graph, group.exact)]
+    lengths = {padding.shape[-1] for _, padding in found if padding is not None}
+    if len(lengths) != 1:
+        return None
+    parts = [np.zeros((size, *lengths), bool) if padding is None else padding for size, padding in found]
+    return np.concatenate(parts).reshape(group.size, -1, *lengths)
 
 
 def _chunks(count: int, size: int) -> Iterator[np.ndarray]:
@@ -287,14 +291,15 @@ def _values_of(params: QuantParams, codes: Array) -> Array:
 
 def _read_examples(task: Task, samples: int) -> list[Examples]:
     """At most `samples` rows. They are spread over a data set of known size, which may be sorted by class."""
-    unit = task.model.graph.inputs[0].shape[0] or 1
+    unit = smallest_batch(graph := task.model.graph)
     share = min(samples / (task.data.count * task.data.batch_size), 1) if task.data.count else 1
     by_shape: dict[Any, list[Arrays]] = defaultdict(list)
     seen = taken = 0
     for batch in task.data:
         for start in range(0, batch.size, unit):
             if taken <= seen * share and taken < samples:
-                example = {name: x[start : start + unit].copy() for name, x in batch.inputs.items()}
+                rows = np.arange(start, start + unit) % count_rows(graph, batch.inputs)
+                example = take_rows(graph, batch.inputs, rows)
                 by_shape[tuple(x.shape for x in example.values())].append(example)
                 taken += unit
             seen += unit

@@ -1,6 +1,6 @@
 """Which values of a batch count, and sums over them. Filler rows and masked tokens do not.
 
-Metrics and diagnosis look for the batch axis nowhere but here. Sums take NumPy's arrays and JAX's alike.
+Values come with their examples first, from `examples_first`. Sums take NumPy's arrays and JAX's alike.
 """
 
 from collections.abc import Mapping
@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qjax.batching.batches import Batch
+from qjax.batching.rows import Batch, Rows, batch_first, count_rows, example_axis
 from qjax.errors import QjaxError
 from qjax.importers.hub.transformer import IDS, MASK
+from qjax.readings.reading import Reading
 
 
 class Tokens(NamedTuple):
@@ -20,10 +21,11 @@ class Tokens(NamedTuple):
     real: np.ndarray
 
     @staticmethod
-    def of(inputs: Mapping[str, np.ndarray]) -> "Tokens | None":
+    def of(rows: Rows) -> "Tokens | None":
         """None unless there is `input_ids`, or a lone input like it."""
+        inputs = {name: x for name, x in rows.arrays.items() if name in rows.graph.input_names}
         ids = next(iter(inputs.values())) if len(inputs) == 1 else inputs.get(IDS)
-        if ids is None or ids.ndim != 2 or ids.dtype.kind not in "iu":
+        if ids is None or ids.ndim != 2 or ids.dtype.kind not in "iu" or len(ids) != len(rows):
             return None
         mask = inputs[MASK] if MASK in inputs and inputs[MASK].shape == ids.shape else np.ones_like(ids)
         return Tokens(ids, mask != 0)
@@ -31,29 +33,32 @@ class Tokens(NamedTuple):
 
 def real_rows(batch: Batch) -> np.ndarray:
     """False for each filler row."""
-    return np.arange(len(next(iter(batch.inputs.values())))) < batch.size
+    return np.arange(count_rows(batch.graph, batch.inputs)) < batch.size
 
 
 def real_places(batch: Batch) -> np.ndarray:
     """Which rows count; or for text, which tokens, `[batch, length]`."""
-    tokens = Tokens.of(batch.inputs)
+    tokens = Tokens.of(Rows.of(batch.graph, batch.inputs))
     return real_rows(batch) if tokens is None else real_rows(batch)[:, None] & tokens.real
 
 
-def by_example(batch: Batch, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Inputs, labels or outputs of a batch, with a row for each example and no filler."""
-    rows = len(real_rows(batch))
+def by_example(model: Reading, batch: Batch, outputs: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ...]:
+    """The results of a call, with a row for each example and no filler. What they share is repeated."""
+    rows, names = len(real_rows(batch)), model.graph.results
 
-    def batch_first(name: str, x: np.ndarray) -> np.ndarray:
-        if x.shape[:1] == (rows,):
-            return x
-        if x.ndim and len(x) % rows == 0:
-            return x.reshape(rows, -1, *x.shape[1:])
-        if rows in x.shape:
-            return np.moveaxis(x, x.shape.index(rows), 0)
-        raise QjaxError(f"The output {name!r} has shape {x.shape} for {rows} examples: it has no batch axis.")
+    def own(name: str) -> np.ndarray:
+        axis = example_axis(model, name)
+        x = batch_first(outputs[name], axis)
+        if axis is None and name != names[0]:
+            return np.broadcast_to(x, (rows, *x.shape[1:]))
+        if len(x) % rows:
+            shape = outputs[name].shape
+            raise QjaxError(
+                f"The output {name!r} has shape {shape} for {rows} examples: it has no batch axis."
+            )
+        return x if len(x) == rows else x.reshape(rows, -1, *x.shape[1:])
 
-    return {name: batch_first(name, x)[: batch.size] for name, x in arrays.items()}
+    return tuple(own(name)[: batch.size] for name in names)
 
 
 def is_by_token(values: Any, shape: tuple[int, ...]) -> bool:

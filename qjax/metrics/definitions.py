@@ -181,7 +181,7 @@ def tally(metric: Metric, graph: Graph) -> Tally:
     if metric in ("mse", "mae"):
         return Tally(partial(_error, np.square if metric == "mse" else np.abs))
     measure = _agreement if metric == "agreement" else partial(_top, 1 if metric == "accuracy" else 5)
-    return _Decisions(measure, graph.outputs[0], kind_of(graph, graph.outputs[0]))
+    return _Decisions(measure, graph.results[0], kind_of(graph, graph.results[0]))
 
 
 def metric_name(metric: Metric) -> str:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from qjax import sharding
-from qjax.batching.batches import Batch, Batches
+from qjax.batching.batches import Batches
+from qjax.batching.rows import LABEL, Batch
+from qjax.batching.sequences import Runner, Sequences, batches_for
 from qjax.data.dataset import labelled_for
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, blaming, warn
@@ -17,7 +19,7 @@ from qjax.progress import track
 from qjax.readings.integer import IntegerModel
 from qjax.readings.lowering import by_width
 from qjax.readings.model import Model
-from qjax.readings.reading import Reading, compute
+from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel
 
 # The float model's outputs are kept up to this size. The rest are computed again for each recipe.
@@ -39,7 +41,7 @@ def evaluate(
         if not isinstance(given, Reading):
             raise QjaxError(f"evaluate takes a qjax model, not {type(given).__name__}. See qjax.trace.")
     data = labelled_for(data, model, needed=metric not in AGAINST_FLOAT)
-    scores, batches = tally(metric, model.graph), Batches.of(model.graph, data, "evaluation data")
+    scores, batches = tally(metric, model.graph), batches_for(model, data, "evaluation data")
     if metric in NEED_LABELS and not batches.labelled:
         raise QjaxError(
             f"The metric {metric!r} needs labels, but the {batches.what} has none. Put them under 'label', "
@@ -50,10 +52,15 @@ def evaluate(
         raise QjaxError(f"The metric {metric!r} compares with the float model here. Pass it as reference=.")
     if reference and relative and reference.inputs != model.inputs:
         raise QjaxError(f"The model takes {list(model.inputs)}, and the reference {list(reference.inputs)}.")
-    model, reference = _runnable(model), _runnable(reference) if reference and relative else None
+    states = [dict(each.graph.state).keys() for each in (model, reference or model)]
+    if relative and isinstance(batches, Sequences) and states[0] != states[1]:
+        raise QjaxError(
+            f"The model has the state {list(states[0])}. Name it in the reference too, with with_state."
+        )
+    ours, theirs = Runner(_runnable(model)), Runner(_runnable(reference)) if reference and relative else None
     for batch in track(batches, "Evaluating", batches.count):
-        floats = () if reference is None else _outputs(reference, batch)
-        outputs = _outputs(model, batch)
+        floats = () if theirs is None else _outputs(theirs, batch)
+        outputs = _outputs(ours, batch)
         shapes = [[output.shape[1:] for output in side] for side in (outputs, floats or outputs)]
         if shapes[0] != shapes[1]:
             raise QjaxError(f"The model's outputs have the shapes {shapes[0]}, the reference's {shapes[1]}.")
@@ -70,7 +77,7 @@ class Evaluation:
         self._kept_bytes = 0
         data.keep()
         first = next(iter(data))
-        declared = model.graph.kind_of(model.outputs[0])
+        declared = model.graph.kind_of(model.graph.results[0])
         self._classifies = definitions.looks_like_classes(self._floats(first)[0]) or bool(declared)
         self.metric = self._choose(metric, first.labels)
 
@@ -80,7 +87,7 @@ class Evaluation:
         for index, batch in enumerate(track(self.data, "Evaluating in float", self.data.count)):
             floats = self._floats(batch)
             with blaming(f"In batch {index} of the {self.data.what}"):
-                for name, output in zip(self.model.outputs, floats, strict=True):
+                for name, output in zip(self.model.graph.results, floats, strict=True):
                     if np.isnan(output).any():
                         raise QjaxError(f"The float model's output {name!r} is NaN. Check the preprocessing.")
                 scores.add(_seen(batch, floats, floats))
@@ -90,7 +97,7 @@ class Evaluation:
         """The columns of a row that come from running both models."""
         metrics = (self.metric, self.metric, self.metric, "agreement", "sqnr")
         of_float, of_sim, of_integer, agreement, sqnr = (tally(name, self.model.graph) for name in metrics)
-        readings, mismatches, examples = (_runnable(sim), _runnable(integer)), 0, 0
+        readings, mismatches, examples = [Runner(_runnable(each)) for each in (sim, integer)], 0, 0
         for batch in track(self.data, description, self.data.count):
             floats = self._floats(batch)
             simulated, lowered = (_outputs(reading, batch) for reading in readings)
@@ -133,7 +140,7 @@ class Evaluation:
             digest.update(repr(array.shape).encode() + array.tobytes())
         if (key := digest.digest()) in self._kept:
             return self._kept[key]
-        outputs = _outputs(self.model, batch)
+        outputs = _outputs(Runner(self.model), batch)  # a batch comes with the float model's state
         if self._kept_bytes + (size := sum(output.nbytes for output in outputs)) <= KEPT_BYTES:
             self._kept[key], self._kept_bytes = outputs, self._kept_bytes + size
         return outputs
@@ -147,16 +154,13 @@ def _runnable(model: Any) -> Reading:
     return sharding.replicate(model)
 
 
-def _outputs(model: Reading, batch: Batch) -> Outputs:
-    """The real values of the outputs, a row for each example."""
-    outputs = sharding.gather(compute(model, sharding.split(batch.inputs), model.outputs))
-    named = by_example(batch, dict(zip(model.outputs, outputs, strict=True)))
-    return tuple(named[name] for name in model.outputs)
+def _outputs(runner: Runner, batch: Batch) -> Outputs:
+    """The real values of the results, a row for each example."""
+    return by_example(runner.model, batch, runner(batch))
 
 
 def _seen(batch: Batch, outputs: Outputs, floats: Outputs) -> Seen:
-    labels = None if batch.labels is None else by_example(batch, {"label": batch.labels})["label"]
-    return Seen(outputs, floats, labels, Tokens.of(by_example(batch, batch.inputs)))
+    return Seen(outputs, floats, batch.rows.arrays.get(LABEL), Tokens.of(batch.rows))
 
 
 def _differing(ours: np.ndarray, theirs: np.ndarray) -> int:

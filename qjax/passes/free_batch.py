@@ -7,7 +7,7 @@ rewrites the op if it has the batch size baked in. Where one does not, the graph
 
 from qjax.graph.graph import Graph, Node
 from qjax.graph.loops import Scan
-from qjax.graph.shapes import Shapes, batch_axes, graph_shapes, graph_specs
+from qjax.graph.shapes import Shapes, free_batch_axis, graph_shapes, graph_specs
 from qjax.graph.size import Size, leaves, substituted
 from qjax.readings.model import Model, infer_shapes
 from qjax.readings.reading import Reading
@@ -29,10 +29,7 @@ def output_axes(model: Reading) -> tuple[int | None, ...]:
     def axis_of(name: str) -> int | None:
         shape = shapes[name]
         if graph.fixed_batch is None:
-            unknown = (
-                axis for axis, size in enumerate(shape) if any(x.function == "axis" for x in leaves(size))
-            )
-            return next(iter(batch_axes(graph, shape) or unknown), None)
+            return free_batch_axis(graph, shape)
         equal = [axis for axis, size in enumerate(shape) if size == graph.fixed_batch]
         return proved.get(name, equal[0] if len(equal) == 1 else 0 if shape else None)
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from pydantic import PositiveInt
 
+from qjax.batching.rows import smallest_calls
 from qjax.graph.interpreter import interpret
 from qjax.progress import track
 from qjax.ranges.calibrated import MSE
@@ -57,8 +58,7 @@ def influence(
     model: Model, names: Collection[str], inputs: Tensors, key: Array, outputs: tuple[str, ...]
 ) -> dict[str, tuple[Array, Array]]:
     """Each named tensor's values and their `H[i, i]`. Activations get a first axis over the examples."""
-    rows = model.graph.inputs[0].shape[0] or 1
-    examples = {name: x.reshape(-1, rows, *x.shape[1:]) for name, x in inputs.items()}
+    examples = smallest_calls(model.graph, inputs)
     live = [name for name in names if not model.graph.is_constant(name)]
 
     def run(weight_shifts: Tensors, shifts: Tensors, example: Tensors) -> Tensors:

@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from qjax import sharding
-from qjax.batching.batches import Arrays, Batch
 from qjax.batching.masked_tokens import Paddings, find_paddings, with_real_places
+from qjax.batching.rows import Arrays, Batch, count_rows, sharded, take_rows
 from qjax.errors import QjaxError
 from qjax.progress import track
 from qjax.ranges.task import Task
@@ -95,7 +95,7 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
     totals = {name: np.zeros(BINS) for name in start.counts}
 
     def update(state: _State, arrays: Arrays) -> tuple[_State, Array]:
-        inputs = sharding.split(arrays)
+        inputs = sharded(model.graph, arrays)
         return _update(model, state, inputs, sharding.split(find_paddings(model, inputs)), observed)
 
     for index, batch in enumerate(track(task.data, "Calibrating", task.data.count)):
@@ -109,9 +109,9 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
         if shapes not in largest:
             largest[shapes] = max(spec.size for spec in _specs(task.model, batch, observed))
         pending += largest[shapes]
-        if (rows := shapes[0][0]) > batch.size:
+        if (rows := count_rows(model.graph, batch.inputs)) > batch.size:
             # A short batch is filled with its first row. That share is measured, wherever the batch axis is.
-            copies = {name: np.repeat(array[:1], rows, axis=0) for name, array in batch.inputs.items()}
+            copies = take_rows(model.graph, batch.inputs, np.zeros(rows, int))
             for name, counts in update(start, copies)[0].counts.items():
                 totals[name] -= np.asarray(counts, np.float64) * (rows - batch.size) / rows
         if pending > _FLUSH_AT:

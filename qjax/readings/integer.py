@@ -23,7 +23,7 @@ from qjax.readings.execute import execute_float, execute_integer
 from qjax.readings.float_weights import float_weights
 from qjax.readings.model import is_float
 from qjax.readings.plan import Plan
-from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
+from qjax.readings.reading import Reading, Tensors, bind, over_batch, over_steps, unwrap
 from qjax.readings.tiles import in_tiles
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.bitstream import packed_size
@@ -159,8 +159,31 @@ class IntegerModel(Reading):
 
     def _run_codes(self, args: Any, kwargs: Any, names: tuple[str, ...]) -> tuple[Array, ...]:
         check_devices(self, args, kwargs)
-        quantized = {name: scheme for name in self.inputs if (scheme := self.plan.scheme(name))}
-        inputs = bind(self.graph, args, kwargs, dict.fromkeys(quantized))
+        inputs = self._bind_codes(self.graph, args, kwargs)
+        floats = self.plan.float_ops or any(is_float(x) for x in inputs.values())
+        return _execute(self if floats else self._without_floats(), inputs, names)
+
+    def _bind(self, graph: Graph, args: Any, kwargs: Any) -> Tensors:
+        return (bind if self.plan.preserve_type else self._bind_codes)(graph, args, kwargs)
+
+    def _zeros(self, batch: int, frame: Mapping[str, Any]) -> Tensors:
+        zeros = super()._zeros(batch, frame)
+        return (
+            zeros if self.plan.preserve_type else {name: self._encode(name, x) for name, x in zeros.items()}
+        )
+
+    def _run_steps(self, inputs: Tensors, axes: Mapping[str, int]) -> tuple[tuple[Array, ...], Tensors]:
+        """Only codes go round the loop."""
+        if not self.plan.preserve_type:
+            return over_steps(self.graph, self.execute, inputs, axes)
+        codes = {name: self._encode(name, x) for name, x in inputs.items()}
+        series, state = over_steps(self.graph, self.execute, codes, axes)
+        real = _RealValues(self, dict(zip(self.graph.results, series, strict=True)))
+        return tuple(real[name] for name in self.graph.results), dict(_RealValues(self, state))
+
+    def _bind_codes(self, graph: Graph, args: Any, kwargs: Any) -> Tensors:
+        quantized = {name: scheme for name in graph.input_names if (scheme := self.plan.scheme(name))}
+        inputs = bind(graph, args, kwargs, dict.fromkeys(quantized))
         for name, scheme in quantized.items():
             codes = inputs[name]
             wanted = f"Input {name!r} takes {scheme.dtype} codes from {scheme.qmin} to {scheme.qmax}"
@@ -171,8 +194,7 @@ class IntegerModel(Reading):
                 if lowest < scheme.qmin or highest > scheme.qmax:
                     raise QjaxError(f"{wanted}, but got {lowest} to {highest}.")
             inputs[name] = codes.astype(scheme.dtype)
-        floats = self.plan.float_ops or any(is_float(x) for x in inputs.values())
-        return _execute(self if floats else self._without_floats(), inputs, names)
+        return inputs
 
     def _without_floats(self) -> "IntegerModel":
         """Integer nodes read no scale and no float parameter, so the program need not hold any."""

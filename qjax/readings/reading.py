@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any, Self
 
 import jax
@@ -14,6 +15,7 @@ from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, Input
 from qjax.graph.shapes import Specs
 from qjax.graph.size import measured_tensors
+from qjax.graph.state import count_steps, frames_of, state_shapes, steps_axis
 from qjax.readings.summary import summary_html
 
 Tensors = dict[str, Array]
@@ -61,6 +63,64 @@ class Reading:
         names = tuple(self.graph.activations)
         return dict(zip(names, compute(self, bind(self.graph, args, kwargs), names), strict=True))
 
+    def initial_state(self, batch_size: int | None = None) -> Tensors:
+        """Zeros for each state input, by name; for a model that takes codes, those of zero.
+
+        By default for one example, or as many as the model is written for. A cache that grows starts empty.
+        """
+        if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
+            raise QjaxError(f"initial_state takes the number of examples, not {batch_size!r:.60}.")
+        return self._zeros(batch_size or self.graph.fixed_batch or 1, {})
+
+    def stream(self, /, *args: Any, state: Any = None, return_state: bool = False, **kwargs: Any) -> Any:
+        """Runs sequences one step at a time in one compiled loop, feeding the state back.
+
+        The inputs are those of a call without the state, with an axis of steps right after the batch axis, or
+        first where there is none. An input without that axis is the same in every step. The result is the
+        outputs that are not state, or all if there are no others, with their steps likewise.
+
+        Args:
+            state: to start from, by input name. By default `initial_state`.
+            return_state: whether to return `(outputs, state)`, from which another call can go on.
+        """
+        check_devices(self, args, kwargs, state)
+        graph, frames = self.graph, frames_of(self.graph)
+        if not graph.state:
+            raise QjaxError("The model has no state. Call it, or name its state with with_state().")
+        if not isinstance(state, Mapping | None):
+            if len(graph.state) > 1:
+                raise QjaxError(f"state must be a dict of {list(dict(graph.state))}, as initial_state gives.")
+            state = {graph.state[0][0]: state}
+        args, kwargs = (
+            ((), {**args[0], **kwargs}) if args and isinstance(args[0], Mapping) else (args, kwargs)
+        )
+        start = {name: kwargs.pop(name) for name, _ in graph.state if name in kwargs} | dict(state or {})
+        given = dict(zip(frames.input_names, args, strict=False)) | kwargs
+        axes = {x.name: steps_axis(x.batch_axis) for x in frames.inputs if _rank(given, x) > len(x.shape)}
+        inputs = self._bind(frames_of(graph, axes), args, kwargs)
+        if not axes:
+            raise QjaxError("stream takes inputs with an axis of steps, as [sequences, steps, ...].")
+        count_steps({name: inputs[name].shape[axis] for name, axis in axes.items()})
+        frame = jax.eval_shape(lambda xs: xs | {n: xs[n].sum(axis) for n, axis in axes.items()}, inputs)
+        if not start:
+            sizes = (frame[x.name].shape[x.batch_axis] for x in frames.inputs if x.batch_axis is not None)
+            start = self._zeros(max(sizes, default=graph.fixed_batch or 1), frame)
+        inputs = self._bind(frames_of(graph, axes, with_state=True), (), inputs | start)
+        check_constraints(graph, inputs | frame)
+        outputs, last = _stream(self, inputs, tuple(axes.items()))
+        return (unwrap(outputs), last) if return_state else unwrap(outputs)
+
+    def _bind(self, graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensors:
+        """`bind`, for values such as a call takes."""
+        return bind(graph, args, kwargs)
+
+    def _zeros(self, batch: int, frame: Mapping[str, Any]) -> Tensors:
+        shapes = state_shapes(self.graph, self.constant_specs, batch, frame)
+        return {x.name: jnp.zeros(shapes[x.name], x.dtype) for x in self.graph.inputs if x.name in shapes}
+
+    def _run_steps(self, inputs: Tensors, axes: Mapping[str, int]) -> tuple[tuple[Array, ...], Tensors]:
+        return over_steps(self.graph, self.forward, inputs, axes)
+
     def declare(self, output_kinds: Mapping[str, str] | str) -> Self:
         """The same model, with outputs stated to hold "logits", "probabilities" or "indices"."""
         return self._with_graph(self.graph.declare(output_kinds))
@@ -78,6 +138,42 @@ class Reading:
 def compute(reading: Reading, inputs: Tensors, names: tuple[str, ...]) -> tuple[Array, ...]:
     """Some tensors of any reading, as real values. What they do not depend on is not run."""
     return over_batch(reading.graph, reading.forward, inputs, names)
+
+
+@partial(jax.jit, static_argnames="axes")
+def _stream(reading: Reading, inputs: Tensors, axes: tuple[tuple[str, int], ...]) -> Any:
+    return reading._run_steps(inputs, dict(axes))
+
+
+def over_steps(
+    graph: Graph, forward: Callable[[Tensors], Tensors], inputs: Tensors, axes: Mapping[str, int]
+) -> tuple[tuple[Array, ...], Tensors]:
+    """Runs `forward` along these axes of the inputs. Returns `graph.results` by step, and the last state."""
+
+    def step(state: Tensors, frame: Tensors) -> tuple[Tensors, tuple[Array, ...]]:
+        found = over_batch(graph, forward, inputs | state | frame, graph.outputs)
+        outputs = dict(zip(graph.outputs, found, strict=True))
+        for name, output in graph.state:
+            if outputs[output].shape != state[name].shape:
+                raise QjaxError(
+                    f"The state {name!r} goes from the shape {state[name].shape} to {outputs[output].shape}, "
+                    "and stream needs one that stays. Call the model in a loop, or give a cache a fixed size."
+                )
+        return {name: outputs[out] for name, out in graph.state}, tuple(
+            map(outputs.__getitem__, graph.results)
+        )
+
+    frames = {name: jnp.moveaxis(inputs[name], axis, 0) for name, axis in axes.items()}
+    state, series = jax.lax.scan(step, {name: inputs[name] for name, _ in graph.state}, frames)
+    places = (
+        min(steps_axis(graph.batch_axis(n)), y.ndim - 1) for n, y in zip(graph.results, series, strict=True)
+    )
+    return tuple(jnp.moveaxis(y, 0, place) for y, place in zip(series, places, strict=True)), state
+
+
+def _rank(given: Mapping[str, Any], spec: Input) -> int:
+    value = given.get(spec.name, 0)
+    return value.ndim if hasattr(value, "ndim") else real_array(value, f"Input {spec.name!r}").ndim
 
 
 def unwrap(outputs: tuple[Array, ...]) -> Any:
@@ -109,22 +205,27 @@ def _mapped(
     graph: Graph, select: Callable[[Tensors], tuple[Array, ...]], inputs: Tensors, names: Sequence[str]
 ) -> tuple[Array, ...]:
     stacked = {
-        spec.name: _in_parts(inputs[spec.name], spec.batch_axis, spec.batch)
+        spec.name: in_parts(inputs[spec.name], spec.batch_axis, spec.batch)
         for spec in graph.inputs
         if isinstance(spec.batch, int) and spec.batch_axis is not None
         if inputs[spec.name].shape[spec.batch_axis] != spec.batch
     }
     if not stacked:
         return select(inputs)
+    # What a caller passes beside the inputs has a row for each example.
+    stacked |= {
+        n: in_parts(x, 0, graph.fixed_batch or 1) for n, x in inputs.items() if n not in graph.input_names
+    }
     results = jax.vmap(lambda part: select(inputs | part))(stacked)
     shared = {spec.name for spec in graph.inputs if spec.batch_axis is None}
+    shared |= {output for name, output in graph.state if name in shared}
     return tuple(
         result[0] if name in shared else _joined(result, graph.batch_axis(name) or 0)
         for name, result in zip(names, results, strict=True)
     )
 
 
-def _in_parts(x: Array, axis: int, size: int) -> Array:
+def in_parts(x: Array, axis: int, size: int) -> Array:
     """`x` cut along an axis into parts of this size, which go along a new first axis."""
     return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 

@@ -1,6 +1,7 @@
 """What training minimizes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import optax
 from jax import Array, lax
 
 from qjax.batching.batches import Batches
+from qjax.batching.rows import examples_first
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.op import WeightedOp
@@ -53,28 +55,39 @@ def objective(model: Model, data: Batches, settings: Learning) -> Objective:
             raise QjaxError(
                 f"loss='labels' needs labels, but the {data.what} has none. Add them, or distill."
             )
-        tensor = logits_of(model.graph, outputs[0]) if has_classes else outputs[0]
-        (output,) = compute.eval_shape(model, data.example.inputs, (tensor,))
+        answer = min(outputs, key=lambda name: name not in model.graph.results)
+        tensor = logits_of(model.graph, answer) if has_classes else answer
+        by_example = partial(examples_first, model, (answer,))
+        (output,) = jax.eval_shape(by_example, compute.eval_shape(model, data.example.inputs, (tensor,)))
         if labels.size * (_logits_per_label(output.shape) if has_classes else 1) != output.size:
             raise QjaxError(
                 f"Labels of shape {labels.shape[1:]} do not fit the output {output.shape[1:]}. "
                 "Give classes as integers, or float targets in the output's shape."
             )
-        return Objective((tensor,), lambda ours, _, labels: _supervised(ours[0], labels))
+        return Objective((tensor,), lambda ours, _, labels: _supervised(by_example(ours)[0], labels))
 
     tensors = tuple(logits_of(model.graph, name) for name in outputs)
+    shapes = [shape_by_example(model, name) for name in outputs]
     classifies = [
-        len(specs[tensor].shape) == 2 and specs[tensor].shape[1] > 1 and (tensor != output or has_classes)
-        for tensor, output in zip(tensors, outputs, strict=True)
+        len(shape) == 2
+        and shape[1] > 1
+        and (tensor != output or has_classes)
+        and output in model.graph.results
+        for tensor, output, shape in zip(tensors, outputs, shapes, strict=True)
     ]
 
     def distill(ours: Sequence[Array], theirs: Sequence[Array], _: Array | None) -> Array:
-        terms = zip(ours, theirs, classifies, strict=True)
+        terms = zip(*(examples_first(model, outputs, x) for x in (ours, theirs)), classifies, strict=True)
         return sum(
             divergence(a, b, settings.temperature) if soft else relative_error(a, b) for a, b, soft in terms
         )  # type: ignore[return-value]
 
     return Objective(tensors, distill)
+
+
+def shape_by_example(model: Model, tensor: str) -> tuple[int, ...]:
+    """A tensor's shape on the example inputs, with the batch first, as labels have it."""
+    return jax.eval_shape(partial(examples_first, model, (tensor,)), [infer_specs(model)[tensor]])[0].shape
 
 
 def divergence(logits: Array, teacher: Array, temperature: float) -> Array:

@@ -13,18 +13,19 @@ import optax
 from jax import Array
 
 from qjax import sharding
-from qjax.batching.batches import Batch, Batches
+from qjax.batching.batches import Batches
+from qjax.batching.rows import Batch, sharded
 from qjax.errors import QjaxError
 from qjax.progress import track
 from qjax.readings.encoding import ParamsByTensor
-from qjax.readings.model import Model, infer_specs
+from qjax.readings.model import Model
 from qjax.readings.reading import Tensors, compute, over_batch
 from qjax.readings.simulated import SimulatedModel, simulate
 from qjax.schemes.params import make_valid
 from qjax.training.augment import shifted
 from qjax.training.checkpoint import Checkpoints
 from qjax.training.descent import Descent, Point
-from qjax.training.losses import check_classes, distance_from_codes, objective
+from qjax.training.losses import check_classes, distance_from_codes, objective, shape_by_example
 from qjax.training.settings import OPTIMIZERS, Learning, Train
 from qjax.training.variables import Offsets, by_kind, initial_offsets, moved
 
@@ -40,13 +41,14 @@ def train(
     trains_weights, steps = isinstance(settings, Train), settings.steps
     extra = settings if isinstance(settings, Train) else Train(learning_rate=0)
     move = partial(moved, keep_codes=extra.keep_codes)
-    output_shape = infer_specs(teacher)[tensors[0]].shape
+    output_shape = shape_by_example(teacher, tensors[0])
+    augments = settings.augment and settings.loss == "distill" and start.graph.inputs[0].batch_axis == 0
 
     def loss(
         offsets: Offsets, start: SimulatedModel, teacher: Model, inputs: Tensors, labels: Any, index: int
     ) -> tuple[Array, Array]:
         shifting_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
-        inputs = shifted(inputs, shifting_key) if settings.augment and settings.loss == "distill" else inputs
+        inputs = shifted(inputs, shifting_key) if augments else inputs
         wanted, sim = compute(teacher, inputs, tensors), move(start, offsets)
         forward = partial(simulate, sim, key=rounding_key, estimator=settings.estimator)
         value = loss_of(over_batch(start.graph, forward, inputs, tensors), wanted, labels)
@@ -62,7 +64,7 @@ def train(
     def arguments(index: int, batch: Batch) -> tuple[Any, ...]:
         if settings.loss == "labels":
             check_classes(batch.labels, output_shape)
-        return *models, *sharding.split((batch.inputs, batch.labels)), index
+        return *models, sharded(start.graph, batch.inputs), sharding.split(batch.labels), index
 
     def after(taken: int, point: Point) -> None:
         index, (offsets, state, value) = done + taken, point

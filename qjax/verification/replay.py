@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.batching.batches import Arrays
+from qjax.batching.rows import Arrays
 from qjax.graph.graph import Input, Node, claim_name
 from qjax.ops.requantize import Requantize
 from qjax.readings.integer import IntegerModel

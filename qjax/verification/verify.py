@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qjax.batching.batches import Arrays, Batches
+from qjax.batching.rows import Arrays
+from qjax.batching.sequences import batches_for
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
 from qjax.formats import load
@@ -86,7 +87,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
             f"verify compares {file} with an IntegerModel, but has a {type(model).__name__}. "
             "Give the result of qjax.lower that the file was saved from, or leave `model` out."
         )
-    batches = Batches.of(model.graph, _random_inputs(model) if data is None else data, "data")
+    batches = batches_for(model, _random_inputs(model) if data is None else data, "data")
     session: Session = resolve_name(RUNTIMES[suffix].session)(file)
     if len(session.input_dtypes) != len(model.inputs):
         raise QjaxError(f"{file} is not this model's file: it has {len(session.input_dtypes)} inputs.")

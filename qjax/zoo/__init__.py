@@ -34,7 +34,7 @@ def build(name: str, train: Any, *, seed: int = 0, **options: Any) -> Model:
     if train is None:
         raise QjaxError(f"The zoo model {name!r} is trained on the spot, so it needs labelled training data.")
     signature = Graph((Input("x", shape, (2, *network.image)),), nodes=(), outputs=())
-    data = Batches.of(signature, train, "training data")
+    data = Batches(signature, train, "training data")
     return _traced(name, fit(network, data, settings, seed))
 
 
