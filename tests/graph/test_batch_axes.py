@@ -41,11 +41,19 @@ CALL = {"x": normal(11, 4), "state": normal(2, 11, 3), "rate": 16}
 RATES = np.int32([8, 8, 16, 16, 16, 8, 16, 16, 16, 16, 16])
 
 
-def test_a_scalar_and_a_state_with_its_batch_second_go_through_everything():
+@pytest.mark.long
+def test_methods_training_and_diagnosis_take_any_batch_axis():
     data = CALL | {"rate": RATES}
     recipe = qjax.Recipe(ranges={"fisher": {"samples": 8}}, methods=["bias_correction"], train={"steps": 2})
     sim = qjax.quantize(DETECTOR, recipe, data)
-    assert qjax.lower(sim).float_ops == () and qjax.diagnose(sim, data).examples == 11
+    assert qjax.diagnose(sim, data).examples == 11
+
+
+def test_a_scalar_and_a_state_with_its_batch_second():
+    data = CALL | {"rate": RATES}
+    integer = qjax.lower(qjax.quantize(DETECTOR, MINMAX, CALL))
+    assert integer.float_ops == ()
+    np.testing.assert_allclose(integer(CALL)[1], detector(W, **CALL)[1], atol=0.1)
     expected = np.asarray(detector(W, **CALL)[0]) * np.where(RATES == 8, 2, 1)[:, None]
     assert qjax.evaluate(DETECTOR, data | {"label": expected}, "mae") < 1e-6
 

@@ -68,7 +68,7 @@ def test_a_call_with_unfit_values_names_the_input():
     pair = qjax.trace(lambda _, a, b: a + b, None, x, x)
     table = qjax.trace(lambda p, ids: p[ids], jnp.ones((256, 2)), np.zeros((2, 3), np.uint8))
     for call, message in [
-        (lambda: pair(x, x[:3]), r"\(3, 2\).*\(4, 2\)"),
+        (lambda: pair(x, x[:3]), r"\(4, 2\).*\(3, 2\)"),
         (lambda: pair([[1, 2], [3]], x), "'a' must be an array with rows of one shape"),
         (lambda: pair(x, [["1", "2"]]), "'b' must be an array of real numbers"),
         (lambda: table(np.full((2, 3), 300)), "from 0 to 255, but got 300"),

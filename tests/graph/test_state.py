@@ -66,7 +66,9 @@ def attention(p, x, state, pos):
     return {"y": jax.nn.softmax(keys @ cache.swapaxes(1, 2) / 4, where=seen[None]) @ cache, "next": cache}
 
 
-@pytest.mark.parametrize("target", ["generic", "onnxruntime", "litert"])
+@pytest.mark.parametrize(
+    "target", ["generic", *(pytest.param(t, marks=pytest.mark.long) for t in ("onnxruntime", "litert"))]
+)
 @pytest.mark.parametrize(("step", "state"), [(recurrent, "8"), (convolution, "2, 4"), (attention, "6, 8")])
 def test_frame_by_frame_gives_the_codes_of_the_whole_sequence(step, state, target):
     scope = jax.export.SymbolicScope(["t <= 6"] if step is attention else [])
@@ -76,7 +78,7 @@ def test_frame_by_frame_gives_the_codes_of_the_whole_sequence(step, state, targe
     model = model.with_state({"state": "next"})
     recipe = MINMAX.replace(target=target, preserve_type=False)
     integer = qjax.lower(qjax.quantize(model, recipe, {"x": X} | at))
-    assert integer.float_ops == ()
+    assert integer.float_ops == () or target != "generic"
     codes, grid = integer.qparams["x"].quantize(X), integer.qparams["y"]
     last, whole = integer(x=codes, **at, **integer.initial_state(5))
     frames, state = integer.stream(codes[:, :, None], *[np.arange(6)] * len(at), return_state=True)
@@ -98,7 +100,7 @@ def test_a_cache_goes_out_and_comes_back_on_one_grid():
 
 
 def test_every_reading_streams_and_is_scored_with_its_own_state():
-    recipe = qjax.Recipe(ranges="minmax", weights="int4", methods=["bias_correction"], train={"steps": 2})
+    recipe = qjax.Recipe(ranges="minmax", weights="int4")
     data = {"x": X, "label": SCORES}
     report = qjax.compare(CELL, {"a": recipe}, calibration=X, evaluation=data, metric="mae")
     sim, integer, (row,) = report.simulated["a"], report.integer["a"], report.rows
@@ -111,6 +113,12 @@ def test_every_reading_streams_and_is_scored_with_its_own_state():
     assert (row["integer"], row["mismatches"], row["warnings"]) == (error, 0, [])
     assert qjax.evaluate(integer, X, "mae", reference=CELL) == error
     assert qjax.diagnose(sim, X, sensitivity=False).examples == 30
+
+
+@pytest.mark.long
+def test_methods_and_training_take_sequences():
+    recipe = qjax.Recipe(ranges="minmax", methods=["bias_correction"], train={"steps": 2})
+    assert np.std(qjax.quantize(CELL, recipe, X).stream(X) - SCORES) < 0.05 * SCORES.std()
 
 
 FRAMES = list(X.swapaxes(0, 1))

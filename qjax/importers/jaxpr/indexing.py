@@ -13,7 +13,7 @@ from qjax.importers.jaxpr.writer import Bounds, Writer, output_shape, rule
 from qjax.ops.arithmetic import Add
 from qjax.ops.discrete import Compare
 from qjax.ops.indexing import GatherElements
-from qjax.ops.movement import Gather
+from qjax.ops.movement import Gather, Reshape
 from qjax.ops.requantize import Concat, Where
 
 
@@ -36,6 +36,11 @@ def _gather(w: Writer, equation: Any, x: str, indices: str) -> str | None:
     x = w.slice(x, {axis: (0, length, 1) for axis, length in enumerate(fixed)}, fixed)
     if w.is_constant(indices) and (y := _gather_on_grid(w, equation, x, w.value(indices), moving)):
         return y
+    starts = {axis: _known_start(w, indices, entry) for axis, entry in moving.items()}
+    # As in `x[:, -2:]` of a free length. Constants alone come here only if they are out of range.
+    if not w.is_constant(indices) and starts and all(start is not None for start in starts.values()):
+        bounds = {axis: clamped(start, lengths[axis], shape[axis]) for axis, start in starts.items()}
+        return w.reshape(w.slice(x, bounds, lengths), output_shape(equation))
     if len(moving) != 1 or lengths[axis := next(iter(moving))] != 1:
         return None
     grid = w.shapes[indices][:-1]
@@ -43,6 +48,15 @@ def _gather(w: Writer, equation: Any, x: str, indices: str) -> str | None:
     y = w.add(Gather(axis), x, indices, shape=(*fixed[:axis], *grid, *fixed[axis + 1 :]))
     places = {other: other + (len(grid) - 1) * (other > axis) for other in range(len(shape)) if other != axis}
     return _arrange(w, equation, y, places, {j: axis + j for j in range(len(grid))})
+
+
+def _known_start(w: Writer, indices: str, entry: int) -> JaxDim | None:
+    """An entry of a lone index vector, if it is a constant or a size."""
+    parts = joined.inputs if (joined := w.made_by(indices, Concat)) else (indices,)
+    if w.shapes[indices] != (len(parts),):
+        return None
+    part = view.inputs[0] if (view := w.made_by(parts[entry], Reshape)) else parts[entry]
+    return int(w.value(part).item()) if w.is_constant(part) else w.dimension_values.get(part)
 
 
 def _gather_by_row(w: Writer, equation: Any, x: str, indices: str) -> str | None:
