@@ -39,7 +39,7 @@ from qjax.zoo.training import ZooTraining
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 ROOT = SNAPSHOT.parents[1]
 
-READING = "__call__ capture declare inputs outputs nodes"
+READING = "__call__ capture declare initial_state stream inputs outputs nodes"
 MEMBERS = {
     qjax.Model: f"{READING} params apply replace",
     qjax.SimulatedModel: f"{READING} params qparams apply replace",
