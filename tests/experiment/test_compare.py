@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import qjax
+from qjax.batching import sequences
 from qjax.metrics import definitions, evaluation
 from qjax.ranges import statistics
 from tests.experiment.tiny import classifier, examples
@@ -34,8 +35,8 @@ def test_mismatches_are_counted():
 
 
 def test_recipes_share_the_float_pass_and_the_statistics(monkeypatch):
-    calls, compute, stream = [], evaluation.compute, statistics._stream
-    monkeypatch.setattr(evaluation, "compute", lambda *a: calls.append(type(a[0])) or compute(*a))
+    calls, compute, stream = [], sequences.compute, statistics._stream
+    monkeypatch.setattr(sequences, "compute", lambda *a: calls.append(type(a[0])) or compute(*a))
     monkeypatch.setattr(statistics, "_stream", lambda *a: calls.append("stream") or stream(*a))
     report = compare({"a": {}, "b": {"ranges": "minmax"}}, seeds=[0, 1])
     assert (calls.count(qjax.Model), calls.count("stream")) == (2, 1)  # the data is two batches
