@@ -117,6 +117,13 @@ def test_batches_get_a_size_that_the_model_takes(constraint):
     assert sum(batch.size for batch in Batches(model.graph, x)) == 9
 
 
+def test_a_function_that_only_holds_at_the_size_of_its_example():
+    x = normal(9, 4)
+    model = qjax.trace(lambda w, x: x @ w if x.shape[0] == 4 else -(x @ w), W, x[:4])
+    assert qjax.evaluate(model, {"x": x, "label": x @ W}, "mae") < 1e-6
+    assert qjax.quantize(model, MINMAX, x).qparams["x"].scale == pytest.approx(np.ptp(x) / 255)
+
+
 def test_data_that_breaks_a_constraint_is_refused_with_its_batch():
     model = qjax.trace(lambda _, x: x[:, ::2] + x[:, 1::2], None, free("b, 2*h"))
     with pytest.raises(QjaxError, match=r"2\*h.*batch 1 of the calibration data"):

@@ -196,7 +196,8 @@ class _Tracer:
             for unit in dict.fromkeys((1, size)):
                 with suppress(QjaxError):
                     part = traced if unit == size else self.at(with_batch(fixed, axes, unit), axes)
-                    if not differs(self.function, find_batch(part.model), double):
+                    trials = (double,) if unit == size else (given, double)
+                    if not any(differs(self.function, find_batch(part.model), x) for x in trials):
                         return part
         name = next(name for name, axis in axes.items() if axis is not None)
         excess = Size.of(name, axes[name] or 0) - size
