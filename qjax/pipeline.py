@@ -29,6 +29,7 @@ from qjax.recipe import Recipe
 from qjax.recipe.checks import check_biases, leftover_weights
 from qjax.recipe.settings import accumulator_limits, matching, node_settings, settled_schemes
 from qjax.targets import get_target
+from qjax.targets.free_axes import with_example_sizes
 from qjax.training.losses import objective
 from qjax.training.trainer import train as run_training
 
@@ -77,7 +78,7 @@ def quantize(
     found = [leftover_weights(recipe, task.model, task.plan), *cautions(sim, sim.params["ranges"])]
     for message in filter(None, (*found, ruin(sim, model, recipe, data) if data else None)):
         warnings.warn(message, QjaxWarning, stacklevel=2)
-    return sim
+    return sim if data is None else with_example_sizes(sim, data.example.inputs)
 
 
 def ruin(sim: SimulatedModel, model: Model, recipe: Recipe, data: Batches, seen: bool = True) -> str | None:

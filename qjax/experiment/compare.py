@@ -170,7 +170,7 @@ class Comparison:
                 sim = quantize(self.model, recipe, self.calibration or self.train, train, seed)
                 integer = lower(sim)
                 row |= self._evaluation.measure(sim, integer, f"Evaluating {name}")
-                row |= {"bytes": integer.nbytes, "bops": bit_operations(sim)}
+                row |= {"bytes": integer.nbytes, "bops": bit_operations(sim, self.model)}
                 row["float_ops"] = list(integer.float_ops)
                 _warn_of_formats(integer)
                 result = Result(row, sim, integer)
@@ -184,9 +184,10 @@ class Comparison:
         return result
 
 
-def bit_operations(sim: SimulatedModel) -> int:
+def bit_operations(sim: SimulatedModel, source: Model | None = None) -> int:
     """Multiplications × the bits of both factors, for one example. A float has 32 bits."""
-    terms = operation_terms(Model(sim.graph, sim.params["weights"]), sim.plan)
+    graph = sim.graph.replace(inputs=(source or sim).graph.inputs)  # budgets count on the source's example
+    terms = operation_terms(Model(graph, sim.params["weights"]), sim.plan)
     return round(sum(term.rate for term in terms))
 
 

@@ -9,7 +9,6 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -22,19 +21,22 @@ from qjax.files import atomic_write
 from qjax.graph.graph import Graph, Node, claim_name
 from qjax.graph.interface import OUTPUT_KINDS, Interface, Port
 from qjax.graph.op import WeightedOp
-from qjax.graph.shapes import graph_shapes
-from qjax.graph.size import Size
+from qjax.graph.shapes import graph_shapes, graph_specs, with_known_sizes
+from qjax.graph.size import Dim, Size, substituted
 from qjax.graph.target import Target
 from qjax.ops.movement import Identity, Reshape
 from qjax.ops.softmax import SENTINEL
 from qjax.ops.weighted import bias_integers
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel
-from qjax.readings.model import Model, infer_specs
+from qjax.targets.free_axes import NotFree, require_fixed, unchecked_constraints, with_example_batch
+from qjax.targets.unrolling import unroll
 
 _EDGES = ("float", "integer")
 # The entry of a file's metadata that holds what the user declared its outputs to be, as a JSON list.
 _KINDS_KEY = "qjax.output_kinds"
+# The one with the output that feeds each state input, as a JSON object of their names in the file.
+_STATE_KEY = "qjax.state"
 # The one with the names of the classes by index, as a JSON object. It means the same in every format.
 LABELS_KEY = "qjax.id2label"
 _UNMASK = (("gt", "x", SENTINEL), ("where", "t0", "x", 0.0))
@@ -51,24 +53,29 @@ class Export:
     """One model on its way into a file.
 
     Attributes:
-        floats, specs: the graph's float form without values, and the shape and type of each of its tensors.
+        model, originals: the model with its loops written out, and the original name of each copy in it.
+        specs: the type of each tensor, and its shape on the example inputs.
+        shapes: its shape on any inputs. An emitter must go by these, or call `require_fixed`.
         inputs, outputs: the file's edges, once `declare` has given them their types.
         scope: the node or edge that is being written, after which new tensors are named.
         cautions: what to warn the user of once the file is made.
     """
 
     target: ClassVar[Target]  # whose arithmetic the runtime has
-    fixes_stuck_axes: ClassVar[bool] = False  # whether a free axis counts as fixed if it cannot be stretched
 
     def __init__(self, model: IntegerModel, edges: str | None) -> None:
+        model, self.originals = unroll(model)
         self.model, self.plan, self.qparams = model, model.plan, jax.device_get(model.qparams)
         self.as_source = edges is None
         self.float_edges = model.plan.preserve_type if edges is None else edges == "float"
-        constants: dict[str, Any] = model.constant_specs
-        self.floats = Model(model.graph.replace(model.graph.live_nodes), constants)
-        self.specs = infer_specs(self.floats)
-        self.scope, self.taken, self.cautions = "", set[str](), list[str]()
-        self.shapes = graph_shapes(self.floats.graph, self.specs)
+        self.specs = graph_specs(model.graph, model.constant_specs)
+        self.shapes = graph_shapes(model.graph, self.specs)
+        self.scope, self.taken = "", set[str]()
+        self.cautions = [*unchecked_constraints(model.graph, self.shapes)]
+
+    def original(self, name: str) -> str:
+        """What the user's model calls a node or a tensor."""
+        return self.originals.get(name, name)
 
     def fresh(self, wanted: str) -> str:
         return claim_name(wanted, self.taken)
@@ -79,40 +86,42 @@ class Export:
     def rank(self, tensor: str) -> int:
         return self.specs[tensor].ndim
 
-    def sizes(self, tensor: str, by_batch: bool = False) -> list[Any]:
-        """A tensor's shape: an int on each fixed axis, and a `Size` on each that follows the inputs'.
+    def sizes(self, tensor: str) -> list[Any]:
+        """A tensor's shape as the file finds it: an int on each fixed axis, and else a measurement of it."""
+        return [self._length(tensor, axis) for axis in range(self.rank(tensor))]
 
-        With `by_batch`, an axis that is as long as the first input's first one has that one's `Size`.
-        """
-        batches = {x.batch: Size.of(x.name, x.batch_axis or 0) for x in reversed(self.floats.graph.inputs)}
-        return [
-            size
-            if isinstance(size, int)
-            else batches[size]
-            if by_batch and size in batches
-            else Size.of(tensor, axis)
-            for axis, size in enumerate(self.shapes[tensor])
-        ]
+    def _length(self, tensor: str, axis: int) -> Dim:
+        size = self.shapes[tensor][axis]
+        return Size.of(tensor, axis % self.rank(tensor)) if isinstance(size, Size) else size
 
-    def evaluated(self, size: Any, measure: Callable[[str, int], Any], combine: Callable[..., Any]) -> Any:
-        """A size as an int if it is fixed, and else from `measure(tensor, axis)` and `combine(f, a, b)`."""
+    def settled(self, value: Any) -> Any:
+        """An op, a tuple or a size in which only free axes are measured."""
+        return substituted(with_known_sizes(value, self.shapes), lambda leaf: self._length(*leaf.arguments))
+
+    def require_fixed(self, sizes: Any, reason: str) -> None:
+        """Has the file written anew, with fixed inputs, if any size in an op, a tuple or a size varies."""
+        require_fixed(self.model.graph, self.shapes, sizes, self.original(self.scope), reason)
+
+    def evaluated(self, size: Dim, measure: Callable[[str, int], Any], combine: Callable[..., Any]) -> Any:
+        """A settled size, from `measure(tensor, axis)` and `combine(function, a, b)` unless it is an int."""
         if not isinstance(size, Size):
             return size
         if size.function == "axis":
-            tensor, axis = size.arguments
-            length = self.sizes(tensor)[axis]
-            return measure(tensor, axis % self.rank(tensor)) if isinstance(length, Size) else length
-        a, b = (self.evaluated(part, measure, combine) for part in size.arguments)
-        fixed = isinstance(a, Integral) and isinstance(b, Integral)
-        return Size(size.function, (a, b)).evaluate({}) if fixed else combine(size.function, a, b)
-
-    def settled(self, sizes: Iterable[Any]) -> list[Any]:
-        """With ints in place of the sizes that depend on no free axis."""
-        return [self.evaluated(size, Size.of, lambda f, a, b: Size(f, (a, b))) for size in sizes]
+            return measure(*size.arguments)
+        return combine(size.function, *(self.evaluated(part, measure, combine) for part in size.arguments))
 
     def new_shape(self, sizes: Iterable[Any]) -> Sequence[Any]:
         """For a reshape, where -1 takes the place of a lone free size."""
-        return Reshape(tuple(self.settled(sizes))).shape
+        return Reshape(self.settled(tuple(sizes))).shape
+
+    def repeats_pixels(self, resize: Node) -> bool:
+        """Whether a resize multiplies each free axis by a whole number, and so is alike at every size."""
+        old, new = (self.shapes[name][1:-1] for name in (resize.inputs[0], resize.output))
+        return getattr(resize.op, "coordinates", None) != "align_corners" and all(
+            isinstance(b // a, int) and b // a * a == b and (isinstance(a, int) or example > 2)
+            for a, b, example in zip(old, new, self.specs[resize.inputs[0]].shape[1:], strict=False)
+            if isinstance(a, Size) or isinstance(b, Size)
+        )
 
     def bias_steps(self, bias: str) -> np.ndarray:
         """The bias of an integer layer, as int32 or int64 `[channels]`."""
@@ -160,6 +169,21 @@ class Export:
         place = self.model.inputs.index(name)
         return place if self.inputs[place].port.dtype == output.port.dtype else None
 
+    def metadata(self, file_format: str) -> list[tuple[str, str | bytes]]:
+        """The entries that the file carries: its source's if that had this format, and else the classes."""
+        graph = self.model.graph
+        entries = list(graph.interface.metadata if graph.interface else ())
+        if graph.interface and graph.interface.format != file_format:
+            entries = [entry for entry in entries if entry[0] == LABELS_KEY]
+        if any(graph.output_kinds):
+            entries.append((_KINDS_KEY, json.dumps(graph.output_kinds)))
+        if graph.state:
+            inputs, outputs = dict(self.inputs), dict(self.outputs)
+            entries.append(
+                (_STATE_KEY, json.dumps({inputs[x].name: outputs[y].name for x, y in graph.state}))
+            )
+        return entries
+
 
 E = TypeVar("E", bound=Export)
 
@@ -181,7 +205,7 @@ def write_file(
     if edges is not None and edges not in _EDGES:
         raise unknown("edges", edges, _EDGES)
     try:
-        made = content(file := start(model, edges))
+        file, made = _written(with_example_batch(model, 1), lambda model: start(model, edges), content)
     except QjaxError as error:
         raise QjaxError(f"Cannot write {path}: {error}") from error
     if model.plan.target is not (target := file.target) and target.runtime:
@@ -190,32 +214,49 @@ def write_file(
             f'{target.runtime.name} computes from {path} may differ. Quantize with target="{target.name}" '
             "to fix it."
         )
-    for caution in file.cautions:
+    for caution in dict.fromkeys(file.cautions):
         warnings.warn(caution, QjaxWarning, stacklevel=4)
     with atomic_write(path) as temporary:
         temporary.write_bytes(made)
 
 
-def file_metadata(graph: Graph, file_format: str) -> list[tuple[str, str | bytes]]:
-    """The entries that an export carries: its source's if that had this format, the classes and the kinds."""
-    interface = graph.interface
-    entries = list(interface.metadata if interface else ())
-    if interface and interface.format != file_format:
-        entries = [entry for entry in entries if entry[0] == LABELS_KEY]
-    return [*entries, (_KINDS_KEY, json.dumps(graph.output_kinds))] if any(graph.output_kinds) else entries
+def _written(
+    model: IntegerModel, start: Callable[[IntegerModel], E], content: Callable[[E], bytes]
+) -> tuple[E, bytes]:
+    """Starts again, with more axes fixed, whenever a node needs that."""
+    cautions = []
+    while True:
+        try:
+            made = content(file := start(model))
+        except NotFree as obstacle:
+            model, caution = obstacle.fixed(model)
+            cautions.append(caution)
+        else:
+            file.cautions[:0] = cautions
+            return file, made
 
 
 def with_interface(graph: Graph, interface: Interface) -> Graph:
-    """An imported graph with how its file is called, and the kinds that `file_metadata` left there."""
+    """An imported graph with how its file is called, and the kinds and state that an export left there."""
+    entries = dict(interface.metadata)
+    inputs = dict(zip((port.name for port in interface.inputs), graph.input_names, strict=False))
+    outputs = dict(zip((port.name for port in interface.outputs), graph.outputs, strict=False))
     try:
-        kinds = tuple(json.loads(dict(interface.metadata).get(_KINDS_KEY, "[]")))
+        kinds = tuple(json.loads(entries.get(_KINDS_KEY, "[]")))
         fit = len(kinds) in (0, len(graph.outputs)) and set(kinds) <= {None, *OUTPUT_KINDS}
     except (ValueError, TypeError):
         fit = False
     if not fit:
         raise QjaxError(f"its metadata {_KINDS_KEY!r} does not fit its outputs. Remove that entry.")
-    metadata = tuple(entry for entry in interface.metadata if entry[0] != _KINDS_KEY)
-    return graph.replace(interface=dataclasses.replace(interface, metadata=metadata), output_kinds=kinds)
+    try:
+        state = tuple((inputs[x], outputs[y]) for x, y in json.loads(entries.get(_STATE_KEY, "{}")).items())
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise QjaxError(
+            f"its metadata {_STATE_KEY!r} does not fit its inputs and outputs. Remove that entry."
+        ) from None
+    metadata = tuple(entry for entry in interface.metadata if entry[0] not in (_KINDS_KEY, _STATE_KEY))
+    interface = dataclasses.replace(interface, metadata=metadata)
+    return graph.replace(interface=interface, output_kinds=kinds, state=state)
 
 
 def run_steps(op: Any, x: Any, emit: Callable[..., Any]) -> Any:

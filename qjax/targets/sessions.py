@@ -1,9 +1,8 @@
 """What `verify` needs of a runtime, and codes as a file holds them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 
@@ -16,10 +15,11 @@ class EdgeGrid(NamedTuple):
 
 
 class Session:
-    """A file, opened in its runtime. Inputs and outputs go by position, in batches of any size."""
+    """A file, opened in its runtime. Inputs and outputs go by position."""
 
     name: str  # the runtime's, with its version
     input_dtypes: Sequence[np.dtype]
+    input_shapes: Sequence[tuple[int | None, ...]]  # with None on the free axes
     float_nodes: Sequence[str]  # what the runtime computes in float, beside quantizing and dequantizing
 
     def grids(self) -> list[EdgeGrid | None]:
@@ -41,15 +41,6 @@ class Session:
     def alternatives(self) -> Mapping[str, "Session"]:
         """The file under each option of the runtime that bears on its arithmetic on this processor."""
         return {}
-
-
-def in_parts(run: Callable[..., Any], inputs: Sequence[np.ndarray], counts: Sequence[int]) -> Any:
-    """For a fixed batch size: cuts each input into its count of parts, and joins what `run` makes of them."""
-    if max(counts) <= 1:
-        return run(inputs)
-    parts = (np.split(x, n) if n > 1 else [x] * max(counts) for x, n in zip(inputs, counts, strict=True))
-    results = map(run, zip(*parts, strict=True))
-    return jax.tree.map(lambda *values: np.concatenate([np.atleast_1d(x) for x in values]), *results)
 
 
 def recoded(codes: np.ndarray, dtype: np.dtype) -> np.ndarray:

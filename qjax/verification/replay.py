@@ -13,9 +13,12 @@ import numpy as np
 
 from qjax.batching.batches import Arrays
 from qjax.graph.graph import Input, Node, claim_name
+from qjax.graph.loops import Carry, enclosing_loops
+from qjax.ops.movement import Gather
 from qjax.ops.requantize import Requantize
 from qjax.readings.integer import IntegerModel
-from qjax.targets.sessions import in_parts, recoded
+from qjax.targets.sessions import recoded
+from qjax.targets.unrolling import in_step
 
 # The error that a run of float nodes may have: 32 ulps of a value, and this share of its tensor's spread.
 _LAST_BITS = 2.0**-18
@@ -29,7 +32,7 @@ def distances(model: IntegerModel, name: str, low: Any, high: Any, theirs: np.nd
     """
     step = np.ones(())
     if model.plan.scheme(name) and theirs.dtype.kind == "f":
-        params = model.qparams[name]
+        params = model._params(name)
         if name in model.inputs:  # a file may return its input as it came
             theirs = np.asarray(params.quantize(theirs.astype(np.float32)))
         else:
@@ -50,21 +53,29 @@ def first_fault(
 
     `codes` are the inputs, and `inner` the runtime's codes of any tensors that it shows.
     """
-    ours = model.capture_codes(codes)
-    shown = (name for name in ours if name in inner and name not in codes and model.plan.scheme(name))
-    aligned = {name: _aligned(np.asarray(ours[name]), inner[name]) for name in shown}
-    theirs = {name: values for name, values in aligned.items() if values is not None}
+    loops = enclosing_loops(model.graph.nodes)
+    ours = {name: np.array(values) for name, values in model.capture_codes(codes).items()}
+    theirs: Arrays = {}  # in a loop, with ours in the steps that the file does not compute
+    shown = []
+    for node in model.graph.live_nodes:
+        if model.plan.scheme(name := node.output) and not isinstance(node.op, Carry):
+            for step in np.ndindex(ours[name].shape[: len(loops[name])]):
+                found = inner.get(in_step(name, step))
+                if found is not None and (found := _aligned(ours[name][step], found)) is not None:
+                    theirs.setdefault(name, ours[name].astype(np.int32))[step] = found
+                    shown.append((name, step, found))
     replayed, unrounded = _replay(model, codes, theirs)
-    for name, values in (*theirs.items(), *zip(model.outputs, outputs, strict=True)):
-        low = high = replayed[name] if name in replayed else np.asarray(model.weights[name])
-        if name in theirs and values is not theirs[name]:  # an output, whose codes have been checked
+    returned = [(name, (), values) for name, values in zip(model.outputs, outputs, strict=True)]
+    for place, (name, step, values) in enumerate((*shown, *returned)):
+        low = high = replayed[name][step] if name in replayed else np.asarray(model.weights[name])
+        if name in theirs and place >= len(shown):  # an output, whose codes have been checked
             low = high = theirs[name]
         elif name in unrounded or low.dtype.kind == "f":
-            low, high = _float_bounds(replayed.get(unrounded.get(name, name), low))
+            low, high = _float_bounds(replayed[unrounded[name]][step] if name in unrounded else low)
             if model.plan.scheme(name):
-                low, high = (np.asarray(model.qparams[name].quantize(x)) for x in (low, high))
+                low, high = (np.asarray(model._params(name).quantize(x)) for x in (low, high))
         if distances(model, name, low, high, values).any():
-            return name
+            return in_step(name, step)
     return None
 
 
@@ -96,7 +107,8 @@ def _replay(model: IntegerModel, codes: Arrays, theirs: Arrays) -> tuple[Arrays,
     name of the values before they were rounded."""
     plan, taken = model.plan, model.graph.names()
     given = {name: claim_name(f"{name}:theirs", taken) for name in theirs}
-    nodes, unrounded = [], {}
+    loops, inputs, shared = enclosing_loops(model.graph.nodes), dict(codes), dict(plan.shared)
+    nodes, unrounded, picks = [], {}, set()
     for node in model.graph.live_nodes:
         name, node = node.output, node.renamed(given)
         if node.name in plan.integer_nodes or not plan.scheme(name):
@@ -104,20 +116,19 @@ def _replay(model: IntegerModel, codes: Arrays, theirs: Arrays) -> tuple[Arrays,
         else:
             real = unrounded[name] = claim_name(f"{name}:unrounded", taken)
             nodes += [node.replace(output=real), Node(real, Requantize(), (real,), name)]
-    inputs = dict(codes)
-    for name, values in theirs.items():
-        scheme = plan.schemes[plan.owner(name)]
-        inputs[given[name]] = values.clip(scheme.qmin, scheme.qmax).astype(scheme.dtype)
-    added = (Input(given[name], (None,) * x.ndim, x.shape) for name, x in theirs.items())
-    graph = model.graph.replace(nodes, inputs=(*model.graph.inputs, *added), interface=None)
-    shared = {**plan.shared, **{alias: plan.owner(name) for name, alias in given.items()}}
-    cut = IntegerModel(plan.replace(graph=graph, shared=shared), *model.tree_flatten()[0])
-    # A graph for a fixed batch size has run once for each part of the batch, here and in the runtime.
-    first = model.graph.inputs[0]
-    count = len(codes[first.name]) // first.shape[0] if first.shape and first.shape[0] else 1
-    replayed = in_parts(
-        lambda part: cut.capture_codes(dict(zip(inputs, part, strict=True))),
-        list(inputs.values()),
-        [count] * len(inputs),
+        if name in theirs:
+            # In a loop, each step picks its own from those of all steps.
+            chain = [*(claim_name(f"{name}:steps", taken) for _ in loops[name]), given[name]]
+            for whole, index, part in zip(chain, loops[name], chain[1:], strict=False):
+                nodes.append(Node(part, Gather(0), (whole, index), part))
+                picks.add(part)
+            scheme = plan.schemes[plan.owner(name)]
+            inputs[chain[0]] = np.asarray(theirs[name].clip(scheme.qmin, scheme.qmax), scheme.dtype)
+            shared |= dict.fromkeys(chain, plan.owner(name))
+    added = (
+        Input(name, x.shape, x.shape, batch_axis=None) for name, x in inputs.items() if name not in codes
     )
-    return {name: np.atleast_1d(np.asarray(values)) for name, values in replayed.items()}, unrounded
+    graph = model.graph.replace(nodes, inputs=(*model.graph.inputs, *added), interface=None)
+    plan = plan.replace(graph=graph, shared=shared, integer_nodes=plan.integer_nodes | picks)
+    replayed = IntegerModel(plan, *model.tree_flatten()[0]).capture_codes(inputs)
+    return {name: np.asarray(values) for name, values in replayed.items()}, unrounded

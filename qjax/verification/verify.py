@@ -1,7 +1,8 @@
 """`verify`: runs an exported file in its real runtime, beside the integer model."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
@@ -13,14 +14,18 @@ from qjax.batching.batches import Arrays, Batches
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
 from qjax.formats import load
+from qjax.graph.graph import Graph
 from qjax.progress import track
 from qjax.readings.integer import IntegerModel
 from qjax.targets import RUNTIMES
+from qjax.targets.free_axes import with_example_batch
 from qjax.targets.sessions import Session, recoded
 from qjax.verification.replay import distances, first_fault
 
 # Without data: about this many random input values, in 8 to 256 rows.
 _RANDOM_VALUES = 2**19
+# A whole number counts as so many values, since a token may become thousands of logits.
+_TOKEN_VALUES = 64
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
             f"verify compares {file} with an IntegerModel, but has a {type(model).__name__}. "
             "Give the result of qjax.lower that the file was saved from, or leave `model` out."
         )
-    batches = Batches.of(model.graph, _random_inputs(model) if data is None else data, "data")
+    given = None if data is None else Batches.of(model.graph, data, "data")
     session: Session = resolve_name(RUNTIMES[suffix].session)(file)
     if len(session.input_dtypes) != len(model.inputs):
         raise QjaxError(f"{file} is not this model's file: it has {len(session.input_dtypes)} inputs.")
@@ -95,10 +100,16 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     edge = next(iter(misdeclared), None)
     tally = _Tally(session, model, file, edge)
     others = {key: _Tally(other, model, file, edge) for key, other in session.alternatives().items()}
-    for batch in track(batches, "Verifying", batches.count):
+    if given is None:
+        batches: Any = _random_batches(model, session)
+    else:
+        batches = ((batch.inputs, batch.size) for batch in given)
+    tracked = track(batches, "Verifying", len(batches) if given is None else given.count)
+    for inputs, size in (part for batch in tracked for part in _parts(model.graph, session, *batch)):
+        _check_sizes(file, session, inputs)
         fed, codes = [], {}
         for spec, dtype in zip(model.graph.inputs, session.input_dtypes, strict=True):
-            x = batch.inputs[spec.name]
+            x = inputs[spec.name]
             if dtype.kind == "f":  # the model gets what the file does, which in float16 is rounded
                 x = np.asarray(x, dtype).astype(spec.dtype)
             codes[spec.name] = np.asarray(qparams[spec.name].quantize(x) if spec.name in qparams else x)
@@ -106,7 +117,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
             fed.append(recoded(codes[spec.name], dtype) if is_codes else np.asarray(x, dtype))
         ours = model.run_codes(codes)
         for each in (tally, *others.values()):
-            each.add(fed, codes, ours if isinstance(ours, tuple) else (ours,), batch.size)
+            each.add(fed, codes, ours if isinstance(ours, tuple) else (ours,), size)
     return Verification(
         session.name,
         tally.mismatches,
@@ -144,21 +155,65 @@ def _misdeclared(session: Session, model: IntegerModel) -> dict[str, str]:
     return found
 
 
-def _random_inputs(model: IntegerModel) -> Arrays:
+def _random_batches(model: IntegerModel, session: Session) -> list[tuple[Arrays, int]]:
     """Uniform over the range of a quantized input, normal for a float one, and 0 or 1 for any other."""
     generator, qparams = np.random.default_rng(0), model.qparams
-    per_row = sum(int(np.prod(spec.example[1:])) for spec in model.graph.inputs)
+    single = with_example_batch(model, 1).graph
+    values = sum(
+        math.prod(x.example) * (_TOKEN_VALUES if "int" in str(x.dtype) else 1) for x in single.inputs
+    )
+    per_row = max(values // _rows(single, {x.name: x.example for x in single.inputs}), 1)
     rows = int(np.clip(_RANDOM_VALUES // per_row, 8, 256))
-    inputs = {}
-    for spec in model.graph.inputs:
-        shape = (rows, *spec.example[1:])
-        if spec.name in qparams:
-            inputs[spec.name] = generator.uniform(*qparams[spec.name].range, shape).astype(spec.dtype)
-        elif spec.dtype == "float32":
-            inputs[spec.name] = generator.normal(size=shape).astype(spec.dtype)
-        else:
-            inputs[spec.name] = generator.integers(0, 2, shape).astype(spec.dtype)
-    return inputs
+    graph = with_example_batch(model, max(rows // 8, 2)).graph
+    shapes = {spec.name: spec.example for spec in graph.inputs}
+    for spec, declared in zip(graph.inputs, session.input_shapes, strict=True):
+        if len(declared) == len(spec.shape):
+            shapes[spec.name] = tuple(
+                theirs if theirs and not spec.shape[axis] and axis != spec.batch_axis else ours
+                for axis, (theirs, ours) in enumerate(zip(declared, spec.example, strict=True))
+            )
+
+    def drawn(name: str, dtype: str) -> np.ndarray:
+        if name in qparams:
+            return generator.uniform(*qparams[name].range, shapes[name]).astype(dtype)
+        if dtype == "float32":
+            return generator.normal(size=shapes[name]).astype(dtype)
+        return generator.integers(0, 2, shapes[name]).astype(dtype)
+
+    size = _rows(graph, shapes)
+    return [({x.name: drawn(x.name, x.dtype) for x in graph.inputs}, size) for _ in range(-(-rows // size))]
+
+
+def _rows(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> int:
+    return max((shapes[x.name][x.batch_axis] for x in graph.inputs if x.batch_axis is not None), default=1)
+
+
+def _parts(graph: Graph, session: Session, inputs: Arrays, size: int) -> Iterator[tuple[Arrays, int]]:
+    """A batch in calls of the size that the file or the model fixes, each with its count of real rows."""
+    axes = {spec.name: spec.batch_axis for spec in graph.inputs}
+    pairs = zip(axes.values(), session.input_shapes, strict=True)
+    fixed = (shape[axis] for axis, shape in pairs if axis is not None and axis < len(shape))
+    step = next(filter(None, fixed), graph.fixed_batch)
+    if not step:
+        yield {name: inputs[name] for name in axes}, size
+        return
+    for start in range(0, size, step):
+        rows = range(start, start + step)
+        part = {
+            name: inputs[name] if axis is None else np.take(inputs[name], rows, axis, mode="wrap")
+            for name, axis in axes.items()
+        }
+        yield part, min(step, size - start)
+
+
+def _check_sizes(file: Path, session: Session, inputs: Arrays) -> None:
+    """LiteRT would resize an axis that the file has fixed, and then compute something else."""
+    for (name, x), declared in zip(inputs.items(), session.input_shapes, strict=True):
+        if any(size not in (None, given) for size, given in zip(declared, x.shape, strict=False)):
+            raise QjaxError(
+                f"{session.name} cannot run {file} on {name!r} of the shape {x.shape}: the file fixes it at "
+                f"{declared}. Verify on data of that shape, or quantize again with other shapes=."
+            )
 
 
 class _Tally:
@@ -173,7 +228,8 @@ class _Tally:
 
     def add(self, fed: Sequence[np.ndarray], codes: Arrays, ours: Sequence[Any], size: int) -> None:
         """Counts the first `size` rows of a batch. The rest only pad it."""
-        theirs, rows, differing = self.session.run(fed), len(fed[0]), 0
+        theirs, graph, differing = self.session.run(fed), self.model.graph, 0
+        rows = _rows(graph, {name: x.shape for name, x in codes.items()})
         shapes = [[output.shape for output in outputs] for outputs in (theirs, ours)]
         if shapes[0] != shapes[1]:
             raise QjaxError(
@@ -182,8 +238,9 @@ class _Tally:
         first = None
         for name, our, their in zip(self.model.outputs, ours, theirs, strict=True):
             differences = distances(self.model, name, our, our, their)
-            if differences.ndim and len(differences) % rows == 0:
-                differences = differences[: len(differences) // rows * size]
+            axis = graph.batch_axis(name)
+            if size < rows and axis is not None and our.ndim and our.shape[axis] % rows == 0:
+                differences = differences.take(range(our.shape[axis] // rows * size), axis)
             self.compared += differences.size
             if differences.any():
                 differing, first = differing + int(np.count_nonzero(differences)), first or name

@@ -1,6 +1,7 @@
 """Runs a `.tflite` file in LiteRT's reference kernels, for `verify`."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,31 @@ from qjax.targets.litert.file.flatbuffer import CODES_SUFFIX, Subgraph, parse
 from qjax.targets.litert.file.guards import SOFTMAX_SUM_LIMIT, can_abort, fold_guards
 from qjax.targets.litert.file.interpreter import invoke, open_interpreter
 from qjax.targets.litert.file.serialize import pack
-from qjax.targets.sessions import EdgeGrid, Session, in_parts
+from qjax.targets.sessions import EdgeGrid, Session
 
 
 class LitertSession(Session):
-    """A file in `BUILTIN_REF`. One whose batch is fixed runs once for each part of a larger batch."""
+    """A file in `BUILTIN_REF`."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._subgraph, self._content = path, parse(path), path.read_bytes()
         self.name = f"LiteRT {version('ai-edge-litert')} (BUILTIN_REF)"
         self.input_dtypes = [np.dtype(tensor.dtype) for tensor in self._subgraph.inputs]
+        self.input_shapes = [
+            tuple(None if axis in x.free else size for axis, size in enumerate(x.shape))
+            for x in self._subgraph.inputs
+        ]
+        self._beginnings: dict[int, bytes] = {}  # the file up to each softmax that can abort
         self.float_nodes = [
             f"{operator.outputs[0].name} ({operator.code})"
             for operator in fold_edges(fold_guards(parse(path))).operators
             if operator.code not in ("QUANTIZE", "DEQUANTIZE")
             and any(t is not None and "float" in t.dtype for t in (*operator.inputs, *operator.outputs))
         ]
+
+    @cached_property
+    def _interpreter(self) -> Any:
+        return open_interpreter(self._content)
 
     def grids(self) -> list[EdgeGrid | None]:
         return [
@@ -59,7 +69,9 @@ class LitertSession(Session):
         """Runs the file up to this operator, since the integer model's codes need not be the file's."""
         *before, softmax = self._subgraph.operators[: index + 1]
         x = softmax.inputs[0]
-        (codes,) = self._run(pack(Subgraph(self._subgraph.inputs, before, [x])), inputs)
+        if index not in self._beginnings:
+            self._beginnings[index] = pack(Subgraph(self._subgraph.inputs, before, [x]))
+        (codes,) = self._run(self._beginnings[index], inputs)
         logits = codes.astype(np.float64) * x.scale[0] * softmax.options.get("beta", 1.0)
         sums = np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
         if (sums > SOFTMAX_SUM_LIMIT - 0.5).any():  # with a margin for the kernel's fixed point
@@ -72,15 +84,10 @@ class LitertSession(Session):
 
     def _run(self, content: bytes, inputs: Sequence[np.ndarray], inspect: Callable | None = None) -> Any:
         """The outputs, or else what `inspect` finds in the interpreter."""
-
-        def run(part: Sequence[np.ndarray]) -> Any:
-            outputs = invoke(interpreter, part)
-            return inspect(interpreter) if inspect else outputs
-
-        pairs = zip(self._subgraph.inputs, inputs, strict=True)
-        counts = [len(x) // edge.shape[0] if edge.shape and 0 not in edge.free else 1 for edge, x in pairs]
         try:
-            interpreter = open_interpreter(content, keep_tensors=inspect is not None)
-            return in_parts(run, inputs, counts)
+            whole = content is self._content and not inspect
+            interpreter = self._interpreter if whole else open_interpreter(content, inspect is not None)
+            outputs = invoke(interpreter, inputs)
+            return inspect(interpreter) if inspect else outputs
         except (RuntimeError, ValueError) as error:
             raise QjaxError(f"LiteRT cannot run {self._path}: {error}") from error

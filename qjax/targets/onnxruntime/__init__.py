@@ -18,7 +18,7 @@ _INTEGER_KINDS = (
     *("conv", "dense", "matmul", "add", "subtract", "multiply", "maximum", "minimum", "prelu", "elementwise"),
     *("average_pool", "max_pool", "mean", "sum", "reduce_max", "reduce_min", "softmax", "resize"),
     *("identity", "reshape", "transpose", "broadcast", "slice", "pad", "concat", "where", "requantize"),
-    *("gather", "gather_elements", "embedding", "argmax", "top_indices"),
+    *("gather", "gather_elements", "embedding", "argmax", "top_indices", "carry", "last", "stacked"),
 )
 _THROUGH_FLOAT = ("concat", "maximum", "minimum", "prelu", "requantize", "subtract", "where")
 

@@ -12,7 +12,7 @@ import numpy as np
 from qjax.errors import QjaxError, require
 from qjax.targets.onnxruntime import SAFE_INT8
 from qjax.targets.onnxruntime.ports import CODES_SUFFIX, EDGES_KEY, interface_of, onnx
-from qjax.targets.sessions import EdgeGrid, Session, in_parts
+from qjax.targets.sessions import EdgeGrid, Session
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 _BYTES = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
@@ -87,6 +87,10 @@ class OnnxSession(Session):
         self._inputs = self._session.get_inputs()
         types = {value.name: value.type.tensor_type.elem_type for value in self.optimized.graph.input}
         self.input_dtypes = [onnx.helper.tensor_dtype_to_np_dtype(types[x.name]) for x in self._inputs]
+        self.input_shapes = [
+            tuple(size if isinstance(size, int) and size >= 0 else None for size in x.shape)
+            for x in self._inputs
+        ]
         self.float_nodes = _float_nodes(self.optimized.graph)
 
     def grids(self) -> list[EdgeGrid | None]:
@@ -155,15 +159,8 @@ class OnnxSession(Session):
         return open_session(model.SerializeToString(), self._entries)
 
     def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """A file with a fixed batch size is run on one such batch after another."""
-        wanted = self._inputs[0].shape[0] if self._inputs[0].shape else None
-        count = len(inputs[0]) // wanted if isinstance(wanted, int) and wanted > 0 else 1
-
-        def run(part: Sequence[np.ndarray]) -> list[np.ndarray]:
-            return session.run(None, {value.name: x for value, x in zip(self._inputs, part, strict=True)})
-
         try:
-            return in_parts(run, inputs, [count] * len(inputs))
+            return session.run(None, {value.name: x for value, x in zip(self._inputs, inputs, strict=True)})
         except Exception as error:
             raise QjaxError(f"{self.name} cannot run {self.path}: {error}") from error
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.graph.size import Size
+from qjax.graph.size import Size, largest
 from qjax.ops.discrete import Compare
 from qjax.ops.division import Remainder
 from qjax.ops.elementwise import Elementwise
@@ -28,15 +28,15 @@ _COMPARISONS = {op.function: code for code, op in PLAIN.items() if isinstance(op
 _OF_SEVERAL = _COMPARISONS | OPERATOR_OF_FUNCTION
 
 
-def _limit_terms(call: Call, axis: int, largest: int, activations: str | None) -> None:
-    """For a kernel that adds terms up to `largest` in int32, along an axis of the node's first input."""
-    terms, most = call.input_sizes[axis], (2**31 - 1) // largest
-    advice = f"overrides={{{call.node.name!r}: {{'activations': {activations!r}}}}}"
+def _limit_terms(call: Call, axis: int, term: int, activations: str | None) -> None:
+    """For a kernel that adds values up to `term` in int32, along an axis of the node's first input."""
+    terms, most = call.input_sizes[axis], (2**31 - 1) // term
+    advice = f"overrides={{{call.name!r}: {{'activations': {activations!r}}}}}"
     if isinstance(terms, Size):
         # LiteRT has no assertion, but it refuses to divide by zero.
-        call.file.vector([1 // Size("max", (most + 1 - terms, 0))])
+        call.file.vector([1 // largest(most + 1 - terms, 0)])
         call.file.cautions.append(
-            f"LiteRT's 32 bits hold the sum in {call.node.name!r} for at most {most:,} terms. At a larger "
+            f"LiteRT's 32 bits hold the sum in {call.name!r} for at most {most:,} terms. At a larger "
             f'size the file stops with "Division by 0". To lift that limit, use {advice}.'
         )
     elif terms > most:
@@ -64,7 +64,7 @@ def _extreme(call: Call) -> Tensor:
 
 def _prelu(call: Call) -> Tensor:
     file, (x, slope) = call.file, call.inputs()
-    if call.dtype != "int16" and x.shape == call.output.shape:
+    if call.dtype != "int16" and file.shapes[call.node.inputs[0]] == file.shapes[call.node.output]:
         return _plain(call)
     # PRELU lacks 16-bit arithmetic. One of these two terms is always zero, so their sum is exact.
     zero = file.codes_like(x, 0 if x.scale is None else x.zero_point[0])
@@ -133,9 +133,9 @@ def _integer_softmax(call: Call, x: Tensor) -> Tensor:
     result = call.file.add("SOFTMAX", [x], prescribed, beta=1.0)
     if can_abort(call.file.operators[-1]):
         call.file.cautions.append(
-            f"LiteRT's 8-bit reference kernel aborts on a row of {call.node.name!r} in which no "
+            f"LiteRT's 8-bit reference kernel aborts on a row of {call.name!r} in which no "
             f"probability exceeds 1/{SOFTMAX_SUM_LIMIT}. To rule that out, use overrides="
-            f"{{{call.node.name!r}: {{'activations': 'int16'}}}}."
+            f"{{{call.name!r}: {{'activations': 'int16'}}}}."
         )
     return result
 
@@ -161,6 +161,7 @@ def _normalize(call: Call) -> Tensor:
 def _local_response_norm(call: Call) -> Tensor:
     """Spelled out, because LiteRT's reference kernel for it misses the last channel of each window."""
     file, op, x = call.file, call.op, call.input()
+    file.require_fixed(call.input_sizes[-1], "is written as a matrix over its channels")
     channels = np.arange(x.shape[-1])
     distances = channels - channels[:, None]
     windows = (distances >= -((op.size - 1) // 2)) & (distances <= op.size // 2)

@@ -4,19 +4,15 @@ Codes travel in int8, uint8 or int16, whichever a kernel takes. Between those, a
 scale only moves the zero point, which is exact.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from qjax.errors import QjaxError
 from qjax.graph.graph import Node
 from qjax.graph.size import Size
 from qjax.readings.integer import IntegerModel
-from qjax.readings.model import Model, infer_specs
 from qjax.targets.exporting import Export
 from qjax.targets.litert import LITERT
 from qjax.targets.litert.constraints import has_zero_point, is_16_bit
@@ -33,20 +29,14 @@ OPERATOR_OF_FUNCTION = {
 class LitertExport(Export):
     """`specs` has each tensor's shape as the file stores it, with a batch of one if the graph takes that."""
 
-    target, fixes_stuck_axes = LITERT, True
+    target = LITERT
 
     def __init__(self, model: IntegerModel, edges: str | None) -> None:
         super().__init__(model, edges)
-        graph = self.floats.graph
-        inputs = tuple(
-            dataclasses.replace(spec, example=(1, *spec.example[1:])) if spec.shape[:1] == (None,) else spec
-            for spec in graph.inputs
-        )
-        with suppress(QjaxError):
-            self.specs = infer_specs(Model(graph.replace(inputs=inputs), self.floats.params))
         self.taken |= model.graph.tensors
         self.operators: list[Operator] = []
         self._written: dict[str, dict[str, Tensor]] = {}
+        self._of_loops: dict[Any, Tensor] = {}
 
     def signed_type(self, name: str) -> str:
         """The type that a tensor travels in unless a kernel wants another."""
@@ -63,7 +53,7 @@ class LitertExport(Export):
     def describe(self, name: str, dtype: str) -> Tensor:
         """A new record of a graph tensor: its codes in an integer type, or its real values in "float32"."""
         shape = self.specs[name].shape
-        free = tuple(axis for axis, size in enumerate(self.sizes(name)) if isinstance(size, Size))
+        free = tuple(axis for axis, size in enumerate(self.shapes[name]) if isinstance(size, Size))
         if name not in self.qparams or dtype == "float32":
             return Tensor(name, shape, self.specs[name].dtype.name, free=free)
         scale, zero_point = self.qparams[name].scale.ravel(), self.qparams[name].zero_point.ravel()
@@ -89,7 +79,8 @@ class LitertExport(Export):
         if wanted.dtype not in forms:
             source = next(iter(forms.values()))
             if source.data is not None and wanted.scale is not None:
-                forms[dtype] = self.stored(name, dtype).replace(name=self.fresh(name))
+                data = (source.data + (wanted.zero_point - source.zero_point)[0]).astype(dtype)
+                forms[dtype] = wanted.replace(name=self.fresh(name), data=np.asarray(data))
             else:
                 forms[dtype] = self.convert(source, wanted)
         return forms[wanted.dtype]
@@ -97,8 +88,15 @@ class LitertExport(Export):
     def add(self, code: str, inputs: Sequence[Tensor | None], like: Tensor, **options: Any) -> Tensor:
         """Appends an operator whose output has the shape, type and quantization of `like`."""
         output = like.replace(name=self.fresh(f"{self.scope}:{code.lower()}"), data=None)
-        self.operators.append(Operator(code, list(inputs), [output], options))
+        self.operators.append(Operator(code, [*map(self._stored_once, inputs)], [output], options))
         return output
+
+    def _stored_once(self, x: Tensor | None) -> Tensor | None:
+        """All the steps of a loop read the constants that the first one made."""
+        if x is None or x.data is None or self.scope not in self.originals:
+            return x
+        arrays = (np.asarray(a).tobytes() for a in (x.data, x.scale, x.zero_point) if a is not None)
+        return self._of_loops.setdefault((self.original(self.scope), x.dtype, x.shape, x.axis, *arrays), x)
 
     def constant(self, value: Any, dtype: str = "int32") -> Tensor:
         return Tensor.constant(self.fresh(f"{self.scope}:constant"), value, dtype)
@@ -138,13 +136,13 @@ class LitertExport(Export):
 
     def vector(self, sizes: Sequence[Any]) -> Tensor:
         """An int32 vector, computed when the model runs if it depends on a free axis."""
-        sizes = self.settled(sizes)
+        sizes = self.settled(tuple(sizes))
         if not any(isinstance(size, Size) for size in sizes):
             return self.constant(sizes)
         return self.add("CONCATENATION", [self._entry(size) for size in sizes], _vector(len(sizes)))
 
     def scalar(self, size: Any) -> Tensor:
-        (size,) = self.settled([size])
+        size = self.settled(size)
         if not isinstance(size, Size):
             return self.constant(size)
         return self.add("SQUEEZE", [self._entry(size)], Tensor("", (), "int32"), squeezeDims=[0])
@@ -155,10 +153,12 @@ class LitertExport(Export):
             return self.add("GATHER", [shape, self.constant([axis])], _vector(1))
 
         def combine(function: str, *operands: Any) -> Tensor:
-            return self.add(OPERATOR_OF_FUNCTION[function], [*map(self._entry, operands)], _vector(1))
+            return self.add(OPERATOR_OF_FUNCTION[function], [*map(as_tensor, operands)], _vector(1))
 
-        value = self.evaluated(size, measure, combine)
-        return value if isinstance(value, Tensor) else self.constant([value])
+        def as_tensor(value: Any) -> Tensor:
+            return value if isinstance(value, Tensor) else self.constant([value])
+
+        return as_tensor(self.evaluated(size, measure, combine))
 
     def shape_of(self, x: Tensor) -> Tensor:
         return self.add("SHAPE", [x], _vector(len(x.shape)), outType=INT32)
@@ -176,6 +176,7 @@ class Call:
     """A node, as its emitter sees it.
 
     Attributes:
+        name: what the user's overrides call the node.
         dtype: the type that the node's kernel computes in.
         output: the shape and quantization that its result must have, in that type.
         within: the codes (or real values) that the result is known to stay between.
@@ -183,7 +184,7 @@ class Call:
 
     def __init__(self, file: LitertExport, node: Node) -> None:
         self.file, self.node, self.site = file, node, file.plan.site(node)
-        self.op: Any = node.op
+        self.op, self.name = file.settled(node.op), file.original(node.name)
         self.input_sizes = file.sizes(node.inputs[0]) if node.inputs else []  # of the first input
         self.sized_op: Any = node.sized_op(file.specs)  # at the shapes that the file stores
         self.dtype = self._kernel_type()

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.graph.axes import broadcast_size, picked
 from qjax.targets.litert.export.context import Call, Emitter, LitertExport
 from qjax.targets.litert.file.flatbuffer import MIRROR_MODES, Tensor
+
+_SLICE_RANK = 5  # the most axes that STRIDED_SLICE takes
 
 
 def transpose(file: LitertExport, x: Tensor, permutation: Sequence[int]) -> Tensor:
@@ -38,8 +41,6 @@ def pad(file: LitertExport, x: Tensor, widths: Sequence[Any], fill: Tensor | Non
 
 
 def take(file: LitertExport, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
-    if axis in x.free:
-        raise QjaxError(f"it picks values along the free axis {axis} by position. Fix the input's shape.")
     like = x.replace(shape=(*x.shape[:axis], len(indices), *x.shape[axis + 1 :]))
     return file.add("GATHER", [x, file.constant(indices)], like, axis=axis)
 
@@ -47,7 +48,9 @@ def take(file: LitertExport, x: Tensor, indices: np.ndarray, axis: int) -> Tenso
 def _pad(call: Call) -> Tensor:
     file, op, x = call.file, call.op, call.input()
     if op.mode not in ("constant", *MIRROR_MODES):
-        for axis, pair in enumerate(call.sized_op.widths):
+        padded = [size for size, pair in zip(call.input_sizes, op.widths, strict=True) if any(pair)]
+        file.require_fixed((op, *padded), f"pads in the mode {op.mode!r}, which LiteRT lacks")
+        for axis, pair in enumerate(op.widths):
             x = take(file, x, np.pad(np.arange(x.shape[axis]), pair, op.mode), axis) if any(pair) else x
         return call.kept(x)
     widths = file.vector([width for pair in op.widths for width in pair])
@@ -73,20 +76,35 @@ def _gather(call: Call) -> Tensor:
         if axis not in x.free:
             positions = np.clip(np.where(positions < 0, positions + length, positions), 0, length - 1)
         elif (positions < 0).any():
-            raise QjaxError("it counts from the end of a free axis. Slice instead, or fix the input's shape.")
+            file.require_fixed(call.input_sizes[axis], "counts from the end of an axis, which GATHER cannot")
+        if not positions.ndim and axis not in x.free and len(x.shape) <= _SLICE_RANK:
+            return _entry(call, x, axis, int(positions))
         indices = file.constant(positions)
     elif indices.dtype != "int32":
         indices = file.add("CAST", [indices], indices.replace(dtype="int32"))
     return call.move("GATHER", x, indices, axis=axis)
 
 
+def _entry(call: Call, x: Tensor, axis: int, position: int) -> Tensor:
+    """One entry of an axis, such as a loop's step, as a slice: accelerators have few other operators."""
+    here, others = np.arange(len(x.shape)) == axis, 2 ** len(x.shape) - 1 - 2**axis
+    vectors = map(call.file.constant, (position * here, (position + 1) * here, np.ones(len(here))))
+    return call.move("STRIDED_SLICE", x, *vectors, beginMask=others, endMask=others, shrinkAxisMask=2**axis)
+
+
 def _gather_elements(call: Call) -> Tensor:
     """Along the last axis this is a GATHER in which every other axis counts as a batch."""
-    x, indices = call.inputs()
-    last = len(x.shape) - 1
-    if call.op.axis % len(x.shape) != last or x.shape[:-1] != indices.shape[:-1]:
-        raise QjaxError("it picks single values only along the last axis, and without broadcasting.")
-    return call.move("GATHER", x, indices, axis=last, batchDims=last)
+    file, (x, indices) = call.file, call.inputs()
+    last, axis = len(x.shape) - 1, call.op.axis % len(x.shape)
+    order = (*range(axis), *range(axis + 1, last + 1), axis)
+    shapes = (picked(file.shapes[name], order[:-1]) for name in call.node.inputs)
+    if any((a == 1) != (b == 1) for a, b in zip(*shapes, strict=True)):
+        raise QjaxError("it picks single values only without broadcasting. Broadcast both inputs before.")
+    if axis == last:
+        return call.move("GATHER", x, indices, axis=last, batchDims=last)
+    x, indices = (transpose(file, each, order) for each in (x, indices))
+    result = file.add("GATHER", [x, indices], indices.on_grid_of(x), axis=last, batchDims=last)
+    return call.kept(transpose(file, result, np.argsort(order).tolist()))
 
 
 def _top_indices(call: Call) -> Tensor:
@@ -102,7 +120,7 @@ def _top_indices(call: Call) -> Tensor:
 def _broadcast(call: Call) -> Tensor:
     file, x, rank = call.file, call.input(), len(call.output.shape)
     own, wanted = ([*(1,) * (rank - len(sizes)), *sizes] for sizes in (call.input_sizes, call.op.shape))
-    shape = file.vector([b if a == 1 else a for a, b in zip(own, wanted, strict=True)])
+    shape = file.vector([*map(broadcast_size, own, wanted)])
     return call.move("BROADCAST_TO", x, shape)
 
 
@@ -128,5 +146,6 @@ EMITTERS: dict[str, Emitter] = {
     ),
     "broadcast": _broadcast,
     "concat": _concat,
+    "stacked": lambda call: call.move("PACK", *call.inputs(), valuesCount=len(call.node.inputs)),
     "where": lambda call: call.emit("SELECT_V2", call.input(), *call.aligned(*call.inputs()[1:])),
 }

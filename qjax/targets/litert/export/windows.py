@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.graph.size import leaves
 from qjax.ops.window import Pads, explicit_padding, spans
 from qjax.schemes.file_values import real_bias
 from qjax.targets.litert.export.context import Call, Emitter
@@ -16,6 +17,7 @@ from qjax.targets.litert.file.flatbuffer import PADDINGS, Tensor, type_limits
 from qjax.targets.litert.operators import resize_op
 
 _SAME, _VALID = PADDINGS.index("SAME"), PADDINGS.index("VALID")
+_BY_SIZE = ("SAME", "SAME_LOWER")
 
 
 def _with_unit_height(tensor: Tensor) -> Tensor:
@@ -32,6 +34,8 @@ def _on_images(emit: Callable[[Call, Tensor, Tensor], Tensor]) -> Emitter:
 
     def emitter(call: Call) -> Tensor:
         file, x = call.file, call.input()
+        if call.op.kind != "resize":
+            file.require_fixed(call.op, "has a window or a padding that follows that size")
         if len(x.shape) == 4:
             return emit(call, x, call.output)
         image = file.add("EXPAND_DIMS", [x, file.constant(1)], _with_unit_height(x))
@@ -45,14 +49,20 @@ def _options(field: str, values: Sequence[int]) -> dict[str, int]:
     return {field.format(axis): value for axis, value in zip("HW", _two(values), strict=True)}
 
 
+def _require_fixed_padding(call: Call) -> None:
+    """For padding that the file has to state. With a stride, it follows the size."""
+    strided = (
+        size for size, stride in zip(call.input_sizes[1:], call.op.strides, strict=False) if stride > 1
+    )
+    call.file.require_fixed(tuple(strided), "pads by that size in a way that LiteRT lacks")
+
+
 def _named_padding(call: Call, x: Tensor, pads: Pads, reach: Sequence[int]) -> int | None:
     """SAME or VALID, if one of them means these pads at every size that the input can take."""
     op, strides = call.op, _two(call.op.strides)
     steady = not any(axis in x.free and stride > 1 for axis, stride in zip((1, 2), strides, strict=True))
     if not steady and (op.padding == "SAME_LOWER" or getattr(op, "ceil_mode", False)):
-        raise QjaxError(
-            "its padding depends on a free size in a way that LiteRT lacks. Fix the input's shape."
-        )
+        _require_fixed_padding(call)
     if op.padding == "SAME" and not steady:
         return _SAME
     if not np.any(pads):
@@ -74,6 +84,7 @@ def _weight(
     """The weight, rearranged about its zero point and transposed. A float kernel dequantizes it first."""
     file, name = call.file, call.node.inputs[1]
     if not call.site.constant[1]:
+        file.require_fixed(tuple(file.sizes(name)), "has a weight whose shape follows that size")
         if len(permutation) != file.specs[name].ndim or getattr(call.op, "transposed", False):
             raise QjaxError("its weight is computed from the input, which LiteRT takes only in plain layers.")
         return transpose(file, call.input(1), permutation)
@@ -123,6 +134,8 @@ def _conv(call: Call, x: Tensor, output: Tensor) -> Tensor:
     sizes = spans(x.shape[3 - len(window) : 3], op.input_dilation)
     pads = _two(explicit_padding(op.padding, sizes, reach, op.strides), (0, 0))
     if op.transposed:
+        if op.padding in _BY_SIZE:
+            _require_fixed_padding(call)
         return _transposed_conv(call, x, output, pads, _two(reach))
     padding = _named_padding(call, x, pads, reach)
     if padding is None:
@@ -173,14 +186,14 @@ def _pool(call: Call, x: Tensor, output: Tensor) -> Tensor:
     if not is_max and x.scale is not None and math.prod(op.window) * max(map(abs, type_limits(x))) >= 2**31:
         raise QjaxError(
             "the sum of its window can overflow LiteRT's 32 bits. Write it as a mean, or leave it in float "
-            f"with overrides={{{call.node.name!r}: {{'activations': None}}}}."
+            f"with overrides={{{call.name!r}: {{'activations': None}}}}."
         )
     padding, output = _named_padding(call, x, pads, op.window), output.on_grid_of(x)
     if is_max and padding is None:
         x, padding = _padded(call, x, pads, file.codes_like(x, type_limits(x)[0])), _VALID
     elif not is_max and op.count_padding and padding != _VALID:
-        if isinstance(op.padding, str) and set(x.free) - {0} and max(op.strides) > 1:
-            raise QjaxError("it counts padding that depends on a free size. Fix the input's shape.")
+        if op.padding in _BY_SIZE:
+            _require_fixed_padding(call)
         counted = _two(op.pads(sizes, overhang=False), (0, 0))
         x = _padded(call, x, counted)
         pads = tuple((0, a[1] - b[1]) for a, b in zip(pads, counted, strict=True))
@@ -212,10 +225,14 @@ def _resize(call: Call) -> Tensor:
         alone = {field: (value := getattr(op, field)) and (value[axis],) for field in ("sizes", "scales")}
         return np.asarray(dataclasses.replace(op, **alone).apply(np.arange(old[axis])[None, :, None])).ravel()
 
+    spatial, repeats = (*call.input_sizes[1:-1], call.op), call.file.repeats_pixels(call.node)
     for flags in ({}, {"halfPixelCenters": True}, {"alignCorners": True}) if len(old) <= 2 else ():
         native = resize_op("RESIZE_NEAREST_NEIGHBOR", op.output_sizes(old), flags)
-        if all(np.array_equal(sources(native, axis), sources(op, axis)) for axis in range(len(old))):
+        # Two ops that agree at this size need not do so at another.
+        holds = op == native or not any(leaves(spatial)) or (repeats and "alignCorners" not in flags)
+        if holds and all(np.array_equal(sources(native, a), sources(op, a)) for a in range(len(old))):
             return _resize_with(call, "RESIZE_NEAREST_NEIGHBOR", flags)
+    call.file.require_fixed(spatial, "picks other pixels than LiteRT's resize does")
     x = call.input()
     for axis in range(len(old)):
         x = take(call.file, x, sources(op, axis), axis + 1)
@@ -223,15 +240,18 @@ def _resize(call: Call) -> Tensor:
 
 
 def _resize_with(call: Call, code: str, flags: dict[str, bool]) -> Tensor:
-    def scaled(size: Any, scale: float) -> Any:
+    def scaled(size: Any, scale: float, stored: int) -> Any:
         if max(scale, 1 / scale) % 1:
-            raise QjaxError(f"it scales a free size by {scale}. Fix the input's shape.")
+            call.file.require_fixed(size, f"scales that size by {scale}")
+        if isinstance(size, int):
+            return stored
         return size * int(scale) if scale >= 1 else size // math.floor(1 / scale)
 
     def emit(call: Call, x: Tensor, output: Tensor) -> Tensor:
         sizes = output.shape[1:3]
         if set(output.free) - {0}:
-            sizes = _two(call.op.sizes or [*map(scaled, call.input_sizes[1:-1], call.op.scales)])
+            stored = call.output.shape[1:-1]
+            sizes = _two(call.op.sizes or [*map(scaled, call.input_sizes[1:-1], call.op.scales, stored)])
         return call.kept(call.file.add(code, [x, call.file.vector(sizes)], output.on_grid_of(x), **flags))
 
     return _on_images(emit)(call)

@@ -9,7 +9,7 @@ from typing import Any
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node
 from qjax.graph.interface import Interface, Port
-from qjax.targets.exporting import Edge, file_metadata, write_file
+from qjax.targets.exporting import Edge, write_file
 from qjax.targets.litert import LITERT
 from qjax.targets.litert.export import arithmetic, movement, windows
 from qjax.targets.litert.export.context import Call, LitertExport
@@ -40,16 +40,17 @@ def _content(file: LitertExport) -> bytes:
         tuple(edge.port for edge in file.inputs),
         tuple(edge.port for edge in file.outputs),
         signature,
-        tuple(file_metadata(model.graph, "tflite")),
+        tuple(file.metadata("tflite")),
     )
     authors: list[str] = []  # the node that each operator came from
     inputs = [_write_input(file, edge) for edge in file.inputs]
     for node in model.graph.live_nodes:
+        name = file.original(node.name)
         try:
             _write_node(file, node)
         except QjaxError as error:
-            raise QjaxError(f"node {node.name!r} ({node.op.kind}) does not fit LiteRT: {error}") from error
-        authors += [node.name] * (len(file.operators) - len(authors))
+            raise QjaxError(f"node {name!r} ({node.op.kind}) does not fit LiteRT: {error}") from error
+        authors += [name] * (len(file.operators) - len(authors))
     outputs = _write_outputs(file, inputs)
     content = pack(Subgraph(inputs, file.operators, outputs, interface))
     try:  # each kernel has limits of its own, on ranks above all
@@ -135,5 +136,5 @@ def _write_output(file: LitertExport, edge: Edge, others: Sequence[Tensor]) -> T
     if tensor.dtype != port.dtype:
         return file.add("CAST", [tensor], tensor.replace(dtype=port.dtype))
     if tensor in others or tensor.data is not None or tensor.name in file.plan.graph.tensors - {name}:
-        return file.add("RESHAPE", [tensor, file.shape_of(tensor)], tensor)
+        return file.reshape(tensor, file.sizes(name), tensor)
     return tensor

@@ -23,7 +23,8 @@ def invoke(interpreter: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The outputs, with the model resized to these inputs."""
     details = interpreter.get_input_details()
     for detail, x in zip(details, inputs, strict=True):
-        interpreter.resize_tensor_input(detail["index"], x.shape)
+        if x.shape != tuple(detail["shape"]):
+            interpreter.resize_tensor_input(detail["index"], x.shape)
     interpreter.allocate_tensors()
     for detail, x in zip(details, inputs, strict=True):
         interpreter.set_tensor(detail["index"], x)

@@ -20,6 +20,7 @@ _BY_TYPE = {
     **dict.fromkeys(("SUM", "ARG_MAX", "ARG_MIN", "STRIDED_SLICE", "EXP", "LOG", "SQRT", "GELU"), (2, 2)),
     **dict.fromkeys(("SUB", "TRANSPOSE"), (2, 5)),
     **dict.fromkeys(("LEAKY_RELU", "QUANTIZE"), (1, 2)),
+    "PACK": (2, 3),
     "CONV_2D": (3, 4),
     "DEPTHWISE_CONV_2D": (3, 5),
     "FULLY_CONNECTED": (4, 7),

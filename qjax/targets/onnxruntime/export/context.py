@@ -70,7 +70,7 @@ class OnnxExport(Export):
 
     def __init__(self, model: IntegerModel, edges: str | None, types: str) -> None:
         super().__init__(model, edges)
-        graph = self.floats.graph
+        graph = self.model.graph
         self.taken |= {*graph.activations, *graph.outputs, *(node.name for node in graph.nodes)}
         self.native_types, self.vnni = types == "native", types == "vnni"
         self.weights = {node.inputs[1] for node in graph.nodes if node.op.role(1) is Role.WEIGHT}
@@ -80,10 +80,22 @@ class OnnxExport(Export):
         self.needs_opset_21 = False
         self.copies: dict[tuple[str, Order], str] = {}
         self._quantizers: dict[str, tuple[str, str]] = {}
+        self._of_loops: dict[Any, str] = {}
+        self.tables: dict[str, str] = {}  # by the original name of their node
 
     def constant(self, value: Any, wanted: str | None = None) -> str:
+        """All the steps of a loop read the constants that the first one made."""
+        value = np.asarray(value)
+        key = self.scope in self.originals and (
+            *(self.original(self.scope), wanted),
+            *(value.dtype, value.shape, value.tobytes()),
+        )
+        if key in self._of_loops:
+            return self._of_loops[key]
         name = self.fresh(wanted or f"{self.scope}/constant")
-        self.initializers.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+        self.initializers.append(onnx.numpy_helper.from_array(value, name))
+        if key:
+            self._of_loops[key] = name
         return name
 
     def op(self, op_type: str, *arguments: Argument, **attributes: Any) -> str:
@@ -131,7 +143,7 @@ class OnnxExport(Export):
 
     def quantizer(self, tensor: str) -> tuple[str, str]:
         """The initializers that hold a tensor's scale and zero point."""
-        owner = self.plan.owner(tensor)
+        owner = self.original(self.plan.owner(tensor))
         if owner not in self._quantizers:
             params = self.qparams[owner]
             self._quantizers[owner] = (
@@ -265,7 +277,7 @@ class OnnxExport(Export):
 
     def vector(self, sizes: Sequence[int | Size]) -> Argument:
         """An int64 vector, computed from shapes at run time where it has to be."""
-        sizes = self.settled(sizes)
+        sizes = self.settled(tuple(sizes))
         if not any(isinstance(size, Size) for size in sizes):
             return int64s(sizes)
         return self.op("Concat", *map(self._entry, sizes), axis=0)
@@ -276,13 +288,15 @@ class OnnxExport(Export):
             return self.op("Shape", self.held[tensor].name, start=place, end=place + 1)
 
         def combine(function: str, *operands: Any) -> str:
-            a, b = map(self._entry, operands)
+            a, b = map(as_argument, operands)
             if function == "floordiv":  # Div rounds towards zero, but Mod has the sign of b, as ours does
                 return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
             return self.op(function.capitalize(), a, b)
 
-        value = self.evaluated(size, measure, combine)
-        return value if isinstance(value, str) else int64s([value])
+        def as_argument(value: Any) -> Argument:
+            return value if isinstance(value, str) else int64s([value])
+
+        return as_argument(self.evaluated(size, measure, combine))
 
     def reshape(self, x: str, sizes: Sequence[int | Size]) -> str:
         return self.op("Reshape", x, self.vector(self.new_shape(sizes)))

@@ -9,13 +9,14 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node
-from qjax.graph.size import Size
+from qjax.graph.size import Size, largest
 from qjax.ops.window import Pads, explicit_padding, spans
 from qjax.schemes.file_values import real_bias
 from qjax.targets.onnxruntime.export.context import Emitter, OnnxExport, channels_first, int64s
 
 _END = np.iinfo(np.int64).max
 _AUTO_PAD = {"SAME": "SAME_UPPER", "SAME_LOWER": "SAME_LOWER"}
+_DROPPED = "tf_half_pixel_for_nn"  # coordinates that ONNX no longer has
 _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
 
 
@@ -87,7 +88,7 @@ def _mean(file: OnnxExport, node: Node, op: Any) -> None:
 
 def _reduce(file: OnnxExport, node: Node, op: Any) -> None:
     x, order = node.inputs[0], file.order(node.inputs[0])
-    op, result_order = op.reordered(order, file.rank(node.output)) or (op, None)
+    op, result_order = op.reordered(order, file.rank(node.output))
 
     def reduced(values: str) -> str:
         attributes = {"keepdims": int(op.keepdims), "noop_with_empty_axes": None if op.axes else 1}
@@ -108,6 +109,12 @@ def _resize(file: OnnxExport, node: Node, op: Any) -> None:
     source, order = node.inputs[0], channels_first(file.rank(node.inputs[0]))
     x, (batch, *old, channels) = file.movable(order), file.sizes(source)
     fixed = not any(isinstance(size, Size) for size in (*old, *(op.sizes or ())))
+    if op.mode == "nearest" and not fixed and (op.reciprocal or op.coordinates == _DROPPED):
+        example = node.sized_op(file.specs), file.specs[source].shape[1:-1]
+        if op.coordinates == _DROPPED and file.repeats_pixels(node) and _repeats_plainly(*example):
+            op = dataclasses.replace(op, coordinates="asymmetric", nearest="floor")
+        elif not file.repeats_pixels(node) or _picks_other_pixels(*example):
+            file.require_fixed((op, *old), "picks other pixels than ONNX's Resize does")
     if fixed and op.mode == "nearest" and _picks_other_pixels(op, old):
         for axis, positions in op.positions(old):
             x = file.op("Gather", x, int64s(op.nearest_pixels(positions)), axis=axis + 1)
@@ -129,7 +136,13 @@ def _picks_other_pixels(op: Any, sizes: Any) -> bool:
         for candidate in (op, dataclasses.replace(op, reciprocal=False))
     )
     copies = bool(ours) and op.output_sizes(sizes) == tuple(sizes)  # the runtime then ignores the scales
-    return ours != theirs or copies or op.coordinates == "tf_half_pixel_for_nn"  # which ONNX has dropped
+    return ours != theirs or copies or op.coordinates == _DROPPED
+
+
+def _repeats_plainly(op: Any, sizes: Any) -> bool:
+    """Whether each pixel is repeated as often as the next, which ONNX's plainest coordinates do too."""
+    picks = (np.bincount(op.nearest_pixels(positions)) for _, positions in op.positions(sizes))
+    return all(counts.min() == counts.max() for counts in picks)
 
 
 def _normalize(file: OnnxExport, node: Node, op: Any) -> None:
@@ -163,6 +176,7 @@ def _geometry(
     file: OnnxExport, x: str, op: Any, window: Sequence[int], dilation: Sequence[int], gaps: Any = None
 ) -> _Geometry:
     """ONNX Runtime's auto_pad ignores dilation, and shifts the windows if a stride exceeds them."""
+    file.require_fixed((op, *window), "has a window or a padding that follows that size")
     lengths, reach = file.sizes(x)[1:-1], spans(window, dilation)
     gaps = gaps or (1,) * len(window)
     sizes = spans(file.specs[x].shape[1:-1], gaps)
@@ -179,7 +193,7 @@ def _geometry(
         pads[axis] = (before, most - before)
         if before:  # then the padding in front depends on the size
             total = most - (lengths[axis] - 1) * gaps[axis] % strides[axis]
-            thinning.append((before - (Size("max", (total, 0)) + odd) // 2, _END, axis + 2, strides[axis]))
+            thinning.append((before - (largest(total, 0) + odd) // 2, _END, axis + 2, strides[axis]))
             strides[axis] = 1
     return _Geometry(tuple(pads), strides, thinning)
 
@@ -187,7 +201,7 @@ def _geometry(
 def _conv(file: OnnxExport, node: Node, op: Any) -> None:
     """A transposed convolution has no integer kernel, so it is a plain one on a spread-out input."""
     x, weight = node.inputs[:2]
-    rank, window = file.rank(x), file.specs[weight].shape[:-2]
+    rank, window = file.rank(x), file.sizes(weight)[:-2]
     held = file.stored(x, order := channels_first(rank))
     geometry = _geometry(file, x, op, window, op.dilation, op.input_dilation)
     if op.transposed:
@@ -245,8 +259,8 @@ def _pool(file: OnnxExport, node: Node, op: Any) -> None:
     too_wide = pads is not None and (np.max(pads, axis=1) >= op.window).any()
     if too_wide and (ceil_mode or not getattr(op, "count_padding", True)):
         raise QjaxError(
-            f"ONNX Runtime has no pool whose padding is as wide as its window, as that of {node.name!r} is. "
-            "Pad the input before the pool."
+            f"ONNX Runtime has no pool whose padding is as wide as its window, as that of "
+            f"{file.original(node.name)!r} is. Pad the input before the pool."
         )
     if op.kind == "max_pool":
         held = _crop(file, file.movable(order), pads)

@@ -7,7 +7,7 @@ import numpy as np
 
 from qjax.graph.axes import Order
 from qjax.graph.graph import Node
-from qjax.targets.onnxruntime.export.context import Emitter, OnnxExport
+from qjax.targets.onnxruntime.export.context import Emitter, OnnxExport, int64s
 
 _INT64 = np.iinfo(np.int64)
 
@@ -15,7 +15,9 @@ _INT64 = np.iinfo(np.int64)
 def _in_place(file: OnnxExport, op: Any) -> tuple[Any, Order | None, Order | None]:
     """The op for its input as that is held, if there is one; with the orders of the input and the result."""
     order = file.order(file.node.inputs[0])
-    moved = (op, order) if op.pointwise else op.reordered(order, file.rank(file.node.output))
+    if op.pointwise or op.along_axis:
+        return op if op.pointwise else op.along(order), order, order
+    moved = op.reordered(order, file.rank(file.node.output))
     return (op, None, None) if moved is None else (moved[0], order, moved[1])
 
 
@@ -60,6 +62,7 @@ def _gather(file: OnnxExport, op: Any, x: str) -> str:
 
 def _pad(file: OnnxExport, op: Any, x: str) -> str:
     if op.mode == "symmetric":  # ONNX's Pad has no mode that repeats the edge in its mirror image
+        file.require_fixed(op, "mirrors a border whose width follows that size")
         for axis, (before, after) in enumerate(op.widths):
             front = [file.sliced(x, [_cut(axis, before - 1, None, -1)])] if before else []
             back = [file.sliced(x, [_cut(axis, -1, -1 - after, -1)])] if after else []
@@ -86,7 +89,14 @@ def _top_indices(file: OnnxExport, node: Node, op: Any) -> None:
 
 
 def _gather_elements(file: OnnxExport, node: Node, op: Any) -> None:
-    file.moved(file.op("GatherElements", file.movable(), file.real(node.inputs[1]), axis=op.axis))
+    """ONNX's operator does not broadcast."""
+    inputs, sizes = [file.movable(), file.real(node.inputs[1])], [*map(file.sizes, node.inputs)]
+    for index, (own, other) in enumerate((sizes, sizes[::-1])):
+        wanted = [b if a == 1 else 1 for a, b in zip(own, other, strict=True)]
+        wanted[op.axis] = 1
+        if set(wanted) != {1}:
+            inputs[index] = file.op("Expand", inputs[index], file.vector(wanted))
+    file.moved(file.op("GatherElements", *inputs, axis=op.axis))
 
 
 def _arange(file: OnnxExport, node: Node, op: Any) -> None:
@@ -95,7 +105,15 @@ def _arange(file: OnnxExport, node: Node, op: Any) -> None:
 
 
 def _cumulative_sum(file: OnnxExport, node: Node, op: Any) -> None:
-    file.finish(file.op("CumSum", file.real(node.inputs[0]), np.int64(op.axis)))
+    op, order, _ = _in_place(file, op)
+    file.finish(file.op("CumSum", file.real(node.inputs[0], order), np.int64(op.axis)), order)
+
+
+def _stack(file: OnnxExport, node: Node, op: Any) -> None:
+    order, read = file.order(node.inputs[-1]), file.stored if file.moves_codes() else file.real
+    first = file.constant(int64s([0]))
+    steps = [file.op("Unsqueeze", read(name, order), first) for name in node.inputs]
+    file.moved(file.op("Concat", *steps, axis=0), (0, *(axis + 1 for axis in order)))
 
 
 EMITTERS: dict[str, Emitter] = {
@@ -110,6 +128,7 @@ EMITTERS: dict[str, Emitter] = {
     "pad": _moving(_pad),
     "reshape": _reshape,
     "slice": _moving(_slice),
+    "stacked": _stack,
     "top_indices": _top_indices,
     "transpose": _transpose,
 }

@@ -80,7 +80,7 @@ def _arithmetic(file: OnnxExport, node: Node, op: Any) -> None:
     held = [file.stored(name, order) for name in node.inputs]
     # QLinearAdd may swap its operands if the first is broadcast, and PRelu broadcasts its second alone.
     sensitive = op.kind == "prelu" or (op.kind == "add" and file.is_integer(node))
-    if sensitive and file.specs[node.inputs[0]].shape != file.specs[node.output].shape:
+    if sensitive and file.shapes[node.inputs[0]] != file.shapes[node.output]:
         held[0] = file.op("Expand", held[0], file.op("Shape", held[1]))
     operands = (
         _Value(file.dequantized(name, x), file.specs[name].dtype)
@@ -102,21 +102,26 @@ def _lookup(file: OnnxExport, node: Node, order: Order) -> None:
 
     Requantizing goes this way too, since the runtime merges two quantizers in a row into a new one.
     """
+    if (name := file.original(node.name)) not in file.tables:
+        file.tables[name] = file.constant(_table(file, node), f"{name}/table")
+    indices = file.cast(file.stored(node.inputs[0], order), np.int32)
+    file.keep(file.named(file.op("Gather", file.tables[name], indices)), order)
+
+
+def _table(file: OnnxExport, node: Node) -> np.ndarray:
     source, model = node.inputs[0], file.model
     scheme = file.qparams[source].scheme
     codes = np.clip(np.arange(256) - file.storage(source).shift, scheme.qmin, scheme.qmax)
     with jax.enable_x64(True):
         tensors = {source: jnp.asarray(codes.astype(scheme.dtype))}
         table, _ = execute_integer(file.plan, node, model.constants[node.name], model.zero_points, tensors)
-    entries = file.constant(file.storage(node.output).of(table), f"{node.name}/table")
-    indices = file.cast(file.stored(source, order), np.int32)
-    file.keep(file.named(file.op("Gather", entries, indices)), order)
+    return file.storage(node.output).of(table)
 
 
 def _concat(file: OnnxExport, node: Node, op: Any) -> None:
     order = _common_order(file, node)
     parts = (_typed(file, _value(file, name, order), file.specs[node.output].dtype) for name in node.inputs)
-    file.finish(file.op("Concat", *parts, axis=order.index(op.axis % len(order))), order)
+    file.finish(file.op("Concat", *parts, axis=op.along(order).axis), order)
 
 
 def _softmax(file: OnnxExport, node: Node, op: Any) -> None:
@@ -125,7 +130,7 @@ def _softmax(file: OnnxExport, node: Node, op: Any) -> None:
     if len(node.inputs) == 2:
         x = file.op("Where", file.real(node.inputs[1], order), x, np.finfo(np.float32).min)
     op_type = "Softmax" if op.kind == "softmax" else "LogSoftmax"
-    file.finish(file.op(op_type, x, axis=order.index(op.axis % len(order))), order)
+    file.finish(file.op(op_type, x, axis=op.along(order).axis), order)
 
 
 def _layer_norm(file: OnnxExport, node: Node, op: Any) -> None:

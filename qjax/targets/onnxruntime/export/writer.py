@@ -11,8 +11,8 @@ import numpy as np
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, claim_name
 from qjax.graph.interface import Port
-from qjax.graph.size import Size
-from qjax.targets.exporting import Edge, file_metadata, write_file
+from qjax.graph.size import Dim, Size, leaves
+from qjax.targets.exporting import Edge, write_file
 from qjax.targets.onnxruntime.export import layers, movement, pointwise
 from qjax.targets.onnxruntime.export.context import Held, OnnxExport, element_type
 from qjax.targets.onnxruntime.ports import EDGES_KEY, PRODUCER, onnx, set_metadata
@@ -48,12 +48,13 @@ def _content(file: OnnxExport) -> bytes:
         _write_input(file, edge)
     for node in model.graph.live_nodes:
         if node.op.kind not in EMITTERS:
+            kind = getattr(node.op, "primitive", node.op.kind)
             raise QjaxError(
-                f"node {node.name!r} ({getattr(node.op, 'primitive', node.op.kind)}) has no ONNX form. "
+                f"node {file.original(node.name)!r} ({kind}) has no ONNX form. "
                 "Write it with ops that qjax knows, or leave it out of the model."
             )
         file.node, file.scope = node, node.name
-        EMITTERS[node.op.kind](file, node, node.op)
+        EMITTERS[node.op.kind](file, node, file.settled(node.op))
     for edge in file.outputs:
         _write_output(file, edge)
     inputs, outputs = ([_describe(file, edge) for edge in side] for side in (file.inputs, file.outputs))
@@ -62,7 +63,7 @@ def _content(file: OnnxExport) -> bytes:
     version = onnx.helper.find_min_ir_version_for(opsets)
     proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name=PRODUCER)
     grids = {edge.port.name: _grid(file, edge) for edge in file.inputs + file.outputs if file.has_codes(edge)}
-    set_metadata(proto, [(EDGES_KEY, json.dumps(grids))] * bool(grids) + file_metadata(model.graph, "onnx"))
+    set_metadata(proto, [(EDGES_KEY, json.dumps(grids))] * bool(grids) + file.metadata("onnx"))
     return proto.SerializeToString()
 
 
@@ -128,23 +129,28 @@ def _write_output(file: OnnxExport, edge: Edge) -> None:
     file.rename(x, port.name)
 
 
+def _source_axes(file: OnnxExport, edge: Edge) -> list[tuple[Dim, str | None]]:
+    """Each size of an edge, with what `Port.axes` says of it."""
+    shape, names = file.shapes[edge.tensor], edge.port.axes
+    return list(zip(shape, names if len(names) == len(shape) else [None] * len(shape), strict=True))
+
+
 def _describe(file: OnnxExport, edge: Edge) -> Any:
-    """Where the source does not name a free axis, we do at the inputs, and at an output for the batch."""
-    (name, port), first = edge, file.inputs[0]
-    declared = file.model.graph.input_shapes.get(name)
-    shape: list[int | str | None]
-    if declared is not None:
-        shape = [size or (f"{name}_{axis}" if axis else "batch") for axis, size in enumerate(declared)]
-    else:
-        sizes = file.sizes(name, by_batch=True)
-        shape = [None if isinstance(size, Size) else size for size in sizes]
-        if sizes[:1] == [Size.of(first.tensor, 0)]:
-            shape[0] = _describe(file, first).type.tensor_type.shape.dim[0].dim_param or None
-    if len(port.axes) == len(shape):
-        shape = [
-            ours if theirs is None or (declared and isinstance(ours, int)) else theirs or None
-            for ours, theirs in zip(shape, port.axes, strict=True)
-        ]
+    """A free axis has the source's name for it, or else its formula in the variables of the inputs."""
+    port, given = edge.port, [pair for x in file.inputs for pair in _source_axes(file, x)]
+    variables = {size: Size.named(theirs) for size, theirs in reversed(given) if theirs}
+    # The source's name for an output's fixed axis may be that of an axis which has been fixed since.
+    pinned = any(theirs is not None and isinstance(size, int) for size, theirs in given)
+
+    def dim(size: Dim, theirs: str | None) -> int | str | None:
+        if theirs is not None and (isinstance(size, Size) or not pinned):
+            return theirs or None
+        if isinstance(size, Size):
+            has_formula = all(leaf.function == "variable" for leaf in leaves(size))
+            return str(size.substituted(lambda leaf: variables.get(leaf, leaf))) if has_formula else None
+        return int(size)
+
+    shape = [dim(*pair) for pair in _source_axes(file, edge)]
     return onnx.helper.make_tensor_value_info(port.name, element_type(port.dtype), shape)
 
 
