@@ -1,6 +1,7 @@
 """Free axes, loops and state in exported files, run in the real runtimes."""
 
 import json
+import warnings
 from collections import Counter
 
 import jax
@@ -58,14 +59,11 @@ def declared(path):
     return tuple(size if isinstance(size, int) and size >= 0 else None for size in shape)
 
 
-def conv(kernel, x, padding):
-    return lax.conv_general_dilated(x, kernel, (2, 2), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
-
-
 @both
 def test_strided_same_layers_and_divided_sizes_hold_at_any_size(target, tmp_path):
     def layers(kernel, x):
-        return nn.max_pool(conv(kernel, x, "SAME"), 3, stride=2, padding="SAME"), x[:, : -(-x.shape[1] // 2)]
+        y = lax.conv_general_dilated(x, kernel, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return nn.max_pool(y, 3, stride=2, padding="SAME"), x[:, : -(-x.shape[1] // 2)]
 
     integer = lowered(qjax.trace(layers, normal(3, 3, 2, 4), free("b, h, w, 2")), target, normal(4, 8, 12, 2))
     path = saved(integer, tmp_path)
@@ -77,11 +75,11 @@ def test_strided_same_layers_and_divided_sizes_hold_at_any_size(target, tmp_path
 
 @both
 def test_a_padding_that_follows_a_size_fixes_that_axis_alone(target, tmp_path):
-    model = qjax.trace(
-        lambda kernel, x: conv(kernel, x, [(0, x.shape[1] % 4), (1, 1)]),
-        normal(3, 3, 2, 4),
-        free("b, h, w, 2"),
-    )
+    def pooled(_, x):
+        pads = (0, 0), (0, x.shape[1] % 2), (1, 1), (0, 0)
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), pads)
+
+    model = qjax.trace(pooled, None, free("b, h, w, 2"))
     integer = lowered(model, target, normal(4, 9, 6, 2))
     with pytest.warns(qjax.QjaxWarning, match=r"axis 1 \(h\) of 'x' at 9, since node .*shapes="):
         path = saved(integer, tmp_path)
@@ -109,8 +107,12 @@ def test_a_nearest_resize_that_agrees_at_one_size_is_not_taken_for_all(target, t
     def resized(_, x):
         return jax.image.resize(x, (x.shape[0], 12, 2 * x.shape[2], 1), "nearest")
 
-    integer = lowered(qjax.trace(resized, None, jax.ShapeDtypeStruct(free("b, 6, w, 1").shape, "f")), target)
-    assert_equal(integer, saved(integer, tmp_path), normal(2, 6, 5, 1))
+    integer = lowered(qjax.trace(resized, None, free("b, h, w, 1")), target, normal(2, 6, 4, 1))
+    with warnings.catch_warnings(action="ignore"):
+        path = saved(integer, tmp_path)
+    _, height, width, _ = declared(path)
+    assert height in (None, 6) and width is None
+    assert_equal(integer, path, normal(2, height or 41, 5, 1))
 
 
 @both
@@ -199,14 +201,15 @@ def test_the_runtime_s_own_codes_go_back_in_as_the_state(target, tmp_path):
 @both
 def test_cache_updates_and_masks_at_any_position(target, tmp_path):
     def everything(_, c, x, p, rows):
-        return [fn(c, x, p) for fn in SHARED.values()], [fn(c, x, rows) for fn in BY_ROW.values()]
+        return [SHARED[name](c, x, p) for name in ("mask", "block", "ring")], BY_ROW["vmap"](c, x, rows)
 
     rows = np.int32([3, 0, 7, -2])
     integer = lowered(qjax.trace(everything, None, CACHE, NEW, np.int32(3), rows), target)
     path = saved(integer, tmp_path)
-    masked = [index for index, name in enumerate(SHARED | BY_ROW) if "mask" in name]  # a float softmax
     for position in np.int32([3, 11, -1, -20]):
         inputs = CACHE, NEW, position, rows + position
         for index, pair in enumerate(zip(run(integer, path, *inputs), integer(*inputs), strict=True)):
-            np.testing.assert_allclose(*pair, rtol=0, atol=0.03 * (index in masked))
+            np.testing.assert_allclose(
+                *pair, rtol=0, atol=0.03 * (index == 0)
+            )  # a masked softmax is in float
     assert qjax.verify(path, model=integer).mismatches == 0

@@ -195,7 +195,8 @@ class _Stripper:
         if edge := self.edges.get(name):
             grid = Quantizer((edge["scale"],), (edge["zero_point"],), dtype.name)
             return self.limited(grid, *edge["range"])[0]
-        for node in self.readers[name]:
+        # A declared output goes first, since a table that reads the codes says nothing of their scale.
+        for node in sorted(self.readers[name], key=lambda node: node.output[0] not in self.edges):
             if node.op_type == "DequantizeLinear" and node.input[0] == name:
                 return self.grid_of(node, dtype)
             moved = node.input[: None if node.op_type == "Concat" else 1]
