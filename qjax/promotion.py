@@ -13,7 +13,8 @@ def lifted(x: Any, rank: int) -> Any:
 
 def same_rank(*arrays: Any) -> tuple[Any, ...]:
     """Arrays that broadcast against one another as in NumPy."""
-    return tuple(lifted(x, max(map(np.ndim, arrays))) for x in arrays)
+    rank = max(map(np.ndim, arrays), default=0)
+    return tuple(lifted(x, rank) for x in arrays)
 
 
 def standard_promotion() -> Any:

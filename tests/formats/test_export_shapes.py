@@ -144,13 +144,14 @@ def test_loops_of_every_form_are_written_exactly(target, tmp_path):
 
 
 @both
-def test_a_long_loop_has_its_weights_once_and_only_static_operators(target, tmp_path):
+@pytest.mark.parametrize("steps", [8, pytest.param(300, marks=pytest.mark.long)])
+def test_a_loop_has_its_weights_once_and_only_static_operators(target, steps, tmp_path):
     p = {"input": {"kernel": normal(4, 64) / 2}, "hidden": {"kernel": normal(64, 64) / 10}}
 
     def last(p, x):
         return lax.scan(lambda h, x: (cell(p, h, x), None), jnp.zeros((x.shape[0], 64)), x.swapaxes(0, 1))[0]
 
-    x = normal(1, 300, 4)
+    x = normal(1, steps, 4)
     integer = lowered(qjax.trace(last, p, x).specialize({"x": x.shape}), target)
     path = saved(integer, tmp_path, edges="integer")
     assert qjax.verify(path, model=integer).mismatches == 0

@@ -20,7 +20,7 @@ LEFT_IN_FLOAT = {"batch_norm", "divide", "layer_norm", "rms_norm"}
 def test_the_listed_kinds_are_those_with_an_emitter_and_an_integer_form(target):
     emitters = import_module(target.runtime.writer.partition(":")[0]).EMITTERS
     on_codes = {kind for kind in emitters if not issubclass(OPS[kind], FloatOp)}
-    assert target.integer_kinds == on_codes - LEFT_IN_FLOAT
+    assert target.integer_kinds == on_codes - LEFT_IN_FLOAT | {"carry", "last"}  # which are unrolled
     assert target.forms.keys() | target.rescalers.keys() <= target.integer_kinds
 
 

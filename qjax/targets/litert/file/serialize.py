@@ -3,6 +3,7 @@
 import io
 import zipfile
 import zlib
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,15 +45,17 @@ def pack(subgraph: Subgraph) -> bytes:
         for name, value in interface.metadata
         if name not in (flatbuffer.DESCRIPTION, flatbuffer.SUBGRAPH_NAME, flatbuffer.ASSOCIATED_FILES)
     ]
-    places = [(name, place) for place, (name, _) in enumerate(extra, len(tensors) + 1)]
+    buffers = {tensor: place for place, tensor in enumerate((x for x in tensors if x.data is not None), 1)}
+    places = [(name, place) for place, (name, _) in enumerate(extra, len(buffers) + 1)]
     named = [fb.MetadataT(name, place) for name, place in places if name != flatbuffer.UNNAMED_BUFFER]
-    if sum(tensor.data.nbytes for tensor in tensors if tensor.data is not None) > _MAX_BYTES:
+    if sum(tensor.data.nbytes for tensor in buffers) > _MAX_BYTES:
         raise QjaxError("A .tflite file holds under 2 GB of weights. Save the model as .safetensors.")
     indices: dict[Tensor | None, int] = {None: -1, **{tensor: i for i, tensor in enumerate(tensors)}}
     codes = list(dict.fromkeys((operator.code, version(operator)) for operator in subgraph.operators))
+    grids: dict[Any, _PackedOnce] = {}
     main = fb.SubGraphT(
         name=entries.get(flatbuffer.SUBGRAPH_NAME, "main"),
-        tensors=[_tensor(tensor, buffer=index + 1) for index, tensor in enumerate(tensors)],
+        tensors=[_tensor(tensor, buffers.get(tensor, 0), grids) for tensor in tensors],
         inputs=[indices[tensor] for tensor in subgraph.inputs],
         outputs=[indices[tensor] for tensor in subgraph.outputs],
         operators=[
@@ -65,7 +68,7 @@ def pack(subgraph: Subgraph) -> bytes:
         outputs=_signature_entries(interface.outputs, main.outputs),
         signatureKey="serving_default" if interface.signature is None else interface.signature,
     )
-    arrays = [None, *(tensor.data for tensor in tensors), *(np.frombuffer(raw, np.uint8) for _, raw in extra)]
+    arrays = [None, *(tensor.data for tensor in buffers), *(np.frombuffer(raw, np.uint8) for _, raw in extra)]
     model = fb.ModelT(
         version=3,
         description=entries.get(flatbuffer.DESCRIPTION, "qjax"),
@@ -119,7 +122,14 @@ class _Buffer:
         return schema().BufferT(data=raw).Pack(builder)
 
 
-def _tensor(tensor: Tensor, buffer: int) -> Any:
+class _PackedOnce:
+    """A table that several others point to, as the steps of a loop do to one scale and zero point."""
+
+    def __init__(self, table: Any) -> None:
+        self.Pack = cache(table.Pack)
+
+
+def _tensor(tensor: Tensor, buffer: int, grids: dict[Any, _PackedOnce]) -> Any:
     fb = schema()
     stored = fb.TensorT(name=tensor.name, shape=list(tensor.shape), buffer=buffer, hasRank=True)
     dtype = "int8" if tensor.dtype == "int4" else tensor.dtype  # `parse` has unpacked these
@@ -127,11 +137,13 @@ def _tensor(tensor: Tensor, buffer: int) -> Any:
     if tensor.free:
         stored.shapeSignature = [-1 if i in tensor.free else size for i, size in enumerate(tensor.shape)]
     if tensor.scale is not None:
-        stored.quantization = fb.QuantizationParametersT(
+        grid = fb.QuantizationParametersT(
             scale=np.asarray(tensor.scale, np.float32),
             zeroPoint=np.asarray(tensor.zero_point, np.int64),
             quantizedDimension=tensor.axis if tensor.scale.size > 1 else 0,
         )
+        key = grid.scale.tobytes(), grid.zeroPoint.tobytes(), grid.quantizedDimension
+        stored.quantization = grids.setdefault(key, _PackedOnce(grid))
     return stored
 
 
