@@ -24,7 +24,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from qjax.errors import QjaxError
 from qjax.kernels.depthwise import depthwise_conv
-from qjax.kernels.dot import accumulator_dtype, full_precision, matmul
+from qjax.kernels.dot import accumulator_dtype, chosen_precision, matmul
 from qjax.kernels.windows import (
     MAX_UNROLLED_TAPS,
     Padding,
@@ -72,7 +72,7 @@ def conv_int8(
 def conv_float(
     x: jax.Array, w: jax.Array, *, strides: Sizes, dilation: Sizes, groups: int, padding: Padding
 ) -> jax.Array:
-    """Convolve float32 `x` with `w` at full precision, padding with zeros. Differentiable in both modes."""
+    """Convolve float32 `x` with `w`, padding with zeros. Differentiable in both modes."""
     _check_channels(x, w, groups)
     return _conv_float(x, w, tuple(strides), tuple(dilation), tuple(map(tuple, padding)))
 
@@ -163,7 +163,7 @@ def _xla_conv(
         rhs_dilation=dilation,
         dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
         feature_group_count=x.shape[-1] // w.shape[-2],
-        precision=full_precision(x),
+        precision=chosen_precision(x),
         preferred_element_type=accumulator_dtype(x),
     )
 

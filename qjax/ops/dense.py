@@ -11,7 +11,7 @@ from qjax.errors import QjaxError
 from qjax.graph.op import AccumulatingOp
 from qjax.graph.target import Codes, Constants, Site
 from qjax.kernels import wide
-from qjax.kernels.dot import matmul
+from qjax.kernels.dot import chosen_precision, matmul
 from qjax.ops.weighted import Product, code_span
 from qjax.promotion import lifted, same_rank
 
@@ -23,7 +23,7 @@ class Dense(Product):
     kind = "dense"
 
     def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
-        y = jnp.matmul(x, w, precision="highest")
+        y = jnp.matmul(x, w, precision=chosen_precision(x))
         return y if bias is None else y + lifted(bias, y.ndim)
 
     def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
@@ -47,7 +47,7 @@ class MatMul(AccumulatingOp):
     takes_clip = True
 
     def apply(self, a: Array, b: Array) -> Array:
-        return jnp.matmul(a, b, precision="highest")
+        return jnp.matmul(a, b, precision=chosen_precision(a))
 
     def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
         a, b = inputs

@@ -30,7 +30,8 @@ def execute_dynamic(
     x, *bias = lax.optimization_barrier([values[name] for name in node.inputs[::2]])
     if weight is None or not multiplies_codes(scheme, weight.scheme):
         rounded = lax.optimization_barrier((round_tokens(scheme, x), values[node.inputs[1]]))
-        return lax.optimization_barrier(node.clipped(op.apply(*rounded, *bias)))
+        with jax.default_matmul_precision("highest"):
+            return lax.optimization_barrier(node.clipped(op.apply(*rounded, *bias)))
     tokens = lax.optimization_barrier(_token_params(scheme, x))
     weight, codes = lax.optimization_barrier((weight, codes))
     site = dataclasses.replace(plan.site(node), inputs=(scheme, weight.scheme))

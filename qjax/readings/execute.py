@@ -48,5 +48,5 @@ def execute_integer(
 def execute_float(node: Node, values: Mapping[str, Array]) -> Array:
     """The float form, fenced so that XLA compiles it alike whatever program it stands in."""
     inputs = lax.optimization_barrier({name: values[name] for name in node.inputs})
-    with jax.named_scope(node.name):
+    with jax.named_scope(node.name), jax.default_matmul_precision("highest"):
         return lax.optimization_barrier(node.apply({name: values[name] for name in node.reads} | inputs))

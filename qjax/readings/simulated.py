@@ -87,7 +87,8 @@ def in_force(sim: SimulatedModel) -> tuple[Tensors, ParamsByTensor]:
     """Every float constant, and the parameters in force; differentiable."""
     # A model that is closed over must not be constant-folded: that arithmetic differs in the last bit.
     params = lax.optimization_barrier(sim.params)
-    floats = interpret(sim.graph.constant_nodes, params["weights"])
+    with jax.default_matmul_precision("highest"):
+        floats = interpret(sim.graph.constant_nodes, params["weights"])
     return floats, encoding.derive_qparams(sim.plan, params["ranges"], floats)
 
 
