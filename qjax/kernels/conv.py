@@ -28,7 +28,7 @@ from qjax.kernels.dot import accumulator_dtype, chosen_precision, matmul
 from qjax.kernels.windows import (
     MAX_UNROLLED_TAPS,
     Padding,
-    pad_codes,
+    pad_by_rows,
     pad_spatial,
     patches,
     space_to_depth,
@@ -92,7 +92,7 @@ def _conv_int8(
     form = _form_without_convolution(x, w)
     on_cpu, elsewhere = form or _dense_int8_form_on_cpu(x, w), form or _patch_conv
     return lax.platform_dependent(
-        cpu=lambda: on_cpu(pad_codes(x, padding, fill), w, strides, dilation),
+        cpu=lambda: on_cpu(pad_by_rows(x, padding, fill), w, strides, dilation),
         default=lambda: elsewhere(pad_spatial(x, padding, fill), w, strides, dilation),
     )
 
@@ -203,7 +203,7 @@ def _folded_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) ->
     blocks = folded_width + folded_length - 1
     untouched = [(0, 0)] * len(rows)
 
-    x = pad_codes(x, [*untouched, (0, blocks * block - x.shape[-2])], 0)
+    x = pad_by_rows(x, [*untouched, (0, blocks * block - x.shape[-2])], 0)
     copies = [
         jnp.pad(w, [*untouched, (shift, folded_length * block - length - shift), (0, 0), (0, 0)])
         for shift in range(0, block, stride)

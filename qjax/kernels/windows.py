@@ -20,6 +20,13 @@ def pad_spatial(x: jax.Array, padding: Padding, value: jax.Array | int = 0) -> j
 
 
 def pad_codes(x: jax.Array, padding: Padding, value: jax.Array | int) -> jax.Array:
+    """`pad_spatial`, in the form that is fastest for integers on each platform."""
+    return lax.platform_dependent(
+        cpu=lambda: pad_by_rows(x, padding, value), default=lambda: pad_spatial(x, padding, value)
+    )
+
+
+def pad_by_rows(x: jax.Array, padding: Padding, value: jax.Array | int) -> jax.Array:
     """`pad_spatial` for the CPU, by copying whole rows. XLA's pad tests each element, and slows its loop."""
     x = lax.optimization_barrier(x)
     # JAX 0.10 fuses through the barriers, and then the reshapes stop the loops from being vectorized.

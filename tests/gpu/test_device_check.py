@@ -105,7 +105,7 @@ def test_codes_that_are_all_ones_stop_every_use(pretend, tmp_path, capsys):
         ("packing int7", (packed, "_fields", lambda bits: [(0, 4), (4, 2)])),
         ("the float32 quotient", (rounding, "to_float32", lambda x: x)),
         ("the float32 multiply-add", (float32, "single", float32.wide)),
-        ("the int8 convolution", (conv, "pad_codes", lambda x, pads, _: conv.pad_spatial(x, pads, 1))),
+        ("the int8 convolution", (conv, "pad_by_rows", lambda x, pads, _: conv.pad_spatial(x, pads, 1))),
         ("int16 dense", (wide, "byte_offset", lambda dtype: 0)),
         ("uint8 dense", (fixed_point, "shift_right", loose(lambda x, shift, _: x >> shift))),
         (

@@ -12,6 +12,7 @@ import pytest
 import qjax
 from qjax import device_check
 from qjax.kernels.conv import conv_float
+from qjax.ops.pooling import MaxPool
 from qjax.pipeline import prepare
 from qjax.schemes.params import encode
 from tests.gpu.checks import network
@@ -72,6 +73,35 @@ def test_no_rounding_to_float32_is_a_cast_that_a_gpu_would_drop():
     assert not lost_roundings(device_check.program(PROBES), [probe.arguments for probe in PROBES])
     assert not lost_roundings(lambda sim, x: sim(x), *simulated("attention", weights="int4/group16"))
     assert not lost_roundings(lambda x: encode(qjax.Scheme().params(x.min(), x.max()), x), np.ones(3, "f"))
+
+
+def precisions(function, *args):
+    """Those that the products ask for, by the type of their result."""
+    text, found = for_cuda(function, *args).mlir_module(), {"f32": set(), "i32": set()}
+    for line, dtype in re.findall(r"(stablehlo.(?:dot_general|convolution).*-> tensor<[\dx]*(\w+)>)", text):
+        found[dtype].add(match[0] if (match := re.search("HIGHEST|HIGH|bf16", line)) else "DEFAULT")
+    return found
+
+
+def test_a_chosen_precision_reaches_the_float_model_and_the_backward_pass():
+    (model, x), (sim, _) = network("convolutional"), simulated("convolutional")
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert precisions(lambda x: model(x), x)["f32"] == {"HIGH"}
+        step = jax.grad(lambda params: sim.apply(params, x).sum())
+        assert precisions(step, sim.params) == {"f32": {"HIGH"}, "i32": {"DEFAULT"}}
+
+
+@pytest.mark.parametrize("fields", [{}, {"activations": None}, {"activations": "int8/group16"}], ids=str)
+def test_a_chosen_precision_changes_no_quantized_value(fields):
+    sim, x = simulated("attention", **fields)
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        found = precisions(lambda x: sim(x), x)
+    assert found["f32"] <= {"HIGHEST"} and found["i32"] <= {"DEFAULT"}
+
+
+def test_a_gpu_pools_codes_without_the_cpus_copies():
+    pool = MaxPool((3, 3), (2, 2), "SAME").apply
+    assert "optimization_barrier" not in for_cuda(pool, np.ones((2, 8, 8, 4), np.uint8)).mlir_module()
 
 
 @pytest.mark.parametrize("name", ["convolutional", "attention"])
