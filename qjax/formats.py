@@ -9,6 +9,7 @@ from typing import Any
 
 from qjax.errors import QjaxError, unknown
 from qjax.files import as_path, checked_file
+from qjax.readings.integer import IntegerModel, laid_out
 from qjax.readings.reading import Reading
 from qjax.storage import model_file
 from qjax.targets import RUNTIMES, TARGETS
@@ -35,7 +36,8 @@ def load(source: str | os.PathLike[str], *, as_float: bool = False, signature: s
     try:
         if is_hub_model(source):
             return resolve_name("qjax.importers.hub:read")(source)
-        return _reader(path)(checked_file(path, "model"), as_float=as_float, **options)
+        model = _reader(path)(checked_file(path, "model"), as_float=as_float, **options)
+        return laid_out(model) if isinstance(model, IntegerModel) else model
     except MemoryError as error:
         raise QjaxError(f"There is not enough memory to load the model {source}.") from error
 
