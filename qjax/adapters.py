@@ -130,7 +130,9 @@ class Adapted(Reading):
             if own := self.params.get(node.name):
                 x, weight, *bias = node.inputs
                 name = weight if model.graph.uses(weight) == 1 else claim_name(f"{weight}@{node.name}", taken)
-                weights[name] = model.params[weight] + Dense().apply(own["a"], own["b"] * self.factor)
+                weights[name] = model.params[weight] + jnp.dot(
+                    own["a"], own["b"] * self.factor, precision="highest"
+                )
                 node = node.replace(inputs=(x, name, *bias))
             nodes.append(node)
         return rebuild(model, nodes, weights)

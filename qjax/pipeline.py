@@ -10,6 +10,7 @@ import jax
 
 from qjax.analysis.derivatives import frozen_weights
 from qjax.batching.batches import Batches
+from qjax.batching.sequences import batches_for
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.health import examine
@@ -31,6 +32,7 @@ from qjax.recipe import Recipe
 from qjax.recipe.checks import check_biases, leftover_weights
 from qjax.recipe.settings import accumulator_limits, matching, node_settings, settled_schemes
 from qjax.targets import get_target
+from qjax.targets.free_axes import with_example_sizes
 from qjax.training.losses import objective
 from qjax.training.trainer import check_settings
 from qjax.training.trainer import train as run_training
@@ -55,9 +57,9 @@ def quantize(
             QjaxWarning,
             stacklevel=2,
         )
-    training = None if train is None else Batches.of(model.graph, train, "training data")
+    training = None if train is None else batches_for(model, train, "training data")
     shared = calibration is None or calibration is train  # two readers would split one iterator between them
-    data = training if shared else Batches.of(model.graph, calibration, "calibration data")
+    data = training if shared else batches_for(model, calibration, "calibration data")
     task, training = task.replace(calibration=data), training or data
     if recipe.train is not None:
         if training is None:
@@ -87,7 +89,7 @@ def quantize(
     found = [leftover_weights(recipe, task.model, task.plan), *cautions(sim, sim.params["ranges"])]
     for message in filter(None, (*found, ruin(sim, model, recipe, data) if data else None)):
         warnings.warn(message, QjaxWarning, stacklevel=2)
-    return sim
+    return sim if data is None else with_example_sizes(sim, data.example.inputs)
 
 
 def ruin(sim: SimulatedModel, model: Model, recipe: Recipe, data: Batches, seen: bool = True) -> str | None:
@@ -105,7 +107,7 @@ def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 
     """The recipe with any mixed-precision method replaced by the overrides that it chooses."""
     if not any(method.allocates for method in recipe.methods):
         return recipe
-    data = None if calibration is None else Batches.of(model.graph, calibration, "calibration data")
+    data = None if calibration is None else batches_for(model, calibration, "calibration data")
     return _allocated(prepare(model, recipe, seed).replace(calibration=data), recipe)
 
 

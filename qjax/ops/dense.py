@@ -13,7 +13,7 @@ from qjax.graph.op import AccumulatingOp
 from qjax.graph.size import Shape
 from qjax.graph.target import Codes, Constants, Site
 from qjax.kernels import wide
-from qjax.kernels.dot import matmul
+from qjax.kernels.dot import chosen_precision, matmul
 from qjax.ops.weighted import Product, code_span
 from qjax.promotion import lifted, same_rank
 
@@ -25,7 +25,7 @@ class Dense(Product):
     kind = "dense"
 
     def apply(self, x: Array, w: Array, bias: Array | None = None) -> Array:
-        y = jnp.matmul(x, w, precision="highest")
+        y = jnp.matmul(x, w, precision=chosen_precision(x))
         return y if bias is None else y + lifted(bias, y.ndim)
 
     def result_axes(self, x: Shape, w: Shape, *bias: Shape) -> Axes:
@@ -52,7 +52,7 @@ class MatMul(AccumulatingOp):
     takes_clip = True
 
     def apply(self, a: Array, b: Array) -> Array:
-        return jnp.matmul(a, b, precision="highest")
+        return jnp.matmul(a, b, precision=chosen_precision(a))
 
     def result_axes(self, a: Shape, b: Shape) -> Axes:
         rows, columns = Along(((0, len(a) - 2),)), Along(((1, len(b) - 1),))

@@ -183,8 +183,13 @@ def in_force(sim: SimulatedModel) -> tuple[Tensors, ParamsByTensor]:
     """Every float constant, and the parameters in force; differentiable."""
     # A model that is closed over must not be constant-folded: that arithmetic differs in the last bit.
     params = lax.optimization_barrier(sim.params)
-    floats = interpret(sim.graph.constant_nodes, params["weights"])
+    floats = _constants(sim.graph, params["weights"])
     return floats, encoding.derive_qparams(sim.plan, params["ranges"], floats)
+
+
+def _constants(graph: Graph, weights: Tensors) -> Tensors:
+    with jax.default_matmul_precision("highest"):
+        return interpret(graph.constant_nodes, weights)
 
 
 @jax.jit
@@ -195,7 +200,7 @@ def _qparams(sim: SimulatedModel) -> ParamsByTensor:
 @partial(jax.jit, static_argnames="names")
 def _observe(sim: SimulatedModel, names: tuple[str, ...]) -> Extremes:
     weights = lax.optimization_barrier(lax.stop_gradient(sim.params["weights"]))
-    floats = interpret(sim.graph.constant_nodes, weights)
+    floats = _constants(sim.graph, weights)
     return {name: sim.plan.schemes[name].observe(floats[name]) for name in names}
 
 

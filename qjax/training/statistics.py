@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from qjax import sharding
-from qjax.batching.batches import Batch
+from qjax.batching.rows import Batch, sharded
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.weights import batch_norms, frozen_by, sources
@@ -54,7 +54,7 @@ def estimated(sim: SimulatedModel, settings: Train, batches: Sequence[Batch]) ->
 
     for pair, inputs in found.items():
         copies = sharding.replicate(sim)
-        seen = [sharding.gather(moments(copies, sharding.split(batch.inputs))) for batch in batches]
+        seen = [sharding.gather(moments(copies, sharded(sim.graph, batch.inputs))) for batch in batches]
         counts, means, variances = (
             np.array([s[x][i] for s in seen for x in inputs], float) for i in range(3)
         )

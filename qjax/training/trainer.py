@@ -17,11 +17,12 @@ from jax import Array
 
 from qjax import sharding
 from qjax.batching.batches import Batches
+from qjax.batching.rows import sharded
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.weights import frozen_by
 from qjax.progress import track
 from qjax.readings.encoding import ParamsByTensor
-from qjax.readings.model import Model, infer_specs, is_float
+from qjax.readings.model import Model, is_float
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors, compute, over_batch
 from qjax.readings.simulated import SimulatedModel, simulate, unrounded
@@ -30,7 +31,7 @@ from qjax.training.augment import shifted
 from qjax.training.checkpoint import Checkpoints
 from qjax.training.descent import Descent, Point
 from qjax.training.divergence import Guard
-from qjax.training.losses import Objective, check_classes, distance_from_codes, objective
+from qjax.training.losses import Objective, check_classes, distance_from_codes, objective, shape_by_example
 from qjax.training.rules import carrying
 from qjax.training.schedules import value_at
 from qjax.training.settings import OPTIMIZERS, Learning, Train
@@ -55,7 +56,7 @@ def train(
         settings = Train(**options, learning_rate=0, weight_ranges="learned")
     is_finer = check_settings(start.plan, settings)
     start, goal = carrying(start, settings), objective(teacher, data, settings)
-    output_shape = infer_specs(teacher)[goal.tensors[0]].shape
+    output_shape = shape_by_example(teacher, goal.tensors[0])
     if "momentum" in settings.model_fields_set and settings.activation_ranges != "average":
         warnings.warn(
             "momentum has no effect without activation_ranges='average'.", QjaxWarning, stacklevel=3
@@ -83,7 +84,7 @@ def train(
         if settings.loss == "labels":
             check_classes(batch.labels, output_shape)
         sim = finer if is_finer[index] else exact
-        arguments = sim, teacher, *sharding.split((batch.inputs, batch.labels)), index
+        arguments = sim, teacher, sharded(start.graph, batch.inputs), sharding.split(batch.labels), index
         point = descent.run(point, [arguments])
         guard.after(index, arguments, point, is_last=index + 1 == steps)
         checkpoints.save_if_due(index + 1, Point(point.variables, point.state))
@@ -130,7 +131,8 @@ def _loss(
 ) -> tuple[Array, _Found]:
     plan, graph, tensors = start.plan, start.graph, goal.tensors
     shifting_key, rounding_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
-    inputs = shifted(inputs, shifting_key) if settings.augment and settings.loss == "distill" else inputs
+    if settings.augment and settings.loss == "distill" and graph.inputs[0].batch_axis == 0:
+        inputs = shifted(inputs, shifting_key)
     wanted, sim, rules = compute(teacher, inputs, tensors), moved(start, offsets), start.rules(index)
     if settings.widths is not None and not plan.exact:
         rules = rules._replace(bits=value_at(settings.widths, index))
