@@ -264,7 +264,7 @@ class _Simulation:
             n.name for n in sim.graph.live_nodes if rules.product and isinstance(n.op, WeightedOp | MatMul)
         ]
         # A tensor's key goes by its name, and that of a product's backward pass by its node's in a tuple.
-        users = [*random, *((name,) for name in self.products)]
+        users: list[Any] = [*random, *((name,) for name in self.products)]
         self.keys = {} if key is None else {user: jax.random.fold_in(key, i) for i, user in enumerate(users)}
         self.loops = enclosing_loops(sim.graph.nodes) if self.keys else {}
         self.stored = encoding.encode_constants(self.plan, self.qparams, floats, self.keys)

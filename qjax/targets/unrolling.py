@@ -71,7 +71,7 @@ def unroll(model: IntegerModel) -> tuple[IntegerModel, Names]:
 
 @partial(jax.jit, static_argnames="node")
 def _computed(model: IntegerModel, node: Node, tensors: Mapping[str, Any]) -> Array:
-    return model._execute_node(node, tensors)
+    return model.execute_node(node, tensors)
 
 
 class _Unroller:
