@@ -39,9 +39,9 @@ from qjax.zoo.training import ZooTraining
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 ROOT = SNAPSHOT.parents[1]
 
-READING = "__call__ capture declare inputs outputs nodes"
+READING = "__call__ capture declare initial_state stream inputs outputs nodes"
 MEMBERS = {
-    qjax.Model: f"{READING} params apply replace",
+    qjax.Model: f"{READING} params apply replace specialize with_state",
     qjax.SimulatedModel: f"{READING} params qparams apply replace",
     qjax.IntegerModel: f"{READING} weights qparams run_codes capture_codes float_ops float_reasons "
     "float_weights accumulator_bits nbytes",

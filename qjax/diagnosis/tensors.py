@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from qjax.batching.batches import Batches
+from qjax.batching.rows import examples_first
 from qjax.graph.graph import Node
 from qjax.graph.loops import Handover, enclosing_loops
 from qjax.metrics.counted import powers, real_places, total
@@ -76,6 +77,7 @@ def _measure(
 
     keys: Any = [(name, index) for name in names for index in range(4)]
     values, qparams = over_batch(sim.graph, versions, inputs, keys), in_force(sim)[1]
+    values = examples_first(reference, (name for name, _ in keys), values)
     return {
         name: _statistics(qparams.get(name), real, *values[4 * i : 4 * i + 4]) for i, name in enumerate(names)
     }

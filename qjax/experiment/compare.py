@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from qjax.batching.batches import Batches
+from qjax.batching.sequences import batches_for
 from qjax.data.dataset import labelled_for
 from qjax.errors import QjaxError, QjaxWarning, blaming, warn
 from qjax.experiment.report import Report, Row, failures
@@ -109,9 +110,9 @@ class Comparison:
         wrapped: dict[int, Batches | None] = {id(None): None}  # one iterator may be given for two uses
         for what, data in {"evaluation": evaluation, "calibration": calibration, "training": train}.items():
             if id(data) not in wrapped:
-                wrapped[id(data)] = Batches.of(model.graph, data, f"{what} data")
+                wrapped[id(data)] = batches_for(model, data, f"{what} data")
         self.calibration, self.train = wrapped[id(calibration)], wrapped[id(train)]
-        self._evaluated = Batches.of(model.graph, wrapped[id(evaluation)], "evaluation data")
+        self._evaluated = batches_for(model, wrapped[id(evaluation)], "evaluation data")
         self._kinds: dict[str, str] = {}
         self._used: dict[Batches, None] = {}
 
@@ -170,7 +171,7 @@ class Comparison:
                 sim = quantize(self.model, recipe, self.calibration or self.train, train, seed)
                 integer = lower(sim)
                 row |= self._evaluation.measure(sim, integer, f"Evaluating {name}")
-                row |= {"bytes": integer.nbytes, "bops": bit_operations(sim)}
+                row |= {"bytes": integer.nbytes, "bops": bit_operations(sim, self.model)}
                 row["float_ops"] = list(integer.float_ops)
                 _warn_of_formats(integer)
                 result = Result(row, sim, integer)
@@ -184,9 +185,10 @@ class Comparison:
         return result
 
 
-def bit_operations(sim: SimulatedModel) -> int:
+def bit_operations(sim: SimulatedModel, source: Model | None = None) -> int:
     """Multiplications × the bits of both factors, for one example. A float has 32 bits."""
-    terms = operation_terms(Model(sim.graph, sim.params["weights"]), sim.plan)
+    graph = sim.graph.replace(inputs=(source or sim).graph.inputs)  # budgets count on the source's example
+    terms = operation_terms(Model(graph, sim.params["weights"]), sim.plan)
     return round(sum(term.rate for term in terms))
 
 

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.devices import check_devices
+from qjax.devices import accelerators, check_devices
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.op import WeightedOp
 from qjax.graph.shapes import Specs, specs_of
 from qjax.graph.target import Constants
+from qjax.kernels.dot import by_columns
 from qjax.readings import encoding
 from qjax.readings.dynamic import execute_dynamic
 from qjax.readings.encoding import ParamsByTensor
@@ -23,12 +24,15 @@ from qjax.readings.execute import execute_float, execute_integer
 from qjax.readings.float_weights import float_weights
 from qjax.readings.model import is_float
 from qjax.readings.plan import Plan
-from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
+from qjax.readings.reading import Reading, Tensors, bind, over_batch, over_steps, unwrap
 from qjax.readings.tiles import in_tiles
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.bitstream import packed_size
 from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.params import decode, encode
+
+# Laying out a smaller matrix is not worth its compilation.
+_LARGE = 2**19
 
 
 @jax.tree_util.register_pytree_node_class
@@ -159,8 +163,31 @@ class IntegerModel(Reading):
 
     def _run_codes(self, args: Any, kwargs: Any, names: tuple[str, ...]) -> tuple[Array, ...]:
         check_devices(self, args, kwargs)
-        quantized = {name: scheme for name in self.inputs if (scheme := self.plan.scheme(name))}
-        inputs = bind(self.graph, args, kwargs, dict.fromkeys(quantized))
+        inputs = self._bind_codes(self.graph, args, kwargs)
+        floats = self.plan.float_ops or any(is_float(x) for x in inputs.values())
+        return _execute(self if floats else self._without_floats(), inputs, names)
+
+    def _bind(self, graph: Graph, args: Any, kwargs: Any) -> Tensors:
+        return (bind if self.plan.preserve_type else self._bind_codes)(graph, args, kwargs)
+
+    def _zeros(self, batch: int, frame: Mapping[str, Any]) -> Tensors:
+        zeros = super()._zeros(batch, frame)
+        return (
+            zeros if self.plan.preserve_type else {name: self._encode(name, x) for name, x in zeros.items()}
+        )
+
+    def _run_steps(self, inputs: Tensors, axes: Mapping[str, int]) -> tuple[tuple[Array, ...], Tensors]:
+        """Only codes go round the loop."""
+        if not self.plan.preserve_type:
+            return over_steps(self.graph, self.execute, inputs, axes)
+        codes = {name: self._encode(name, x) for name, x in inputs.items()}
+        series, state = over_steps(self.graph, self.execute, codes, axes)
+        real = _RealValues(self, dict(zip(self.graph.results, series, strict=True)))
+        return tuple(real[name] for name in self.graph.results), dict(_RealValues(self, state))
+
+    def _bind_codes(self, graph: Graph, args: Any, kwargs: Any) -> Tensors:
+        quantized = {name: scheme for name in graph.input_names if (scheme := self.plan.scheme(name))}
+        inputs = bind(graph, args, kwargs, dict.fromkeys(quantized))
         for name, scheme in quantized.items():
             codes = inputs[name]
             wanted = f"Input {name!r} takes {scheme.dtype} codes from {scheme.qmin} to {scheme.qmax}"
@@ -171,8 +198,7 @@ class IntegerModel(Reading):
                 if lowest < scheme.qmin or highest > scheme.qmax:
                     raise QjaxError(f"{wanted}, but got {lowest} to {highest}.")
             inputs[name] = codes.astype(scheme.dtype)
-        floats = self.plan.float_ops or any(is_float(x) for x in inputs.values())
-        return _execute(self if floats else self._without_floats(), inputs, names)
+        return inputs
 
     def _without_floats(self) -> "IntegerModel":
         """Integer nodes read no scale and no float parameter, so the program need not hold any."""
@@ -239,6 +265,22 @@ def assemble(plan: Plan, qparams: ParamsByTensor, weights: Tensors) -> IntegerMo
     return IntegerModel(
         plan, pack_weights(plan, weights), scales, encoding.integer_zero_points(owned), constants
     )
+
+
+def laid_out(model: IntegerModel) -> IntegerModel:
+    """The same model. On a GPU, the matrices that its dense layers multiply as bytes lie by columns."""
+    # A layout commits an array to its device, so that it could not follow a batch to other GPUs.
+    if len(accelerators()) != 1:
+        return model
+    plan, weights = model.plan, dict(model.weights)
+    for node in plan.graph.live_nodes:
+        if node.op.kind == "dense" and (node.name in plan.integer_nodes or node.name in plan.dynamic):
+            w = weights.get(node.inputs[1])
+            if not isinstance(w, Array) or isinstance(w, jax.core.Tracer):
+                continue
+            if w.dtype == jnp.int8 and w.size >= _LARGE and w.devices() == {*accelerators()}:
+                weights[node.inputs[1]] = by_columns(w)
+    return IntegerModel(plan, weights, model.scales, model.zero_points, model.constants)
 
 
 def has_byte_scales(plan: Plan, tensor: str) -> bool:
