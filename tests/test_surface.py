@@ -47,6 +47,7 @@ MEMBERS = {
     "float_weights accumulator_bits nbytes",
     qjax.Scheme: "__init__ parse params replace name dtype qmin qmax",
     qjax.QuantParams: "__init__ scheme scale zero_point range quantize dequantize fake_quantize",
+    qjax.Training: "__init__ init wrap trainable check finish",
     qjax.Recipe: "preset replace to_config",
     qjax.Report: "rows frame warnings model simulated integer plot read write_results write_html",
     qjax.data.Dataset: "__len__ __iter__ __getitem__ batches take",

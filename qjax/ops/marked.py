@@ -20,7 +20,7 @@ def apply_marked(op: Op, *inputs: Array) -> Array:
 
 
 def marked_op(name: str, ranks: tuple[int, ...] | None = None) -> Op | None:
-    """The op that a jit of this name runs. `vmap` keeps the name but not the ranks, so any that are given must agree."""
+    """The op that a jit of this name runs. Any ranks that are given must agree: `vmap` changes them."""
     op, original_ranks = _MARKED.get(name, (None, None))
     return op if ranks in (None, original_ranks) else None
 

@@ -124,7 +124,7 @@ def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator
 def steps_with_gradients(
     params: QuantParams, steps: Array, x: Array, estimator: Estimator, clips: bool = True
 ) -> Array:
-    """`steps * scale`, differentiable as if that were `x` quantized. Unless it `clips`, all counts as inside."""
+    """`steps * scale`, differentiable as if that were `x` quantized. Unless it `clips`, all is inside."""
     scale, zero_point = _spread(params, x.shape)
     fixed_scale, fixed_zero_point, fixed_x = lax.stop_gradient((scale, zero_point, x))
     scaled = fixed_x * (1 / fixed_scale)  # XLA would keep a quotient in memory until the backward pass

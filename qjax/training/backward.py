@@ -1,7 +1,7 @@
 """A quantized backward pass: the two products that give a layer's gradients take rounded operands.
 
-Scales are found from each gradient as it arrives. With stochastic rounding it stays unbiased (Gupta et al. 2015,
-arXiv 1502.02551; for MXFP4, Tseng et al. 2025, arXiv 2502.20586).
+Scales are found from each gradient as it arrives. With stochastic rounding it stays unbiased (Gupta et al.
+2015, arXiv 1502.02551; for MXFP4, Tseng et al. 2025, arXiv 2502.20586).
 """
 
 import math
@@ -69,7 +69,7 @@ class Gradients(NamedTuple):
         rounded: tuple[bool, bool],
         key: Array,
     ) -> Callable[[Array, Array], Array]:
-        """`function`, which is linear in each operand. Those that are `rounded` already are used as they are."""
+        """`function`, which is linear in each operand. Those that are `rounded` already stay as they are."""
         if not any(self):
             return function
 

@@ -115,7 +115,7 @@ class Train(Learning):
         return Gradients(self.input_gradients, self.weight_gradients)
 
     def range_rule(self, scheme: Scheme, is_weight: bool) -> str:
-        """How a quantizer finds its range. Unless that is stated, it learns where rounding errors are large."""
+        """How a quantizer finds its range. By default it learns where rounding errors are large."""
         if scheme.dynamic and not is_weight:
             return "derived"
         if (rule := self.weight_ranges if is_weight else self.activation_ranges) != "auto":

@@ -1,4 +1,4 @@
-"""From a trained network to its simulation: batch norm folds into the rescale and the bias, and codes stay."""
+"""From a trained network to its simulation. Batch norm folds into the rescale and the bias; codes stay."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from qjax.batching.batches import Batches
+from qjax.batching.sequences import batches_for
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node, claim_name
 from qjax.graph.op import FloatOp
@@ -64,7 +64,7 @@ def hand_over(
         for own in reads
         if own.name in task.schemes and not _is_read_in_part(task, own.name)
     }
-    data = None if calibration is None else Batches.of(task.model.graph, calibration, "calibration data")
+    data = None if calibration is None else batches_for(task.model, calibration, "calibration data")
     task = task.replace(model=Model(task.model.graph, stored), calibration=data)
     as_trained = task.replace(model=_as_trained(task, ranges | learned))
     found = (
@@ -141,7 +141,7 @@ class _Rounding(FloatOp):
 
 
 def _as_trained(task: Task, ranges: Mapping[str, QuantParams]) -> Model:
-    """The float model, rounded where it was in training. Its other tensors are far from the unrounded model's."""
+    """The float model, rounded where it was in training. That moves its other tensors a long way."""
     graph, taken, nodes = task.model.graph, task.model.graph.names(), []
     for node in graph.nodes:
         if node.output not in ranges:

@@ -62,7 +62,7 @@ Hook = Callable[[Product, Array], tuple[Array, dict[str, Any]]]
 
 
 class Interpreter:
-    """What the hook sees is a pair of bounds by name. Several under one name, and those of a loop, are joined."""
+    """What the hook sees is a pair of bounds by name. Those of one name, or of a loop, are joined."""
 
     def __init__(self, hook: Hook, key: Array) -> None:
         self.hook, self.key = hook, key

@@ -1,4 +1,4 @@
-"""The quantizers that a recipe puts on a model's products, and which product of a training function is which."""
+"""The quantizers that a recipe puts on a model's products, and how a training function meets them."""
 
 from collections import Counter
 from typing import NamedTuple

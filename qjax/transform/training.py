@@ -64,7 +64,7 @@ class Training:
         return range_offsets({own.name: own.scheme.params(*seen[own.name]) for own in learned}), state
 
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., tuple[Any, State]]:
-        """From `fn(params, *args)` to `quantized(params, ranges, state, *args)`, which also returns a new state.
+        """From `fn(params, *args)` to `quantized(params, ranges, state, *args)`, which returns a state too.
 
         It is differentiable in `params` and `ranges`. To keep moving averages as they are, drop that state.
         """
@@ -107,8 +107,8 @@ class Training:
             bits := value_at(widths, state.step)
         ) > narrowest:
             raise QjaxError(
-                f"At step {state.step}, the schedule of widths is still at {bits:g} bits, and the integer model "
-                f"would have {narrowest}. Train on, or let the schedule end sooner."
+                f"At step {state.step}, the schedule of widths is still at {bits:g} bits, and the integer "
+                f"model would have {narrowest}. Train on, or let the schedule end sooner."
             )
         return hand_over(model, self._recipe, self._sites, quantizers, calibration, self._seed)
 
@@ -121,7 +121,7 @@ class Training:
     def _call(
         self, fn: Any, given: Any, quantizers: Quantizers, starting: bool = False
     ) -> tuple[Any, dict[str, Bounds]]:
-        """The outputs, and by quantizer the extremes that it saw; or, when `starting`, the bounds that it chose."""
+        """The outputs, and by quantizer the extremes that it saw; or, when `starting`, its first bounds."""
         call = traced_call(fn, *given)
         match, paths = (
             Matcher(self._sites),
@@ -142,8 +142,8 @@ class Training:
         results, seen = (jax.jit(run) if starting else run)(call.arrays)
         if match.missed:
             raise QjaxError(
-                f"The function never runs the layers {match.missed!r:.200} where they can be quantized. It must "
-                "take the pytree that the model was traced with, and a layer cannot be reached inside a "
+                f"The function never runs the layers {match.missed!r:.200} where they can be quantized. It "
+                "must take the pytree that the model was traced with, and a layer cannot be reached inside a "
                 "while_loop, a shard_map or a function with a derivative rule of its own."
             )
         outputs = call.finish(results, write_back=not starting)

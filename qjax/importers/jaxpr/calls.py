@@ -33,7 +33,7 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def scan_operands(equation: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """Those of a scan that stay the same, those that it carries, and its sequences, which have an axis more."""
+    """Those of a scan that stay the same, those that it carries, and its sequences, with an axis more."""
     body = body_and_constants(equation.params["jaxpr"])[0]
     carried, whole = (
         sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
