@@ -8,10 +8,12 @@ import ml_dtypes
 import numpy as np
 from jax import Array, lax
 
-from qjax.schemes.rounding import Rounding, divide, round_values
+from qjax.schemes.rounding import Rounding, deterministic, divide, round_values
 
 # Around this number, neighbouring float32 values differ by 1, and so do their bits.
 _UNIT_SPACING = np.float32(1.5 * 2**23)
+# Up to this many, comparing with each level is faster than a search.
+_FEW_LEVELS = 16
 
 
 class NumberFormat(Protocol):
@@ -79,7 +81,11 @@ class Codebook:
 
     def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
         levels = jnp.asarray(self.levels, jnp.float32)
-        below = jnp.clip(jnp.searchsorted(levels, scaled, side="right") - 1, 0, len(self.levels) - 2)
+        if len(self.levels) <= _FEW_LEVELS:
+            passed = (scaled >= np.float32(level) for level in self.levels[1:-1])
+            below = sum(passed, jnp.zeros(scaled.shape, jnp.int32))
+        else:
+            below = jnp.clip(jnp.searchsorted(levels, scaled, side="right") - 1, 0, len(self.levels) - 2)
         past, gap = scaled - levels[below], levels[below + 1] - levels[below]
         # A GPU only approximates the quotient of two float32 values.
         fraction = jnp.clip(lax.platform_dependent(past, gap, cpu=jnp.divide, default=divide), 0, 1)
@@ -87,15 +93,21 @@ class Codebook:
         centre = min(range(len(self.levels)), key=lambda index: abs(self.levels[index]))
         # Whole pairs of steps are set aside, since a large sum would lose the fraction's last bits.
         steps = below - centre
-        near = jnp.where(steps < 0, -1 - (-1 - steps) % 2, steps % 2)
-        return (
-            round_values(near.astype(jnp.float32) + fraction, rounding, noise).astype(jnp.int32)
-            + below
-            - near
-        )
+        near = steps if callable(rounding) else jnp.where(steps < 0, -1 - (-1 - steps) % 2, steps % 2)
+        rounded = round_values(near.astype(jnp.float32) + fraction, rounding, noise).astype(jnp.int32)
+        return jnp.clip(rounded + below - near, *self.code_range)
 
     def decode(self, codes: Array) -> Array:
         return jnp.asarray(self.levels, jnp.float32)[codes.astype(jnp.int32)]
+
+
+class Threshold(Codebook):
+    """The two levels of one bit. The point halfway, and so the sign of zero, goes to the upper one."""
+
+    def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
+        if noise is None and deterministic(rounding) in ("half_even", "half_away", "half_up"):
+            return scaled >= np.float32(sum(self.levels) / 2)
+        return super().encode(scaled, zero_point, rounding, noise)
 
 
 # Quantiles of a normal distribution, from QLoRA (Dettmers et al. 2023, arXiv 2305.14314, appendix E).
@@ -114,7 +126,13 @@ def _small_float(dtype: Any) -> dict[str, Any]:
     return {"bits": bits, "levels": tuple((np.unique(values[np.isfinite(values)]) + 0.0).tolist())}
 
 
-# The small floats and the codebook that have a short name, as the fields of a `Scheme`.
+def _powers_of_two(bits: int) -> dict[str, Any]:
+    """Zero, and ±1, ±2, ±4 and so on (Miyashita et al. 2016, arXiv 1603.01025)."""
+    powers = [2.0**exponent for exponent in range(2 ** (bits - 1) - 1)]
+    return {"bits": bits, "levels": (*(-power for power in powers[::-1]), 0.0, *powers)}
+
+
+# The small floats and the codebooks that have a short name, as the fields of a `Scheme`.
 NAMED_FORMATS: dict[str, dict[str, Any]] = {
     # Micikevicius et al. 2022, arXiv 2209.05433.
     "fp8-e4m3": _small_float(ml_dtypes.float8_e4m3fn),
@@ -123,4 +141,7 @@ NAMED_FORMATS: dict[str, dict[str, Any]] = {
     "mxfp4": _small_float(ml_dtypes.float4_e2m1fn)
     | {"granularity": "group", "group_size": 32, "power_of_two": "exponent"},
     "nf4": {"bits": 4, "levels": _NF4, "granularity": "group", "group_size": 64},
+    "binary": {"bits": 1, "levels": (-1.0, 1.0), "scale_rule": "absmean"},
+    "ternary": {"bits": 2, "levels": (-1.0, 0.0, 1.0), "scale_rule": "absmean"},
+    **{f"pot{bits}": _powers_of_two(bits) for bits in (3, 4, 5)},
 }

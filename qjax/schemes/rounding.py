@@ -1,15 +1,20 @@
 """Rounding rules, and a division that gives the same bits on every backend."""
 
 from collections.abc import Callable
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from qjax.errors import QjaxError, unknown
 from qjax.promotion import same_rank
 
-Rounding = Literal["half_even", "half_away", "half_up", "floor", "toward_zero", "stochastic"]
+NamedRounding = Literal["half_even", "half_away", "half_up", "floor", "toward_zero", "stochastic"]
+Rounding = NamedRounding | Callable[[Array], Array]
+ROUNDINGS = get_args(NamedRounding)
 
 
 def _half_up(x: Array) -> Array:
@@ -27,6 +32,27 @@ _RULES: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def check_rounding(rounding: Any) -> None:
+    if callable(rounding):
+        _check_function(rounding)
+    elif rounding not in ROUNDINGS:
+        raise unknown("rounding", rounding, ROUNDINGS)
+
+
+@lru_cache(maxsize=256)
+def _check_function(rounding: Callable[[Array], Array]) -> None:
+    """A table, a simulation and a trainer call it on other arrays, so each value must be rounded alone."""
+    probe = np.arange(-64, 64, dtype=np.float32) * np.float32(0.37)
+    wanted = "A rounding function takes a JAX array of floats, and makes each by itself a whole number"
+    try:
+        with jax.ensure_compile_time_eval():
+            whole, part = jax.device_get(jax.jit(lambda x: (rounding(x), rounding(x[:90:3])))(probe))
+    except Exception as error:
+        raise QjaxError(f"{wanted}. Under jax.jit, this one raised: {error}") from error
+    if np.shape(whole) != probe.shape or np.any(whole != np.round(whole)) or np.any(whole[:90:3] != part):
+        raise QjaxError(f"{wanted}, which {getattr(rounding, '__name__', rounding)} does not.")
+
+
 def deterministic(rounding: Rounding) -> Rounding:
     """The rule used where there is no randomness, as in an integer model."""
     return "half_even" if rounding == "stochastic" else rounding
@@ -39,7 +65,8 @@ def round_values(x: Array, rounding: Rounding, noise: Array | None = None) -> Ar
     "Deep Learning with Limited Numerical Precision").
     """
     if noise is None:
-        return _RULES[deterministic(rounding)](x)
+        rule = deterministic(rounding)
+        return rule(x).astype(x.dtype) if callable(rule) else _RULES[rule](x)
     below = lax.floor(x)
     return below + (noise < x - below).astype(x.dtype)
 

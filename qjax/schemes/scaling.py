@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # XLA flushes anything smaller to zero.
 MIN_SCALE = float(np.finfo(np.float32).tiny)
 
+_NEGLIGIBLE = 2.0**-40
 _MANTISSA = 0x7FFFFF
 _SQRT2_MANTISSA = 0x3504F3
 
@@ -75,7 +76,8 @@ def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
 def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
     """The scale in float64, and the zero point in float32."""
     lo, hi = xp.minimum(lo, 0), xp.maximum(hi, 0)
-    hi = xp.where(hi == lo, 1, hi)
+    # Zeros fit any scale, unless there is no level for them.
+    hi = xp.where(hi == lo, 1 if scheme.levels is None or 0 in scheme.levels else _NEGLIGIBLE, hi)
     lowest, highest = scheme.format.value_range
     if scheme.symmetric and scheme.zero_point_first:
         scale = 2 * xp.maximum(-lo, hi) / (highest - lowest)
@@ -122,15 +124,6 @@ def blocks(scheme: "Scheme", x: Array, pad_mode: str = "edge") -> Array:
 def total_by_scale(scheme: "Scheme", x: Array) -> Array:
     """The sum over each set of values that share a scale."""
     return blocks(scheme, x, "constant").sum(axis=0)
-
-
-@jax.jit(static_argnums=0)
-def extremes(scheme: "Scheme", x: Array) -> tuple[Array, Array]:
-    """The minimum and maximum over each set of values that share a scale."""
-    if scheme.granularity == "token":
-        return x.min(axis=-1, keepdims=True), x.max(axis=-1, keepdims=True)
-    values = blocks(scheme, x)
-    return values.min(axis=0), values.max(axis=0)
 
 
 def spread(scheme: "Scheme", parameter: Array, shape: tuple[int, ...]) -> Array:

@@ -15,8 +15,9 @@ from jax.typing import ArrayLike
 from qjax.display import html_table
 from qjax.errors import QjaxError, unknown
 from qjax.schemes import scaling
-from qjax.schemes.number_formats import NAMED_FORMATS, Codebook, Grid, NumberFormat
-from qjax.schemes.rounding import Rounding
+from qjax.schemes.number_formats import NAMED_FORMATS, Codebook, Grid, NumberFormat, Threshold
+from qjax.schemes.rounding import ROUNDINGS, Rounding, check_rounding
+from qjax.schemes.scale_rules import SCALE_RULES, ScaleRule, observe
 
 if TYPE_CHECKING:
     from qjax.schemes.params import QuantParams
@@ -40,7 +41,8 @@ _NAMED |= NAMED_FORMATS
 _MODIFIERS: dict[str, dict[str, Any]] = {
     **{name: {"granularity": name, "group_size": None} for name in ("tensor", "channel", "filter", "token")},
     "pow2": {"power_of_two": True},
-    **{rounding: {"rounding": rounding} for rounding in get_args(Rounding)},
+    **{rounding: {"rounding": rounding} for rounding in ROUNDINGS},
+    **{rule: {"scale_rule": rule} for rule in SCALE_RULES},
 }
 
 
@@ -57,12 +59,19 @@ def modified_fields(name: str) -> dict[str, Any]:
     return fields
 
 
+def _rule_name(rule: Any) -> str:
+    """A function's name is in angle brackets, since `parse` cannot read it."""
+    return (
+        rule if isinstance(rule, str) else f"<{getattr(rule, '__name__', type(rule).__name__).strip('<>')}>"
+    )
+
+
 @dataclass(frozen=True, repr=False)
 class Scheme:
     """How a tensor is quantized: `code = clip(round(x / scale) + zero_point, qmin, qmax)`.
 
     Attributes:
-        bits: the width of a code, 2 to 16.
+        bits: the width of a code, 2 to 16; or 1 for a codebook of two levels.
         signed: whether codes are two's complement.
         symmetric: whether the zero point is fixed in the middle of the grid, or fitted to the range.
         narrow: gives up the lowest code, so that a signed grid is its own negative.
@@ -73,11 +82,15 @@ class Scheme:
             on each call.
         power_of_two: rounds scales up to a power of two. With "exponent", the largest value gets the format's
             largest exponent instead and may clip, as in the MX formats.
-        rounding: the rule for values between two codes.
+        rounding: the rule for values between two codes: a name, or a function from floats to whole numbers.
         zero_point_first: adds the zero point before rounding, in float64, and spreads a symmetric range
             over all codes, as MindSpore Lite does.
         limits: explicit `(qmin, qmax)`, in place of what `bits`, `signed` and `narrow` give.
-        levels: a codebook of ascending values, in place of the integer grid. It has no integer kernels.
+        levels: a codebook of ascending values, in place of the integer grid. It runs in integers if they
+            are whole multiples of a step.
+        scale_rule: "absmax", "absmean", or a function from the values that share a scale, as
+            `[values, *the scale's shape]`, to their reach or their bounds `(lo, hi)`. It takes the place of
+            the recipe's range pass.
 
     Subclass it and override `params` to derive scales in another way.
     """
@@ -94,19 +107,23 @@ class Scheme:
     zero_point_first: bool = False
     limits: tuple[int, int] | None = None
     levels: tuple[float, ...] | None = None
+    scale_rule: ScaleRule | None = None
 
     def __post_init__(self) -> None:
         for field in ("bits", "group_size"):
             if isinstance(getattr(self, field), np.integer):  # as from a sweep over np.arange
                 object.__setattr__(self, field, int(getattr(self, field)))
-        if not isinstance(self.bits, int) or not 2 <= self.bits <= 16:
+        if not isinstance(self.bits, int) or not 1 + (self.levels is None) <= self.bits <= 16:
             hint = " Scheme.parse reads a short name." if isinstance(self.bits, str) else ""
+            hint = " One bit is for two levels, as in 'binary'." if self.bits == 1 else hint
             raise QjaxError(f"A scheme has 2 to 16 bits, not {self.bits!r}.{hint}")
         if self.group_size is not None and not (isinstance(self.group_size, int) and self.group_size > 0):
             raise QjaxError(f"A scheme needs a whole, positive group_size, not {self.group_size!r}.")
-        for field, choices in (("rounding", Rounding), ("granularity", Granularity)):
-            if getattr(self, field) not in get_args(choices):
-                raise unknown(field, getattr(self, field), get_args(choices))
+        if self.granularity not in get_args(Granularity):
+            raise unknown("granularity", self.granularity, get_args(Granularity))
+        check_rounding(self.rounding)
+        if not callable(self.scale_rule) and self.scale_rule not in (None, *SCALE_RULES):
+            raise unknown("scale_rule", self.scale_rule, SCALE_RULES)
         if self.group_size is not None and self.granularity == "auto":
             object.__setattr__(self, "granularity", "group")
         if (self.granularity == "group") != (self.group_size is not None):
@@ -146,7 +163,8 @@ class Scheme:
         if base not in _NAMED:
             if re.fullmatch(r"u?int\d+(-asym|-full)?", base):
                 raise QjaxError(
-                    f"Unknown scheme {base!r}: a scheme has 2 to 16 bits, as in 'int8' or 'int16'."
+                    f"Unknown scheme {base!r}: a scheme has 2 to 16 bits, as in 'int8' or 'int16'. "
+                    "For one bit, use 'binary'."
                 )
             raise unknown("scheme", base, dict.fromkeys([*_ARM_NN, *NAMED_FORMATS, *_NAMED]))
         return Scheme(**_NAMED[base] | modified_fields(name))
@@ -169,7 +187,7 @@ class Scheme:
     @property
     def format(self) -> NumberFormat:
         if self.levels is not None:
-            return Codebook(self.levels)
+            return (Threshold if self.bits == 1 else Codebook)(self.levels)
         lowest, highest = self._storable
         return Grid(*(self.limits or (lowest + self.narrow, highest)))
 
@@ -203,17 +221,34 @@ class Scheme:
         return QuantParams(self, *scaling.fit(self, lo, hi))
 
     def observe(self, x: ArrayLike) -> tuple[Array, Array]:
-        """The extremes of `x` at this granularity: `()`, `[channels]`, `[groups, channels]` or `[..., 1]`."""
-        return scaling.extremes(self, jnp.asarray(x, jnp.float32))
+        """The bounds of `x` at this granularity: `()`, `[channels]`, `[groups, channels]` or `[..., 1]`.
+
+        They are its extremes, unless there is a `scale_rule`.
+        """
+        return observe(self, jnp.asarray(x, jnp.float32))
 
     @property
     def name(self) -> str:
         """The short name that `parse` reads, or a description where there is none."""
-        parts = [] if self.granularity == "auto" else [f"{self.granularity}{self.group_size or ''}"]
-        parts += ["pow2"] * (self.power_of_two is True) + [self.rounding] * (self.rounding != "half_even")
-        for base in (base for base, fields in _NAMED.items() if fields["bits"] == self.bits):
-            for name in ("/".join([base, *parts[1:]]), "/".join([base, *parts]))[base not in NAMED_FORMATS :]:
-                if Scheme.parse(name) == self:
+        scope = [] if self.granularity == "auto" else [f"{self.granularity}{self.group_size or ''}"]
+        parts = [*scope, *["pow2"] * (self.power_of_two is True)]
+        parts += [
+            _rule_name(rule) for rule in (self.rounding, self.scale_rule) if rule not in (None, "half_even")
+        ]
+        for base, fields in _NAMED.items():
+            if (fields["bits"], fields.get("levels")) == (self.bits, self.levels):
+                implied = (
+                    fields.get("rounding"),
+                    fields.get("scale_rule"),
+                    f"group{fields.get('group_size')}",
+                )
+                name = "/".join([base, *(part for part in parts if part not in implied)])
+                named = {
+                    field: rule
+                    for field in ("rounding", "scale_rule")
+                    if callable(rule := getattr(self, field))
+                }
+                if Scheme(**fields | modified_fields(re.sub(r"/<[^/]*", "", name)) | named) == self:
                     return name
         grid = f"[{self.qmin}..{self.qmax}]{'' if self.symmetric else '-asym'}"
         base = (
@@ -234,6 +269,6 @@ class Scheme:
                 "auto", "weight channel, else tensor"
             ),
             "scales": "powers of two" if self.power_of_two else "any",
-            "rounding": self.rounding,
+            "rounding": _rule_name(self.rounding),
         }
         return html_table(repr(self), list(cells), [list(cells.values())])

@@ -120,6 +120,8 @@ class Train(Learning):
             return "derived"
         if (rule := self.weight_ranges if is_weight else self.activation_ranges) != "auto":
             return rule
+        if scheme.scale_rule:
+            return "derived" if is_weight else "average"
         if not is_weight:
             return "learned" if scheme.bits < 8 else "average"
         return (
