@@ -22,6 +22,7 @@ from qjax.passes.rules import with_rules, without_rules
 from qjax.passes.stacked_products import stacked_products_to_convolutions
 from qjax.passes.tidy import embed_indices
 from qjax.ranges.known import pinned_ranges
+from qjax.ranges.ruled import ruled_ranges
 from qjax.ranges.task import Ranges, Task
 from qjax.readings.lowering import check_finite
 from qjax.readings.model import Model
@@ -174,6 +175,7 @@ def _run_pass(range_pass: Callable[[Task], Ranges], task: Task) -> Ranges:
 
 
 def choose_ranges(recipe: Recipe, task: Task) -> Ranges:
+    ruled = ruled_ranges(task)  # first, since it holds on to a stream
     graph, ranges = task.model.graph, dict(_run_pass(recipe.ranges, task))
     for pattern, override in recipe.overrides.items():
         if override.ranges is not None:
@@ -183,7 +185,7 @@ def choose_ranges(recipe: Recipe, task: Task) -> Ranges:
             tensors |= {name for node in nodes for name in node.inputs if graph.is_constant(name)}
             ranges = {name: r for name, r in ranges.items() if name not in tensors}
             ranges |= {name: r for name, r in found.items() if name in tensors}
-    return ranges
+    return {**ranges, **ruled}
 
 
 def finished(sim: SimulatedModel, original: Model, seed: int) -> SimulatedModel:

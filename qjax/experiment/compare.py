@@ -29,6 +29,7 @@ from qjax.readings.lowering import lower
 from qjax.readings.model import Model
 from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
+from qjax.schemes.views import is_whole
 from qjax.training.losses import objective
 
 # How much of the calibration and training data is read ahead, to find a bad value before the long work.
@@ -193,7 +194,7 @@ def bit_operations(sim: SimulatedModel) -> int:
 
 def _warn_of_formats(integer: IntegerModel) -> None:
     schemes = (*integer.plan.schemes.values(), *integer.plan.dynamic.values())
-    if names := sorted({scheme.name for scheme in schemes if not scheme.uniform}):
+    if names := sorted({scheme.name for scheme in schemes if not is_whole(scheme)}):
         warn(
             f"There is no integer reading of {', '.join(names)}: the integer column is the stored codes, "
             "multiplied in float."

@@ -57,7 +57,7 @@ class Placer:
         qparams = self.qparams = self.qparams | {name: self.qparams[own] for name, own in plan.shared.items()}
         weights = jax.jit(encoding.encode_constants, static_argnums=0)(plan, qparams, self._floats(), {})
         for node, op in encoding.biased_nodes(plan):
-            unit = op.unit(plan.site(node), encoding.operands(node, qparams, weights))
+            unit = op.unit(plan.site(node), encoding.operands(plan, node, qparams, weights))
             if (steps := self.bias(self._copies[node.inputs[2]], unit)) is not None:
                 weights[node.inputs[2]] = steps
         self.weights = jax.device_put(weights)

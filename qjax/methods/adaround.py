@@ -92,6 +92,10 @@ class AdaRound(Method):
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
         walk, rng = BlockWalk(sim, task, self.samples), np.random.default_rng(task.seed)
         learnable = initial_offsets(sim, weights=False) if self.scale_rate else {}
+        learnable = {
+            kind: {name: x for name, x in offsets.items() if not sim.plan.schemes[name].scale_rule}
+            for kind, offsets in learnable.items()
+        }
         quantized = [n for n in walk.nodes if is_layer(sim.graph, n) and n.inputs[1] in walk.qparams]
         wanted = set(changeable(sim.graph, quantized, self.name))
         for nodes in track(blocks(sim.graph, single_layers=self.unit == "layer"), "AdaRound"):

@@ -31,7 +31,7 @@ from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams
-from qjax.schemes.params import decode, encode, fake_quantize
+from qjax.schemes.params import fake_quantize, values_of
 
 # A skip connection over more layers than this is cut, so that a U-Net is not one block.
 _MAX_BLOCK_LAYERS = 8
@@ -294,8 +294,13 @@ class BlockWalk:
 
     def set_codes(self, layer: Node, params: QuantParams, codes: Any) -> None:
         """Gives the layer a weight that rounds to these codes."""
+        if callable(params.scheme.rounding):
+            raise QjaxError(
+                f"GPTQ and AdaRound choose the codes of {layer.name!r} themselves, in place of the rounding "
+                f"function of {params.scheme.name}. Remove the method, or the function."
+            )
         self.qparams[layer.inputs[1]] = params
-        self.set(layer, layer.inputs[1], _values_of(params, codes))
+        self.set(layer, layer.inputs[1], values_of(params, codes))
 
     def result(self) -> SimulatedModel:
         """The changed model. Each use of a tied weight that was changed now has a weight of its own."""
@@ -322,14 +327,6 @@ def _chunks(count: int, size: int) -> Iterator[np.ndarray]:
     """Indices of one length, so that nothing recompiles: the last chunk wraps around."""
     size = min(size, count)
     return (np.arange(start, start + size) % count for start in range(0, count, size))
-
-
-@jax.jit
-def _values_of(params: QuantParams, codes: Array) -> Array:
-    values = decode(params, codes)
-    # A scheme that rounds down would take a product that fell just short of its code to the code below.
-    short = jnp.sign(codes.astype(jnp.int32) - encode(params, values).astype(jnp.int32))
-    return values + short.astype(values.dtype) * jnp.abs(values) * 2.0**-20
 
 
 def _read_examples(task: Task, samples: int) -> list[Examples]:

@@ -89,7 +89,9 @@ class GPTQ(Method):
         if self.refit:
             for weight, lower, cross in zip(weights, factor, sort(seen.cross), strict=True):
                 weight += scipy.linalg.cho_solve((lower, True), cross, check_finite=False)
-        fixed = layer.name in walk.plan.accumulator_limits or name in walk.plan.pinned
+        fixed = (
+            layer.name in walk.plan.accumulator_limits or name in walk.plan.pinned or params.scheme.scale_rule
+        )
         if self.search_scales and not fixed:
             cost = np.broadcast_to(np.diagonal(factor, axis1=1, axis2=2)[..., None] ** 2, weights.shape)
             params = _best_scales(params, unsort(weights), unsort(cost))

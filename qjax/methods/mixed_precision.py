@@ -141,7 +141,7 @@ class Budgeted(Method):
         }
         if not places:
             raise QjaxError(
-                "Mixed precision has no choice: every layer is in float, overridden or at an edge."
+                "Mixed precision has no choice: every layer is in float, a codebook, overridden or an edge."
             )
         return places
 

@@ -55,7 +55,7 @@ def pinned_by(plan: Plan, given: str) -> list[str]:
 
 def _is_prescribed(plan: Plan, tensor: str) -> bool:
     node = plan.graph.producers.get(tensor)
-    return bool(node and plan.target.form(node.op).fixed_output(node.op, plan.schemes[tensor]))
+    return bool(node and plan.fixed_output(node))
 
 
 def fed_back_ranges(plan: Plan, found: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from qjax.ranges.calibrated import MSE
+from qjax.ranges.ruled import ruled_ranges
 from qjax.ranges.task import AnyRangePass, RangePass, Ranges, Task
 from qjax.training.settings import Learning
 from qjax.training.trainer import train
@@ -18,4 +19,7 @@ class Learned(Learning, RangePass):
 
     def __call__(self, task: Task) -> Ranges:
         task.data.keep()
-        return train(task.simulate(self.start(task)), task.model, task.data, self, task.seed).params["ranges"]
+        ruled = ruled_ranges(task)
+        start = task.replace(plan=task.plan.replace(pinned=task.plan.pinned.union(ruled)))
+        sim = start.simulate({**self.start(task), **ruled})
+        return train(sim, task.model, task.data, self, task.seed).params["ranges"]

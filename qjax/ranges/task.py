@@ -17,7 +17,7 @@ from qjax.ranges.known import fed_back_ranges, with_what_is_known
 from qjax.readings.model import Model, constant_values
 from qjax.readings.plan import Plan
 from qjax.readings.simulated import SimulatedModel
-from qjax.schemes import QuantParams, Scheme
+from qjax.schemes import QuantParams, Scheme, scaling
 
 # By tensor: bounds (scalars, or arrays at the scheme's granularity), or finished parameters.
 Ranges = Mapping[str, tuple[Any, Any] | QuantParams]
@@ -83,11 +83,12 @@ class Task:
         return SimulatedModel(self.plan, {"weights": weights, "ranges": params})
 
     def extremes(self, weight: str) -> tuple[np.ndarray, np.ndarray]:
-        """A weight's minimum and maximum at its scheme's granularity."""
+        """A weight's minimum and maximum at its scheme's granularity, or the bounds of its scale rule."""
         lo, hi = (np.asarray(bound) for bound in self.schemes[weight].observe(self.weights[weight]))
         reach = np.maximum(np.abs(lo), np.abs(hi))
         # An all-zero channel could take any scale. A fine one keeps its bias, which is all that it has.
-        return lo, np.where(reach == 0, reach[reach > 0].min(initial=1), hi) if reach.any() else hi
+        fills = reach.any() and scaling.holds_zero(self.schemes[weight])
+        return lo, np.where(reach == 0, reach[reach > 0].min(initial=1), hi) if fills else hi
 
     def replace(self, **changes: Any) -> "Task":
         return dataclasses.replace(self, **changes)

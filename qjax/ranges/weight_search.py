@@ -40,7 +40,7 @@ def search_weight_ranges(task: Task) -> Ranges:
         node
         for node in task.model.graph.live_nodes
         if isinstance(node.op, WeightedOp) and node.inputs[1] in task.weights
-        if task.schemes[node.inputs[1]].bits <= 8
+        if task.schemes[node.inputs[1]].bits <= 8 and not task.schemes[node.inputs[1]].scale_rule
     ]
     if not layers or task.calibration is None:  # a recipe for weights alone needs no data
         return {}

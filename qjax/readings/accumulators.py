@@ -16,13 +16,16 @@ from qjax.graph.target import Operand, Site
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import encode, make_valid
+from qjax.schemes.views import View
 
 # Bisection in log space: from 2^32 times the scale down to within 0.3% of the smallest that fits.
 _HEADROOM = 2.0**32
 _DESCENT = (2.0 ** -(2.0 ** np.arange(4, -9, -1))).astype(np.float32)
 
 
-def fit_accumulator(op: WeightedOp, site: Site, operands: list[Operand], bits: int) -> QuantParams:
+def fit_accumulator(
+    op: WeightedOp, site: Site, operands: list[Operand], bits: int, view: View | None
+) -> QuantParams:
     """The weight's parameters, coarser in the channels that could overflow. `operands` hold floats.
 
     A raised scale has the gradient of the channel's l1 norm, so that training weighs each weight's cost.
@@ -35,7 +38,11 @@ def fit_accumulator(op: WeightedOp, site: Site, operands: list[Operand], bits: i
         )
 
     def fits(candidate: QuantParams) -> Array:
-        encoded = [x, Operand(candidate, encode(candidate, weight))]
+        codes = encode(candidate, weight)
+        encoded = [
+            x,
+            Operand(view.params(candidate), view.read(codes)) if view else Operand(candidate, codes),
+        ]
         with jax.enable_x64(True):
             encoded += [Operand(b.params, op.encode_bias(site, [*encoded, b])) for b in bias]
             within = op.accumulator_reach(site, encoded) < 2 ** (bits - 1)
@@ -44,6 +51,8 @@ def fit_accumulator(op: WeightedOp, site: Site, operands: list[Operand], bits: i
     def descend(factor: Array, step: Array) -> tuple[Array, None]:
         return jnp.where(fits(scaled(factor * step)), factor * step, factor), None
 
+    if not scaling.holds_zero(params.scheme):  # no scale makes such codes smaller, so `lower` alone decides
+        return operands[1].params
     fine = fits(params)
     start = jnp.full(fine.shape, _HEADROOM, jnp.float32)
     factor = lax.cond(fine.all(), lambda: start, lambda: lax.scan(descend, start, jnp.asarray(_DESCENT))[0])

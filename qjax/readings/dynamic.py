@@ -15,6 +15,7 @@ from qjax.readings.plan import Plan, multiplies_codes
 from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import decode, encode
+from qjax.schemes.views import reading
 
 
 def execute_dynamic(
@@ -32,10 +33,11 @@ def execute_dynamic(
         rounded = lax.optimization_barrier((round_tokens(scheme, x), values[node.inputs[1]]))
         return lax.optimization_barrier(node.clipped(op.apply(*rounded, *bias)))
     tokens = lax.optimization_barrier(_token_params(scheme, x))
-    weight, codes = lax.optimization_barrier((weight, codes))
-    site = dataclasses.replace(plan.site(node), inputs=(scheme, weight.scheme))
+    tokens, token_codes = _on_a_grid(tokens, encode(tokens, x))
+    weight, codes = _on_a_grid(*lax.optimization_barrier((weight, codes)))
+    site = dataclasses.replace(plan.site(node), inputs=(tokens.scheme, weight.scheme))
     operands = (
-        Codes(encode(tokens, x), tokens.zero_point.astype(jnp.int32)),
+        Codes(token_codes, tokens.zero_point.astype(jnp.int32)),
         Codes(codes, weight.zero_point.astype(jnp.int32)),
     )
     with jax.enable_x64(True):
@@ -48,10 +50,19 @@ def round_tokens(scheme: Scheme, x: Array) -> Array:
     """Fake quantization of `x [..., channels]` with scales found from `x` itself, so that nothing clips."""
     channels = x.shape[-1]
     size = min(scheme.group_size or channels, channels)
+    if scheme.scale_rule and (short := channels % size):  # padding would count in a mean
+        return jnp.concatenate(
+            [round_tokens(scheme, part) for part in (x[..., :-short], x[..., -short:])], -1
+        )
     padded = jnp.pad(lax.stop_gradient(x), [*((0, 0),) * (x.ndim - 1), (0, -channels % size)])
     groups = padded.reshape(*x.shape[:-1], -1, size)
     params = _token_params(scheme.replace(granularity="token", group_size=None), groups)
     return straight_through(decode(params, encode(params, groups)).reshape(padded.shape)[..., :channels], x)
+
+
+def _on_a_grid(params: QuantParams, codes: Array) -> tuple[QuantParams, Array]:
+    view = reading(params.scheme)
+    return (view.params(params), view.read(codes)) if view else (params, codes)
 
 
 def _token_params(scheme: Scheme, x: Array) -> QuantParams:

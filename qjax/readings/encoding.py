@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from qjax.graph.graph import Node
@@ -30,8 +31,24 @@ def biased_nodes(plan: Plan) -> list[tuple[Node, WeightedOp]]:
     ]
 
 
-def operands(node: Node, qparams: Mapping[str, QuantParams], data: Mapping[str, Array]) -> list[Operand]:
-    return [Operand(qparams.get(name), data.get(name)) for name in node.inputs]  # type: ignore[arg-type]
+def operands(
+    plan: Plan, node: Node, qparams: Mapping[str, QuantParams], data: Mapping[str, Array]
+) -> list[Operand]:
+    """The inputs on the grids that `plan.site` has for them. `data` holds codes where they are quantized."""
+
+    def operand(name: str) -> Operand:
+        params, codes, view = qparams.get(name), data.get(name), plan.read_as(name)
+        if view and params:
+            params, codes = view.params(params), None if codes is None else view.read(codes)
+        return Operand(params, codes)  # type: ignore[arg-type]
+
+    return [operand(name) for name in node.inputs]
+
+
+def encode_activation(plan: Plan, tensor: str, params: QuantParams, x: Array) -> Array:
+    """A runtime has no quantizer but that of a grid, so there floats go the way of a kernel's result."""
+    view = None if plan.target.unrestricted else plan.made_as(tensor)
+    return view.encode(params, x) if view else encode(params, x)
 
 
 def derive_qparams(plan: Plan, ranges: ParamsByTensor, floats: Tensors) -> ParamsByTensor:
@@ -43,21 +60,23 @@ def derive_qparams(plan: Plan, ranges: ParamsByTensor, floats: Tensors) -> Param
     ranges = {name: lax.stop_gradient(own) if name in plan.pinned else own for name, own in ranges.items()}
     qparams = {name: make_valid(ranges[name]) for name in plan.schemes}
     for node in plan.graph.live_nodes:
-        scheme = plan.schemes.get(node.output)
-        if scheme and (fixed := plan.site(node).form.fixed_output(node.op, scheme)):
-            qparams[node.output] = QuantParams(scheme, *fixed)
+        if fixed := plan.fixed_output(node):
+            qparams[node.output] = QuantParams(plan.schemes[node.output], *fixed)
     qparams |= {name: qparams[source] for name, source in plan.tied.items()}
     qparams |= {name: qparams[owner] for name, owner in plan.shared.items()}
     for node, op in biased_nodes(plan):
-        weight = node.inputs[1]
-        known = lax.stop_gradient(operands(node, qparams, floats))
+        _, weight, bias = node.inputs
+        known = lax.stop_gradient(operands(plan, node, qparams, {bias: floats[bias]}))
         floor = op.min_weight_scale(plan.site(node), known, floats[weight].shape)
+        floor = floor * np.float32(1 / view.unit) if (view := plan.read_as(weight)) else floor
         per_tensor = ranges[weight].scale.ndim == 0
         qparams[weight] = make_valid(ranges[weight], floor.max() if per_tensor else floor)
     for node in plan.graph.live_nodes:
         if (bits := plan.accumulator_limits.get(node.name)) and isinstance(node.op, WeightedOp):
-            known = operands(node, qparams, floats)
-            qparams[node.inputs[1]] = fit_accumulator(node.op, plan.site(node), known, bits)
+            weight = node.inputs[1]
+            known = operands(plan, node, qparams, {name: floats[name] for name in node.inputs[2:]})
+            known[1] = Operand(qparams[weight], floats[weight])
+            qparams[weight] = fit_accumulator(node.op, plan.site(node), known, bits, plan.read_as(weight))
     return qparams
 
 
@@ -74,7 +93,7 @@ def encode_constants(
     }
     for node, op in biased_nodes(plan):
         with jax.enable_x64(True):
-            stored[node.inputs[2]] = op.encode_bias(plan.site(node), operands(node, qparams, stored))
+            stored[node.inputs[2]] = op.encode_bias(plan.site(node), operands(plan, node, qparams, stored))
     return stored
 
 
@@ -86,8 +105,9 @@ def derive_constants(plan: Plan, qparams: ParamsByTensor, stored: Tensors) -> di
         if node.name not in plan.integer_nodes:
             continue
         site, output = plan.site(node), qparams.get(node.output)
+        made = view.params(qparams[node.output]) if (view := plan.made_as(node.output)) else output
         with jax.enable_x64(True):
-            own = site.form.prepare(site, operands(node, qparams, stored), output)  # type: ignore[arg-type]
+            own = site.form.prepare(site, operands(plan, node, qparams, stored), made)  # type: ignore[arg-type]
         if output is not None and node.clip is not None:
             own["limits"] = encode(output, jnp.asarray(node.clip, jnp.float32))
         # Without the barrier, XLA recomputes a table or a multiplier for every element that uses it.

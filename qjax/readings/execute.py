@@ -23,24 +23,35 @@ def execute_integer(
     """The node's output, and its accumulator if it has one. Call it where 64-bit types are enabled."""
     site = plan.site(node, tensors)
     form = site.form
-    inputs = [Codes(tensors.get(name), zero_point(plan, zero_points, name)) for name in node.inputs]  # type: ignore[arg-type]
-    constants = {**constants, "zero_point": zero_point(plan, zero_points, node.output)}
+    inputs = [_codes(plan, name, tensors.get(name), zero_points) for name in node.inputs]
+    scheme, view, zero = (
+        plan.scheme(node.output),
+        plan.made_as(node.output),
+        zero_point(plan, zero_points, node.output),
+    )
+    constants = {**constants, "zero_point": zero if view is None or view.table is None else jnp.int32(0)}
     accumulator = None
     if isinstance(form, AccumulatingOp):
         accumulator = form.accumulate(site, constants, *inputs)
         result = form.finish(site, constants, accumulator)
     else:
         result = form.execute(site, constants, *inputs)
-    if site.output is None:
+    if scheme is None:
         return (node.clipped(result) if is_float(result) else result), accumulator
-    if result.dtype != site.output.dtype or "limits" in constants:
-        limits: Any = site.output.qmin, site.output.qmax
+    result = view.made(result, zero) if view else result
+    if result.dtype != scheme.dtype or "limits" in constants:
+        limits: Any = scheme.qmin, scheme.qmax
         if "limits" in constants:
-            common = np.promote_types(result.dtype, site.output.dtype)
+            common = np.promote_types(result.dtype, scheme.dtype)
             result, limits = result.astype(common), constants["limits"].astype(common)
-        result = jnp.clip(result, *limits).astype(site.output.dtype)
+        result = jnp.clip(result, *limits).astype(scheme.dtype)
     # XLA would compute a residual sum, and all the sums before it, anew for each of its readers.
     return (cpu_barrier(result) if plan.graph.uses(node.output) > 1 else result), accumulator
+
+
+def _codes(plan: Plan, tensor: str, values: Any, zero_points: Tensors) -> Codes:
+    view = None if values is None else plan.read_as(tensor)
+    return Codes(view.read(values) if view else values, zero_point(plan, zero_points, tensor))
 
 
 def execute_float(node: Node, values: Mapping[str, Array]) -> Array:

@@ -28,7 +28,7 @@ from qjax.readings.tiles import in_tiles
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.bitstream import packed_size
 from qjax.schemes.packed import Packed, unpacked
-from qjax.schemes.params import decode, encode
+from qjax.schemes.params import decode
 
 
 @jax.tree_util.register_pytree_node_class
@@ -213,7 +213,11 @@ class IntegerModel(Reading):
         return QuantParams.tree_unflatten(scheme, (scale, zero_point))
 
     def _encode(self, tensor: str, x: Array) -> Array:
-        return encode(lax.optimization_barrier(self._params(tensor)), x) if self.plan.scheme(tensor) else x
+        if not self.plan.scheme(tensor):
+            return x
+        return encoding.encode_activation(
+            self.plan, tensor, lax.optimization_barrier(self._params(tensor)), x
+        )
 
     def __repr__(self) -> str:
         facts = f"{self.plan.target.name}, {self.nbytes:,} bytes, {len(self.float_ops)} float ops"

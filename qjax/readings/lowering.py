@@ -49,7 +49,9 @@ def accumulator_bounds(plan: Plan, qparams: ParamsByTensor, weights: Tensors) ->
     for node in plan.graph.live_nodes:
         if node.name in plan.integer_nodes and isinstance(node.op, WeightedOp):
             with jax.enable_x64(True):
-                reach = node.op.accumulator_reach(plan.site(node), encoding.operands(node, qparams, weights))
+                reach = node.op.accumulator_reach(
+                    plan.site(node), encoding.operands(plan, node, qparams, weights)
+                )
             bound = int(reach.max(initial=0))
             bounds[node.name] = bound, bound.bit_length() + 1
     return bounds

@@ -9,10 +9,15 @@ from typing import Any
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node, by_fields
 from qjax.graph.masks import mask_logic
-from qjax.graph.op import Role
+from qjax.graph.op import Role, WeightedOp
 from qjax.graph.target import Site, Target
 from qjax.readings.model import Model, infer_specs, is_float
 from qjax.schemes import Scheme
+from qjax.schemes.views import View, is_whole, making, moving, reading
+
+# A bias is rounded to the accumulator's unit, and with weights of ±1 a sum spans only a few of those. So such
+# weights count as multiples up to this, which is the most that x86 multiplies by bytes without saturating.
+_WEIGHT_REACH = 64
 
 
 @dataclass(frozen=True)
@@ -67,14 +72,53 @@ class Plan:
     def scheme(self, tensor: str) -> Scheme | None:
         return self.schemes.get(self.owner(tensor))
 
+    @cached_property
+    def views(self) -> dict[str, View]:
+        """The plain grid that integer forms read a tensor in `schemes` on, where that is not its own."""
+        biased = {
+            node.inputs[1]
+            for node in self.graph.live_nodes
+            if isinstance(node.op, WeightedOp) and node.inputs[2:] and self.scheme(node.inputs[0])
+            if node.name not in self.accumulator_limits and self.graph.is_constant(node.inputs[1])
+        }
+        views = {}
+        for name, scheme in self.schemes.items():
+            reach = _WEIGHT_REACH if name in biased and not scheme.group_size else 1
+            fits = scheme.granularity == "tensor" or self.graph.is_constant(name)
+            if fits and (view := reading(scheme, self.target.activations.rounding, reach)):
+                views[name] = view
+        return views
+
+    def read_as(self, tensor: str) -> View | None:
+        return self.views.get(self.owner(tensor))
+
+    def made_as(self, tensor: str) -> View | None:
+        """The plain grid that a tensor is rounded to on the way to its own codes, if it needs one."""
+        if self.read_as(tensor) is None or self.graph.is_constant(tensor):
+            return None
+        scheme, rounding = self.schemes[self.owner(tensor)], self.target.activations.rounding
+        node = self.graph.producers.get(tensor)
+        if node and tensor in self.shared and self.target.form(node.op).keeps_params(node.op):
+            return moving(scheme, rounding)
+        return making(scheme, rounding, 16 if self.target.unrestricted else 8)
+
+    def fixed_output(self, node: Node) -> tuple[float, int] | None:
+        """The scale and zero point that the target prescribes for a node's output, if any."""
+        scheme = None if node.output in self.views else self.schemes.get(node.output)
+        return scheme and self.target.form(node.op).fixed_output(node.op, scheme)
+
     def site(self, node: Node, tensors: Mapping[str, Any] | None = None) -> Site:
         """The static facts about a node. Given the tensors so far, its op has concrete sizes."""
+
+        def seen(tensor: str, view: View | None) -> Scheme | None:
+            return view.scheme if view else self.scheme(tensor)
+
         return Site(
             name=node.name,
             op=node.op if tensors is None else node.sized_op(tensors),
-            inputs=tuple(map(self.scheme, node.inputs)),
+            inputs=tuple(seen(name, self.read_as(name)) for name in node.inputs),
             constant=tuple(map(self.graph.is_constant, node.inputs)),
-            output=self.scheme(node.output),
+            output=seen(node.output, self.made_as(node.output)),
             clip=node.clip,
             target=self.target,
             accumulator_bits=self.accumulator_bits.get(node.name),
@@ -108,7 +152,7 @@ def make_plan(
         if scheme := plan.dynamic.get(node.name):
             float_ops[node.name] = _why_dynamic(node, scheme, site)
             continue
-        if objection := target.objection(site):
+        if objection := _objection(plan, node, site):
             raise QjaxError(f"The {target.name} target cannot run {node.name!r}: {objection}")
         reason = (skipped or {}).get(node.name) or _why_float(node, site, real)
         source = model.graph.producers.get(node.inputs[0]) if node.op.kind == "requantize" else None
@@ -120,13 +164,29 @@ def make_plan(
 
 
 def has_integer_kernels(scheme: Scheme, role: Role = Role.ACTIVATION) -> bool:
-    """Integer forms need an even grid, and only a weight may have more than one scale."""
-    return scheme.uniform and (role is Role.WEIGHT or scheme.granularity == "tensor")
+    """Integer forms need whole multiples of a step, and only a weight may have more than one scale."""
+    return is_whole(scheme) and (role is Role.WEIGHT or scheme.granularity == "tensor")
 
 
 def multiplies_codes(tokens: Scheme, weights: Scheme | None) -> bool:
     """Whether a layer with dynamic scales has an integer product."""
-    return all(scheme and scheme.uniform and not scheme.group_size for scheme in (tokens, weights))
+    return all(scheme and is_whole(scheme) and not scheme.group_size for scheme in (tokens, weights))
+
+
+def _objection(plan: Plan, node: Node, site: Site) -> str | None:
+    """The target's, which only knows of plain grids."""
+    output = plan.scheme(node.output)
+    if output and plan.read_as(node.output):
+        if not plan.made_as(node.output) and not plan.target.unrestricted:
+            return f"its 8 bits cannot tell the thresholds of {output.name} apart. Use fewer levels."
+        if site.form.keeps_params(node.op) and not node.op.keeps_params(node.op):
+            return f"its {node.op.kind} cannot round to {output.name}. Give that scheme as product_inputs."
+    if not (objection := plan.target.objection(site)):
+        return None
+    views = ((plan.scheme(name), plan.read_as(name)) for name in node.inputs)
+    return objection + "".join(
+        f" {own.name} is run as {view.scheme.name}." for own, view in views if own and view
+    )
 
 
 def _reads_float_mask(graph: Graph, node: Node, real: set[str]) -> bool:
@@ -167,4 +227,6 @@ def _why_float(node: Node, site: Site, real: set[str]) -> str | None:
             return f"{scheme.name} has no integer kernels"
     if site.output is not None and not has_integer_kernels(site.output):
         return f"{site.output.name} has no integer kernels"
+    if site.output is not None and reading(site.output):
+        return f"16 bits cannot tell the thresholds of {site.output.name} apart"
     return None if site.form.supports(site) else "its output is not quantized"

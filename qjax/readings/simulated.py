@@ -147,7 +147,12 @@ class _Simulation:
             return _Both(lax.stop_gradient(real), real)
         if codes is None:
             key = reduce(jax.random.fold_in, step, self.keys[name]) if name in self.keys else None
-            codes = encode(self.qparams[name], real, key)
+            own = self.qparams[name]
+            codes = (
+                encoding.encode_activation(self.plan, name, own, real)
+                if key is None
+                else encode(own, real, key)
+            )
         # Without the barrier, XLA computes the codes anew in each loop of the backward pass.
         codes = cpu_barrier(codes)
         return _Both(codes, decode_with_gradients(self.qparams[name], codes, real, self.estimator))
@@ -179,7 +184,7 @@ class _Simulation:
                 accumulator = accumulator.astype(jnp.float32)
         if accumulator is not None and isinstance(op, AccumulatingOp):
             # The clip mask and the scale's gradient come from here, so the float product is never run.
-            known = lax.stop_gradient(encoding.operands(node, self.qparams, stored))
+            known = lax.stop_gradient(encoding.operands(self.plan, node, self.qparams, stored))
             unit = lifted(op.unit(self.plan.site(node), known), accumulator.ndim)
             real = straight_through(accumulator * unit, real)
         real = node.clipped(real)

@@ -7,7 +7,7 @@ from qjax.errors import QjaxError
 from qjax.graph.interpreter import interpret
 from qjax.graph.masks import mask_logic
 from qjax.graph.op import Role
-from qjax.readings.encoding import biased_nodes
+from qjax.readings.encoding import biased_nodes, operands
 from qjax.readings.float_weights import float_weights
 from qjax.readings.model import Model, infer_specs
 from qjax.readings.plan import Plan
@@ -54,7 +54,8 @@ def check_biases(sim: SimulatedModel, bits: int | None) -> None:
         return
     floats, ranges = interpret(sim.graph.constant_nodes, sim.params["weights"]), sim.params["ranges"]
     for node, _ in biased_nodes(sim.plan):
-        x, weight = (np.asarray(ranges[sim.plan.owner(name)].scale, np.float64) for name in node.inputs[:2])
+        read = operands(sim.plan, node, {name: ranges[sim.plan.owner(name)] for name in node.inputs[:2]}, {})
+        x, weight = (np.asarray(operand.params.scale, np.float64) for operand in read[:2])
         largest = np.max(np.abs(np.asarray(floats[node.inputs[2]])) / (x * np.atleast_2d(weight).max(axis=0)))
         if largest >= 2 ** (bits - 1):
             raise QjaxError(

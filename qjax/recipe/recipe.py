@@ -140,9 +140,9 @@ class Recipe(Options):
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Scheme) and type(value) is Scheme:
-        described = "[" in value.name or value.name.startswith("codebook") or value.zero_point_first
+        described = {*"[<"} & {*value.name} or value.name.startswith("codebook") or value.zero_point_first
         named = value.limits is None and not described
-        return value.name if named else _plain(dataclasses.asdict(value))
+        return value.name if named else _plain(vars(value))
     if isinstance(value, Options):
         fields = _plain(value.changed_fields())
         if isinstance(value, RangePass | Method | NamedEstimator):

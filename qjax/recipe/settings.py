@@ -189,9 +189,9 @@ def accumulator_limits(recipe: Recipe, model: Model, plan: Plan) -> dict[str, in
 
 
 def widened(scheme: Scheme | None, bits: int | None) -> Scheme | None:
-    """The scheme with at least this many bits. A codebook or explicit limits give way to a plain grid."""
+    """With at least this many bits. A codebook, limits or a scale rule give way to a plain grid."""
     if scheme is None or bits is None or scheme.bits >= bits:
         return scheme
     if not scheme.uniform:
         return Scheme(bits, narrow=True, granularity=scheme.granularity, group_size=scheme.group_size)
-    return scheme.replace(bits=bits, limits=None)
+    return scheme.replace(bits=bits, limits=None, scale_rule=None)

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from jax import Array, lax
 
-from qjax.schemes.rounding import Rounding, deterministic, divide, round_values
+from qjax.schemes.rounding import Rounding, divide, is_nearest, round_values
 
 # Around this number, neighbouring float32 values differ by 1, and so do their bits.
 _UNIT_SPACING = np.float32(1.5 * 2**23)
@@ -36,7 +36,7 @@ class NumberFormat(Protocol):
 
 @dataclass(frozen=True)
 class Grid:
-    """The integers from `qmin` to `qmax`: the only format with integer kernels."""
+    """The integers from `qmin` to `qmax`: the format that integer kernels compute in."""
 
     qmin: int
     qmax: int
@@ -82,7 +82,7 @@ class Codebook:
     def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
         levels = jnp.asarray(self.levels, jnp.float32)
         if len(self.levels) <= _FEW_LEVELS:
-            passed = (scaled >= np.float32(level) for level in self.levels[1:-1])
+            passed = ((scaled >= np.float32(level)).astype(jnp.int32) for level in self.levels[1:-1])
             below = sum(passed, jnp.zeros(scaled.shape, jnp.int32))
         else:
             below = jnp.clip(jnp.searchsorted(levels, scaled, side="right") - 1, 0, len(self.levels) - 2)
@@ -101,11 +101,11 @@ class Codebook:
         return jnp.asarray(self.levels, jnp.float32)[codes.astype(jnp.int32)]
 
 
-class Threshold(Codebook):
+class OneBit(Codebook):
     """The two levels of one bit. The point halfway, and so the sign of zero, goes to the upper one."""
 
     def encode(self, scaled: Array, zero_point: Array, rounding: Rounding, noise: Array | None) -> Array:
-        if noise is None and deterministic(rounding) in ("half_even", "half_away", "half_up"):
+        if noise is None and is_nearest(rounding):
             return scaled >= np.float32(sum(self.levels) / 2)
         return super().encode(scaled, zero_point, rounding, noise)
 

@@ -115,6 +115,15 @@ def decode(params: QuantParams, codes: Array) -> Array:
     return (params.scheme.format.decode(codes) - zero_point) * scale
 
 
+@jax.jit
+def values_of(params: QuantParams, codes: Array) -> Array:
+    """`decode`, moved by a few last bits where the scheme would not round the result to `codes` again."""
+    values = decode(params, codes)
+    # A scheme that rounds down would take a product that fell just short of its code to the code below.
+    short = jnp.sign(codes.astype(jnp.int32) - encode(params, values).astype(jnp.int32))
+    return values + short.astype(values.dtype) * jnp.abs(values) * 2.0**-20
+
+
 def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator: Estimator = lsq) -> Array:
     """The value of `codes`, differentiable as if they had come from quantizing `x`."""
     zero_point = _spread(lax.stop_gradient(params), x.shape)[1]

@@ -1,6 +1,7 @@
 """Rounding rules, and a division that gives the same bits on every backend."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, get_args
 
@@ -45,12 +46,52 @@ def _check_function(rounding: Callable[[Array], Array]) -> None:
     probe = np.arange(-64, 64, dtype=np.float32) * np.float32(0.37)
     wanted = "A rounding function takes a JAX array of floats, and makes each by itself a whole number"
     try:
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             whole, part = jax.device_get(jax.jit(lambda x: (rounding(x), rounding(x[:90:3])))(probe))
     except Exception as error:
         raise QjaxError(f"{wanted}. Under jax.jit, this one raised: {error}") from error
     if np.shape(whole) != probe.shape or np.any(whole != np.round(whole)) or np.any(whole[:90:3] != part):
         raise QjaxError(f"{wanted}, which {getattr(rounding, '__name__', rounding)} does not.")
+    if (np.diff(whole) < 0).any():
+        raise QjaxError("A rounding function must not take a larger value to a smaller whole number.")
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """A rounding function as data: `lowest`, plus one for each of the `points` that a value has reached."""
+
+    lowest: int
+    points: tuple[float, ...]
+
+    def __call__(self, x: Array) -> Array:
+        return (self.lowest + jnp.searchsorted(np.array(self.points, np.float32), x, side="right")).astype(
+            x.dtype
+        )
+
+    @staticmethod
+    def of(rounding: Callable[[Array], Array], reach: int) -> "Thresholds | None":
+        """Those that give the same for every float32, up to ±`reach`. None if the function ever falls."""
+
+        def floats(places: np.ndarray) -> np.ndarray:
+            """Float32 values by their place in order. XLA has none between zero and the least normal one."""
+            bits = np.where(places == 0, 0, np.abs(places) + 2**23 - 1)
+            return np.sign(places).astype(np.float32) * bits.astype(np.int32).view(np.float32)
+
+        wanted, rounded = np.arange(1 - reach, reach + 1), jax.jit(rounding)
+        beyond = int(np.float32(4 * reach).view(np.int32)) - 2**23
+        below, above = np.full(len(wanted), -beyond), np.full(len(wanted), beyond)
+        for _ in range(32):
+            middle = (below + above + 1) // 2
+            reached = np.asarray(rounded(floats(middle))) >= wanted
+            below, above = np.where(reached, below, middle), np.where(reached, middle, above)
+        probe = np.linspace(-2 * reach, 2 * reach, 2**18 + 1, dtype=np.float32)
+        counted = np.searchsorted(floats(above), probe, "right") - reach
+        same = np.array_equal(counted, np.clip(np.asarray(rounded(probe)), -reach, reach))
+        return Thresholds(-reach, tuple(floats(above).tolist())) if same else None
+
+
+def is_nearest(rounding: Rounding) -> bool:
+    return deterministic(rounding) in ("half_even", "half_away", "half_up")
 
 
 def deterministic(rounding: Rounding) -> Rounding:

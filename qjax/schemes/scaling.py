@@ -46,6 +46,10 @@ def centre(scheme: "Scheme") -> int:
     return (scheme.qmin + scheme.qmax + 1) // 2
 
 
+def holds_zero(scheme: "Scheme") -> bool:
+    return scheme.levels is None or 0 in scheme.levels
+
+
 def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
     """Float32 `(scale, zero_point)` for a range, which is first widened to hold zero.
 
@@ -77,7 +81,7 @@ def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
     """The scale in float64, and the zero point in float32."""
     lo, hi = xp.minimum(lo, 0), xp.maximum(hi, 0)
     # Zeros fit any scale, unless there is no level for them.
-    hi = xp.where(hi == lo, 1 if scheme.levels is None or 0 in scheme.levels else _NEGLIGIBLE, hi)
+    hi = xp.where(hi == lo, 1 if holds_zero(scheme) else _NEGLIGIBLE, hi)
     lowest, highest = scheme.format.value_range
     if scheme.symmetric and scheme.zero_point_first:
         scale = 2 * xp.maximum(-lo, hi) / (highest - lowest)

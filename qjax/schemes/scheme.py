@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from qjax.display import html_table
 from qjax.errors import QjaxError, unknown
 from qjax.schemes import scaling
-from qjax.schemes.number_formats import NAMED_FORMATS, Codebook, Grid, NumberFormat, Threshold
+from qjax.schemes.number_formats import NAMED_FORMATS, Codebook, Grid, NumberFormat, OneBit
 from qjax.schemes.rounding import ROUNDINGS, Rounding, check_rounding
 from qjax.schemes.scale_rules import SCALE_RULES, ScaleRule, observe
 
@@ -122,6 +122,8 @@ class Scheme:
         if self.granularity not in get_args(Granularity):
             raise unknown("granularity", self.granularity, get_args(Granularity))
         check_rounding(self.rounding)
+        if callable(self.rounding) and self.zero_point_first:
+            raise QjaxError("A rounding function is given x / scale, so it cannot have zero_point_first.")
         if not callable(self.scale_rule) and self.scale_rule not in (None, *SCALE_RULES):
             raise unknown("scale_rule", self.scale_rule, SCALE_RULES)
         if self.group_size is not None and self.granularity == "auto":
@@ -187,13 +189,13 @@ class Scheme:
     @property
     def format(self) -> NumberFormat:
         if self.levels is not None:
-            return (Threshold if self.bits == 1 else Codebook)(self.levels)
+            return (OneBit if self.bits == 1 else Codebook)(self.levels)
         lowest, highest = self._storable
         return Grid(*(self.limits or (lowest + self.narrow, highest)))
 
     @property
     def uniform(self) -> bool:
-        """Whether codes are evenly spaced, which integer kernels need."""
+        """Whether codes are evenly spaced."""
         return isinstance(self.format, Grid)
 
     @property
@@ -212,7 +214,7 @@ class Scheme:
     @property
     def dtype(self) -> np.dtype:
         """The smallest integer type that holds a code."""
-        return np.dtype(f"{'int' if self.signed else 'uint'}{8 if self.bits <= 8 else 16}")
+        return np.dtype(f"{'int' if self.signed and self.uniform else 'uint'}{8 if self.bits <= 8 else 16}")
 
     def params(self, lo: ArrayLike, hi: ArrayLike) -> "QuantParams":
         """The scale and zero point that cover `[lo, hi]` and represent 0 exactly. Bounds may be arrays."""

@@ -42,7 +42,7 @@ def _real_weights(plan: Plan, qparams: ParamsByTensor, stored: Tensors) -> Tenso
     }
     for node, op in encoding.biased_nodes(plan):
         steps = np.asarray(stored[node.inputs[2]], order="C")
-        unit = np.asarray(op.unit(plan.site(node), encoding.operands(node, qparams, stored)))
+        unit = np.asarray(op.unit(plan.site(node), encoding.operands(plan, node, qparams, stored)))
         steps = steps.view(np.int64)[:, 0] if steps.ndim == 2 else steps
         weights[node.inputs[2]] = jax.device_put(real_bias(steps, unit))
     return weights

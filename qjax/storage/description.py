@@ -23,6 +23,7 @@ from qjax.graph.target import Target
 from qjax.limits import check_nodes
 from qjax.readings.plan import Plan
 from qjax.schemes import Scheme
+from qjax.schemes.rounding import Thresholds
 from qjax.targets import TARGETS, get_target
 
 _RECORDS: dict[str, Any] = {
@@ -36,6 +37,7 @@ _RECORDS: dict[str, Any] = {
     "port": Port,
     "scheme": Scheme,
     "size": Size,
+    "thresholds": Thresholds,
 }
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 

@@ -1,31 +1,62 @@
-"""Replaces a user's subclass of `Scheme` by the plain grid or codebook that it stands for."""
+"""Turns the user's code in schemes to data: a subclass to its grid or codebook, a rounding to thresholds."""
 
 import dataclasses
+import warnings
+from functools import cache
 
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, QjaxWarning
 from qjax.readings.integer import IntegerModel
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import Scheme
 from qjax.schemes.packed import unpacked
+from qjax.schemes.rounding import Thresholds
 
 
 def with_plain_schemes(model: SimulatedModel | IntegerModel) -> SimulatedModel | IntegerModel:
     """A model that computes the same values, and whose plan holds none of the user's classes."""
     plan, lowered = model.plan, isinstance(model, IntegerModel)
-    schemes = {
-        name: _plain(name, scheme, rounds_again=not (lowered and plan.graph.is_constant(name)))
-        for name, scheme in plan.schemes.items()
-    }
-    plain = plan.replace(schemes=schemes)
+    for name in (name for name, scheme in plan.dynamic.items() if callable(scheme.scale_rule)):
+        raise QjaxError(
+            f"A file holds no code, and {name!r} runs the scale rule of {plan.dynamic[name].name} on each "
+            "call. Use a named rule, or one scale per tensor."
+        )
+    if not lowered and (ruled := [name for name, own in plan.schemes.items() if callable(own.scale_rule)]):
+        warnings.warn(
+            f"A file holds no code, so the scale rules of {ruled!r:.200} are left out. The model that is "
+            "loaded has the same scales, but further training will not follow those rules.",
+            QjaxWarning,
+            stacklevel=4,
+        )
+    thresholds = cache(Thresholds.of)
+
+    def as_data(name: str, own: Scheme) -> Scheme:
+        rounds_again = not (lowered and name in model.weights)  # type: ignore[union-attr]
+        scheme = _plain(name, own, rounds_again)
+        if callable(scheme.rounding) and not isinstance(scheme.rounding, Thresholds):
+            rounding = thresholds(scheme.rounding, scheme.qmax - scheme.qmin) if rounds_again else "half_even"
+            if rounding is None:
+                raise QjaxError(
+                    f"A file holds a rounding function as its thresholds, but that of {name!r} takes some "
+                    "larger values to smaller whole numbers, and so has none."
+                )
+            scheme = scheme.replace(rounding=rounding)
+        return scheme.replace(scale_rule=None) if callable(scheme.scale_rule) else scheme
+
+    plain = plan.replace(
+        schemes={name: as_data(name, own) for name, own in plan.schemes.items()},
+        dynamic={
+            name: as_data(name, own) if type(own) is Scheme else own for name, own in plan.dynamic.items()
+        },
+    )
     if isinstance(model, SimulatedModel):
         return SimulatedModel(plain, model.params)
     weights = dict(model.weights)
     for name, codes in model.weights.items():
         own, stored = plan.scheme(name), plain.scheme(name)
-        if own and stored and stored.levels and own != stored:
+        if own and stored and stored.levels and own.format != stored.format:
             values = np.asarray(own.format.decode(unpacked(codes)))
             weights[name] = jnp.asarray(
                 np.searchsorted(np.array(stored.levels, np.float32), values), stored.dtype

@@ -31,6 +31,7 @@ from qjax.ops.weighted import bias_integers
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel
 from qjax.readings.model import Model, infer_specs
+from qjax.targets.plain_grids import on_plain_grids
 
 _EDGES = ("float", "integer")
 # The entry of a file's metadata that holds what the user declared its outputs to be, as a JSON list.
@@ -122,7 +123,7 @@ class Export:
     def bias_unit(self, node: Node) -> np.ndarray:
         """What one step of an integer layer's bias is worth."""
         assert isinstance(node.op, WeightedOp)
-        operands = encoding.operands(node, self.qparams, self.model.weights)
+        operands = encoding.operands(self.plan, node, self.qparams, self.model.weights)
         return np.asarray(node.op.unit(self.plan.site(node), operands))
 
     def declare(self, edges: Iterable[Edge]) -> None:
@@ -181,7 +182,7 @@ def write_file(
     if edges is not None and edges not in _EDGES:
         raise unknown("edges", edges, _EDGES)
     try:
-        made = content(file := start(model, edges))
+        made = content(file := start(on_plain_grids(model), edges))
     except QjaxError as error:
         raise QjaxError(f"Cannot write {path}: {error}") from error
     if model.plan.target is not (target := file.target) and target.runtime:

@@ -18,7 +18,8 @@ from qjax.readings.model import Model, constant_values
 from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
 from qjax.schemes import QuantParams, Scheme, scaling
-from qjax.schemes.params import decode, encode, fake_quantize
+from qjax.schemes.params import decode, encode, fake_quantize, values_of
+from qjax.schemes.rounding import is_nearest
 from qjax.transform.quantizers import Quantizers
 from qjax.transform.sites import Site, find_sites
 
@@ -58,6 +59,9 @@ def hand_over(
             stored[names[node]] = decode(params, encode(params, weights[node])) * factors[node].reshape(
                 _last(weights[node])
             )
+            if not is_nearest((own := ranges[names[node]]).scheme.rounding):  # the last bit would decide
+                nearest = QuantParams(own.scheme.replace(rounding="half_even"), own.scale, own.zero_point)
+                stored[names[node]] = values_of(own, encode(nearest, stored[names[node]]))
     reads = (own for site in sites for own in (site.x, site.w) if own and not own.is_weight)
     learned = {
         own.name: jax.jit(quantizers.params, static_argnums=0)(own)

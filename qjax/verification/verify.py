@@ -88,6 +88,8 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
             "Give the result of qjax.lower that the file was saved from, or leave `model` out."
         )
     batches = batches_for(model, _random_inputs(model) if data is None else data, "data")
+    if model.plan.target.runtime is RUNTIMES[suffix]:  # only then does the rewrite change no value
+        model = on_plain_grids(model)
     session: Session = resolve_name(RUNTIMES[suffix].session)(file)
     if len(session.input_dtypes) != len(model.inputs):
         raise QjaxError(f"{file} is not this model's file: it has {len(session.input_dtypes)} inputs.")

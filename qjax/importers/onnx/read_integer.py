@@ -206,7 +206,7 @@ class _OnnxPlacer(Placer):
     def overflow_shows(self, plan: Plan, node: Node) -> bool:
         """The runtime's sum wraps and ours does not. In a dead channel, both are under half a step."""
         assert isinstance(node.op, WeightedOp)
-        site, operands = plan.site(node), encoding.operands(node, self.qparams, self.weights)
+        site, operands = plan.site(node), encoding.operands(plan, node, self.qparams, self.weights)
         with jax.enable_x64(True):
             reach = np.asarray(node.op.accumulator_reach(site, operands))
         step = float(self.qparams[node.output].scale) if node.output in self.qparams else 0
