@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -57,4 +58,5 @@ def _codes(plan: Plan, tensor: str, values: Any, zero_points: Tensors) -> Codes:
 def execute_float(node: Node, values: Mapping[str, Array]) -> Array:
     """The float form, fenced so that XLA compiles it alike whatever program it stands in."""
     inputs = lax.optimization_barrier({name: values[name] for name in node.inputs})
-    return lax.optimization_barrier(node.apply({name: values[name] for name in node.reads} | inputs))
+    with jax.default_matmul_precision("highest"):
+        return lax.optimization_barrier(node.apply({name: values[name] for name in node.reads} | inputs))

@@ -16,11 +16,16 @@ from qjax.schemes.params import decode, encode
 from qjax.schemes.views import View, making, moving
 
 
-def on_plain_grids(model: IntegerModel) -> IntegerModel:
+def on_plain_grids(model: IntegerModel, integer_edges: bool = False) -> IntegerModel:
     """The same values, with each view of a tensor as a tensor of its own, and each table as a node."""
     plan, graph = model.plan, model.graph
     if not plan.views:
         return model
+    for name in (name for name, _ in graph.state if integer_edges and name in plan.views):
+        raise QjaxError(
+            f"the state {name!r} is {plan.schemes[name].name}, whose codes would leave the file on another "
+            "grid than they enter on. Save with edges='float'."
+        )
     own, weights = model.qparams, {name: unpacked(x) for name, x in model.weights.items()}
     qparams = {
         name: plan.views[name].params(own[name]) if name in plan.views else own[name] for name in plan.schemes

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from qjax.batching.batches import Batches
+from qjax.batching.sequences import batches_for
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node, claim_name
 from qjax.graph.op import FloatOp
@@ -68,7 +68,7 @@ def hand_over(
         for own in reads
         if own.name in task.schemes and not _is_read_in_part(task, own.name)
     }
-    data = None if calibration is None else Batches.of(task.model.graph, calibration, "calibration data")
+    data = None if calibration is None else batches_for(model, calibration, "calibration data")
     task = task.replace(model=Model(task.model.graph, stored), calibration=data)
     as_trained = task.replace(model=_as_trained(task, ranges | learned))
     found = (
