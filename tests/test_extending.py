@@ -67,14 +67,14 @@ def test_a_scheme_and_a_range_pass(tmp_path):
     assert integer.qparams["x"].scale == pytest.approx(6 * data["x"][:128].std() / 511)
 
 
-def test_a_codebook_is_simulated_stored_and_reported_as_float(tmp_path):
+def test_a_codebook_of_whole_multiples_is_stored_and_runs_in_integers(tmp_path):
     model, data = perceptron()
     powers = Scheme(4, levels=sorted([0, *(sign * 2.0**-k for k in range(7) for sign in (1, -1))]))
     integer = through_a_file(qjax.quantize(model, Recipe(weights=powers), data), tmp_path)
     params = integer.qparams["last/weight"]
     weights = np.asarray(params.dequantize(integer.weights["last/weight"]))
     assert set(np.unique(weights / np.asarray(params.scale))) <= set(powers.levels)
-    assert integer.float_ops == ("first", "middle", "last")
+    assert not integer.float_ops
     assert squared_error(integer) < 0.2 * np.square(model(data["x"])).mean()
 
 

@@ -51,9 +51,9 @@ def _quantize(params: QuantParams) -> Probe:
     finite = np.nan_to_num(x, posinf=1e10, neginf=-1e10)
     if scheme.zero_point_first:
         zero_point = np.asarray(params.zero_point)
-        steps = ROUNDED[scheme.rounding](finite.astype(np.float64) / _SCALE + zero_point) - zero_point
+        steps = ROUNDED[str(scheme.rounding)](finite.astype(np.float64) / _SCALE + zero_point) - zero_point
     else:
-        steps = ROUNDED[scheme.rounding]((finite / _SCALE).astype(np.float64))
+        steps = ROUNDED[str(scheme.rounding)]((finite / _SCALE).astype(np.float64))
     answer = known_codes(params, steps).reshape(64, 32)
     return Probe(f"quantizing to {scheme.name}", encode, (params, x.reshape(64, 32)), answer)
 

@@ -105,7 +105,7 @@ class Plan:
     def fixed_output(self, node: Node) -> tuple[float, int] | None:
         """The scale and zero point that the target prescribes for a node's output, if any."""
         scheme = None if node.output in self.views else self.schemes.get(node.output)
-        return scheme and self.target.form(node.op).fixed_output(node.op, scheme)
+        return self.target.form(node.op).fixed_output(node.op, scheme) if scheme else None
 
     def site(self, node: Node, tensors: Mapping[str, Any] | None = None) -> Site:
         """The static facts about a node. Given the tensors so far, its op has concrete sizes."""

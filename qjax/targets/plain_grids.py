@@ -87,7 +87,7 @@ def _lookup(source: View, result: View, own: QuantParams, clip: Any) -> Elementw
     """The real value on the grid of `result`, for each code on that of `source`."""
     codes = np.arange(source.scheme.qmin, source.scheme.qmax + 1, dtype=np.int32)
     limits = np.asarray(encode(own, np.float32(clip))) if clip else own.scheme.format.code_range
-    made = np.clip(source.made(codes, own.zero_point), *limits)  # type: ignore[arg-type]
+    made = source.made(jax.device_put(codes), own.zero_point).clip(*map(int, limits))
     values, grid = jax.device_get((decode(result.params(own), result.read(made)), source.params(own)))
     step = float(grid.scale)
     return Elementwise.of("lookup", (codes[0] - float(grid.zero_point)) * step, step, *values)
