@@ -284,8 +284,11 @@ class _Simulation:
         """If the tensor is quantized, `codes` are its value and `real` carries the gradients."""
         if (params := self.qparams.get(name)) is None:
             return self.pair(lax.stop_gradient(real), real, real)
+        if codes is None and (key := self.key(name, step)) is not None:
+            codes = encode(params, real, key)
+        codes = encoding.encode_activation(self.plan, name, params, real) if codes is None else codes
         # Without the barrier, XLA computes the codes anew in each loop of the backward pass.
-        codes = cpu_barrier(encode(params, real, self.key(name, step)) if codes is None else codes)
+        codes = cpu_barrier(codes)
         steps = steps_of(params, codes)
         if self.rules.bits is not None:
             steps = finer(lax.stop_gradient(params), real, steps, self.rules.bits)
@@ -330,7 +333,7 @@ class _Simulation:
                 accumulator = accumulator.astype(jnp.float32)
         if accumulator is not None and isinstance(op, AccumulatingOp):
             # The clip mask and the scale's gradient come from here, so the float product is never run.
-            known = lax.stop_gradient(encoding.operands(node, self.qparams, stored))
+            known = lax.stop_gradient(encoding.operands(self.plan, node, self.qparams, stored))
             unit = lifted(op.unit(self.plan.site(node), known), accumulator.ndim)
             real = straight_through(accumulator * unit, real)
         real = node.clipped(real)

@@ -74,7 +74,10 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
         activations, reads = (found and target.adapt(found) for found in (activations, reads))
         reads = reads if node and _takes(reads, node, graph) else None
         static_reads = reads if reads and not reads.dynamic else None
-        constants = scheme("constants", widened(static_reads or activations, 8), False)
+        like = static_reads or activations
+        wider = widened(like, 8)
+        wider = target.adapt(wider) if wider and like and not like.uniform else wider
+        constants = scheme("constants", wider, False)
         # What only products read is made in their scheme. A float op's result is quantized after it.
         if (activations or static_reads or not node) and "activations" not in own:
             activations = _read_by_products(node.output if node else name, graph, nodes) or activations
@@ -189,9 +192,9 @@ def accumulator_limits(recipe: Recipe, model: Model, plan: Plan) -> dict[str, in
 
 
 def widened(scheme: Scheme | None, bits: int | None) -> Scheme | None:
-    """The scheme with at least this many bits. A codebook or explicit limits give way to a plain grid."""
+    """With at least this many bits. A codebook, limits or a scale rule give way to a plain grid."""
     if scheme is None or bits is None or scheme.bits >= bits:
         return scheme
     if not scheme.uniform:
         return Scheme(bits, narrow=True, granularity=scheme.granularity, group_size=scheme.group_size)
-    return scheme.replace(bits=bits, limits=None)
+    return scheme.replace(bits=bits, limits=None, scale_rule=None)

@@ -30,6 +30,7 @@ from qjax.ops.weighted import bias_integers
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel
 from qjax.targets.free_axes import NotFree, require_fixed, unchecked_constraints, with_example_batch
+from qjax.targets.plain_grids import on_plain_grids
 from qjax.targets.unrolling import unroll
 
 _EDGES = ("float", "integer")
@@ -131,7 +132,7 @@ class Export:
     def bias_unit(self, node: Node) -> np.ndarray:
         """What one step of an integer layer's bias is worth."""
         assert isinstance(node.op, WeightedOp)
-        operands = encoding.operands(node, self.qparams, self.model.weights)
+        operands = encoding.operands(self.plan, node, self.qparams, self.model.weights)
         return np.asarray(node.op.unit(self.plan.site(node), operands))
 
     def declare(self, edges: Iterable[Edge]) -> None:
@@ -205,7 +206,8 @@ def write_file(
     if edges is not None and edges not in _EDGES:
         raise unknown("edges", edges, _EDGES)
     try:
-        file, made = _written(with_example_batch(model, 1), lambda model: start(model, edges), content)
+        plain = on_plain_grids(model, edges == "integer" if edges else not model.plan.preserve_type)
+        file, made = _written(with_example_batch(plain, 1), lambda model: start(model, edges), content)
     except QjaxError as error:
         raise QjaxError(f"Cannot write {path}: {error}") from error
     if model.plan.target is not (target := file.target) and target.runtime:

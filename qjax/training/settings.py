@@ -134,6 +134,8 @@ class Train(Learning):
             return "derived"
         if (rule := self.weight_ranges if is_weight else self.activation_ranges) != "auto":
             return rule
+        if scheme.scale_rule and not (is_weight and self.keep_codes):
+            return "derived" if is_weight else "average"
         if calibrated:
             follows = is_weight and (scheme.group_size or scheme.power_of_two) and not self.keep_codes
             return "derived" if follows else "learned"

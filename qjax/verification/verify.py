@@ -20,6 +20,7 @@ from qjax.progress import track
 from qjax.readings.integer import IntegerModel
 from qjax.targets import RUNTIMES
 from qjax.targets.free_axes import with_example_batch
+from qjax.targets.plain_grids import on_plain_grids
 from qjax.targets.sessions import Session, recoded
 from qjax.verification.replay import distances, first_fault
 
@@ -93,6 +94,8 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
             "Give the result of qjax.lower that the file was saved from, or leave `model` out."
         )
     given = None if data is None else batches_for(model, data, "data")
+    if model.plan.target.runtime is RUNTIMES[suffix]:  # only then does the rewrite change no value
+        model = on_plain_grids(model)
     session: Session = resolve_name(RUNTIMES[suffix].session)(file)
     if len(session.input_dtypes) != len(model.inputs):
         raise QjaxError(f"{file} is not this model's file: it has {len(session.input_dtypes)} inputs.")
