@@ -64,6 +64,8 @@ KEYS = {
     "config.model(zoo)": config.Zoo,
     "config.model(zoo).train": ZooTraining,
     "config.model(python)": config.Python,
+    "config.model(functions)": config.Functions,
+    "config.from_scratch": config.Scratch,
     "source": Source,
     "source.preprocess": Preprocess,
     "recipe.overrides": Override,

@@ -40,7 +40,9 @@ def run(
     if dry_run:
         rows = experiment.rows(part)
         for entry, seed in rows:
-            stdout.print(f"{entry.name}  seed={seed}  {entry.recipe.to_config()}")
+            stdout.print(
+                f"{entry.name}  seed={seed}  {entry.recipe.to_config()}  {entry.fitting or ''}".rstrip()
+            )
         stdout.print(f"{len(rows)} row{'s' * (len(rows) != 1)}")
         return
 

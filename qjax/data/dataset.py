@@ -6,6 +6,7 @@ import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,14 @@ def labelled_for(data: Any, model: Reading | None, *others: Any, needed: bool = 
     folders = tuple(frozenset(names) for names in splits if len(names) > 1)
     known = KnownClasses(model, folders=folders, if_unclear="refuse" if needed else "ignore")
     return Dataset(data._reader.labelled_for(known), data._name, data._rows)
+
+
+def held_out(data: Dataset, count: int) -> tuple[Dataset, Dataset | None]:
+    """So many examples, always the same and from all over the data, and the rest if there is any."""
+    # Unlike that of `default_rng`, this stream is the same in every version of NumPy.
+    chosen, rest = np.split(np.random.RandomState(0).permutation(len(data)), [count])
+    part = partial(Dataset, data._reader, data._name)
+    return part(data._rows[np.sort(chosen)]), part(data._rows[np.sort(rest)]) if rest.size else None
 
 
 def check_one_input(inputs: Inputs | None, what: str) -> None:

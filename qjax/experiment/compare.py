@@ -166,8 +166,7 @@ class Comparison:
         result = Result(row)
         with noting_warnings(row):
             try:
-                train = self.train if recipe.train else None
-                sim = quantize(self.model, recipe, self.calibration or self.train, train, seed)
+                sim = self.quantized(recipe, row)
                 integer = lower(sim)
                 row |= self._evaluation.measure(sim, integer, f"Evaluating {name}")
                 row |= {"bytes": integer.nbytes, "bops": bit_operations(sim)}
@@ -176,12 +175,22 @@ class Comparison:
                 result = Result(row, sim, integer)
             except Exception as error:  # whatever stops one recipe must not lose the others
                 row["error"], result = describe(error), Result(row, error=error)
-        # A model that is ruined on its calibration data has been reported by now.
-        if result.simulated and not any(map(is_ruin, row["warnings"])):
-            message = ruin(result.simulated, self.model, recipe, self._evaluated, False)
-            row["warnings"] += filter(None, [message])
+        if result.simulated and result.integer:
+            with noting_warnings(row):
+                self.examine(result.simulated, result.integer, recipe, row)
         row["seconds"] = round(time.perf_counter() - started, 2)
         return result
+
+    def quantized(self, recipe: Recipe, row: Row) -> SimulatedModel:
+        train = self.train if recipe.train else None
+        return quantize(self.model, recipe, self.calibration or self.train, train, row["seed"])
+
+    def examine(self, sim: SimulatedModel, integer: IntegerModel, recipe: Recipe, row: Row) -> None:
+        """Warns of a ruined model. One that is ruined on its calibration data has been reported by now."""
+        if not any(map(is_ruin, row["warnings"])) and (
+            message := ruin(sim, self.model, recipe, self._evaluated, False)
+        ):
+            warn(message)
 
 
 def bit_operations(sim: SimulatedModel) -> int:

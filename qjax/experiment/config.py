@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PlainValidator, StrictInt
 
 from qjax.data.source import Source, described, is_name
 from qjax.errors import QjaxError, blaming, unknown, warn
@@ -24,9 +24,15 @@ from qjax.passes.pinning import parse_shape
 from qjax.recipe import Recipe
 from qjax.recipe.recipe import OutputKinds
 from qjax.zoo import inputs as zoo_inputs
-from qjax.zoo.training import ZooTraining
+from qjax.zoo.networks import NETWORKS
+from qjax.zoo.training import Fitting, ZooTraining
 
 _SOURCE_PATHS = ("path", "labels", "classes", "folder", "tokenizer")
+# The options of a recipe's `train` that are about quantizers. The others are about the fine-tuning loop.
+_QUANTIZER_OPTIONS = (
+    *("estimator", "scale_rate", "zero_point_rate", "weight_ranges", "activation_ranges", "momentum"),
+    *("widths", "input_gradients", "weight_gradients", "freeze"),
+)
 
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**32)]
 Shape = Annotated[
@@ -75,19 +81,39 @@ class Python(Options):
             raise QjaxError(f"Cannot import {module!r} from {self.folder}: {error}.") from error
 
 
+class Functions(Options):
+    """A network to train from scratch, as three `module:function`."""
+
+    init: str
+    train: str
+    predict: str
+    folder: str = "."
+
+    @property
+    def code(self) -> list[Python]:
+        return [Python(python=name, folder=self.folder) for name in (self.init, self.train, self.predict)]
+
+
+class Scratch(Fitting):
+    holdout: NonNegativeInt | None = None
+
+
 class Data(Options):
     calibration: AnySource | None = None
     train: AnySource | None = None
+    validation: AnySource | None = None
     evaluation: AnySource
 
 
 def _model(choice: Any) -> Any:
     if isinstance(choice, Mapping) and "python" in choice:
         return Python(**choice)
+    if isinstance(choice, Mapping) and {"init", "predict"} & choice.keys():
+        return Functions(**choice)
     if isinstance(choice, Mapping):
         return Zoo(**choice)
     if not isinstance(choice, str):
-        raise QjaxError('Give a file, "hf:NAME", {zoo: NAME} or {python: "module:function"}.')
+        raise QjaxError('Give a file, "hf:NAME", {zoo: NAME}, {python: ...} or {init, train, predict}.')
     return choice
 
 
@@ -115,12 +141,13 @@ class Entry(NamedTuple):
     recipe: Recipe
     export: str | None = None  # a key of `EXPORT_TARGETS`
     sweep: str | None = None
+    fitting: Fitting | None = None  # from scratch
 
 
 class Config(Options):
     """`environment` is what a run adds to its resolved config. It is ignored, so that the file runs again."""
 
-    model: Annotated[str | Zoo | Python, PlainValidator(_model)]
+    model: Annotated[str | Zoo | Python | Functions, PlainValidator(_model)]
     as_float: bool = False
     signature: str | None = None
     shapes: dict[str, Shape] = {}  # noqa: RUF012
@@ -128,6 +155,9 @@ class Config(Options):
     state: dict[str, str] = {}  # noqa: RUF012
     output_kinds: OutputKinds = {}  # noqa: RUF012
     data: Data
+    from_scratch: Annotated[
+        Scratch | None, BeforeValidator(lambda on: ({} if on else None) if isinstance(on, bool) else on)
+    ] = None
     metric: Annotated[str | Python | None, PlainValidator(_metric)] = None
     seeds: Annotated[tuple[Seed, ...], BeforeValidator(_seeds), Field(min_length=1)] = (0,)
     recipes: Annotated[dict[str, dict[str, Any] | None], Field(min_length=1)]
@@ -135,11 +165,32 @@ class Config(Options):
 
     @property
     def user_code(self) -> list[Python]:
-        return [choice for choice in (self.model, self.metric) if isinstance(choice, Python)]
+        functions = self.model.code if isinstance(self.model, Functions) else []
+        return [choice for choice in (self.model, *functions, self.metric) if isinstance(choice, Python)]
+
+    def fitting(self) -> Fitting:
+        """How the float run from scratch is trained, and every row that does not amend it."""
+        defaults = NETWORKS[self.model.zoo].fitting if isinstance(self.model, Zoo) else Fitting()
+        given = self.from_scratch.changed_fields() if self.from_scratch else {}
+        return defaults.replace(**{key: value for key, value in given.items() if key != "holdout"})
+
+    def _check_scratch(self) -> None:
+        if self.from_scratch is None:
+            if isinstance(self.model, Functions) or self.data.validation:
+                what = "data.validation" if self.data.validation else "A model of init, train and predict"
+                raise QjaxError(f"{what} is for training from random weights. Add from_scratch: {{}}.")
+        elif not isinstance(self.model, Zoo | Functions):
+            raise QjaxError(
+                "from_scratch needs an initializer and a training mode, which this model does not have. Give "
+                "{zoo: NAME} or the functions {init, train, predict}; or fine-tune it with a recipe's train."
+            )
+        elif isinstance(self.model, Zoo) and self.model.model_fields_set - {"zoo"}:
+            raise QjaxError("With from_scratch, that and seeds take the place of model.train and model.seed.")
 
     def entries(self) -> list[Entry]:
         """Every recipe, with sweeps spelled out."""
-        grids = {}
+        self._check_scratch()
+        grids, fitting = {}, self.from_scratch and self.fitting()
         for name, fields in self.recipes.items():
             with blaming(f"Recipe {name!r}"):
                 grids[name] = _grid(fields or {})
@@ -151,7 +202,7 @@ class Config(Options):
         entries: dict[str, Entry] = {}
         for name, grid in grids.items():
             for values in itertools.product(*grid.values()):
-                entry = _entry(name, self.recipes[name] or {}, dict(zip(grid, values, strict=True)))
+                entry = _entry(name, self.recipes[name] or {}, dict(zip(grid, values, strict=True)), fitting)
                 if entries.setdefault(entry.name, entry) is not entry:
                     raise QjaxError(f"There are two recipes called {entry.name!r}. Remove one.")
         return list(entries.values())
@@ -221,8 +272,8 @@ def _anchor_paths(tree: dict[str, Any], folder: Path, overridden: list[tuple[str
     if isinstance(model := tree.get("model"), str):
         tree["model"] = anchored(model, "model")
     for key in ("model", "metric"):
-        if isinstance(code := tree.get(key), dict) and isinstance(code.get("python"), str):
-            given = "folder" if "folder" in code else "python"
+        if isinstance(code := tree.get(key), dict) and code.keys() & {"python", "init"}:
+            given = next(name for name in ("folder", "python", "init") if name in code)
             code["folder"] = anchored(str(code.get("folder", ".")), key, given)
     for use, source in _sources(tree).items():
         for option in _SOURCE_PATHS if isinstance(source, dict) else ():
@@ -237,7 +288,7 @@ def _grid(fields: Mapping[str, Any]) -> dict[str, list[Any]]:
     return grid
 
 
-def _entry(name: str, given: Mapping[str, Any], point: Mapping[str, Any]) -> Entry:
+def _entry(name: str, given: Mapping[str, Any], point: Mapping[str, Any], fitting: Fitting | None) -> Entry:
     labels = (
         f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
         for key, value in point.items()
@@ -248,12 +299,25 @@ def _entry(name: str, given: Mapping[str, Any], point: Mapping[str, Any]) -> Ent
         for key, value in point.items():
             set_key(fields, key, copy.deepcopy(value))
         for key in fields:
-            if key not in (known := (*Recipe.model_fields, "preset", "export", "sweep")):
+            if key not in (known := (*Recipe.model_fields, "preset", "export", "sweep", "from_scratch")):
                 raise unknown("key", key, known)
         preset, export, _ = (fields.pop(key, None) for key in ("preset", "export", "sweep"))
+        amended = fields.pop("from_scratch", None)
         if export is not None and export not in list(EXPORT_TARGETS):
             raise unknown("export format", export, EXPORT_TARGETS)
         if export is not None:
             fields.setdefault("target", EXPORT_TARGETS[export])
         recipe = Recipe(**fields) if preset is None else Recipe.preset(str(preset), **fields)
-    return Entry(full_name, recipe, export, name if point else None)
+        return Entry(full_name, recipe, export, name if point else None, _fitting(fitting, amended, recipe))
+
+
+def _fitting(fitting: Fitting | None, amended: Any, recipe: Recipe) -> Fitting | None:
+    if amended is not None and (fitting is None or not isinstance(amended, dict)):
+        raise QjaxError("Its from_scratch must be a mapping, and amends one at the top of the config.")
+    for key in recipe.train.changed_fields() if fitting and recipe.train else ():
+        if key not in _QUANTIZER_OPTIONS:
+            raise QjaxError(
+                f"train.{key} is for fine-tuning. From scratch, from_scratch sets the loop, and train takes "
+                f"{', '.join(_QUANTIZER_OPTIONS)}."
+            )
+    return fitting and fitting.replace(**amended or {})

@@ -17,6 +17,7 @@ from qjax.batching.batches import Batches
 from qjax.diagnosis.result import Diagnosis, diagnose
 from qjax.display import Number, first_few, html_list, number
 from qjax.errors import QjaxError
+from qjax.experiment.curves import curves
 from qjax.experiment.tradeoff import plottable, tradeoff
 from qjax.files import atomic_write, checked_file, write_text
 from qjax.metrics.counted import by_example
@@ -36,8 +37,12 @@ COLUMNS = (
     *("recipe", "seed", "metric", "float", "simulated", "integer", "mismatches", "bytes"),
     *("agreement", "sqnr", "ci_low", "ci_high", "spread", "examples"),
     *("float_bytes", "bops", "float_ops", "seconds", "warnings", "error", "settings"),
+    *("from_scratch", "validation_examples", "curve", "float_curve"),
 )
-_COUNTS = ("seed", "mismatches", "bytes", "examples", "float_bytes", "bops", "export_mismatches")
+_COUNTS = (
+    *("seed", "mismatches", "bytes", "examples", "float_bytes", "bops", "export_mismatches"),
+    "validation_examples",
+)
 _MEASURES = ("float", "simulated", "integer", "agreement", "sqnr", "ci_low", "ci_high", "spread", "seconds")
 
 # Sensitivity takes a float pass for each layer, which a page should not wait for in a very deep model.
@@ -147,6 +152,9 @@ class Report:
         hidden = {"metric": len(metrics) < 2, "seed": len({row["seed"] for row in self.rows}) < 2}
         examples = {row["examples"] for row in self.rows} - {None}
         caption = ", ".join(metrics) + (f" on {examples.pop():,} examples" if len(examples) == 1 else "")
+        caption += ", each trained from scratch" * (
+            bool(self.rows) and all(r["from_scratch"] for r in self.rows)
+        )
         return caption, {heading: cell for heading, cell in _RESULTS.items() if not hidden.get(heading)}
 
     def plot(self) -> Plot:
@@ -158,7 +166,7 @@ class Report:
         loader = jinja2.PackageLoader("qjax.experiment", "")
         templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
         settings = (
-            (row["recipe"], json.dumps(row["settings"], default=repr, ensure_ascii=False))
+            (row["recipe"], json.dumps(_settings(row), default=repr, ensure_ascii=False))
             for row in self.rows
             if row["settings"] is not None
         )
@@ -166,6 +174,7 @@ class Report:
             title=title,
             report=self,
             plottable=len(plottable(self.frame)),
+            curves=curves(self.rows),
             noisiest=self._diagnose_noisiest(),
             recipes=dict.fromkeys(settings),
             encoded=lambda figure: base64.b64encode(png(figure, dpi=150)).decode(),
@@ -214,6 +223,10 @@ class Report:
                 "command that wrote it."
             ) from error
         return report
+
+
+def _settings(row: Row) -> Any:
+    return row["settings"] | {"from_scratch": row["from_scratch"]} if row["from_scratch"] else row["settings"]
 
 
 def failures(rows: Iterable[Row]) -> list[str]:

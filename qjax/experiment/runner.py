@@ -19,6 +19,7 @@ from qjax.experiment import config_file, fingerprint
 from qjax.experiment.compare import Comparison, describe, noting_warnings
 from qjax.experiment.config import Entry, Experiment, Zoo
 from qjax.experiment.report import Report, Row
+from qjax.experiment.scratch import FromScratch
 from qjax.experiment.sources import open_sources, trained
 from qjax.experiment.store import Store
 from qjax.files import write_text
@@ -62,23 +63,27 @@ class _Run:
     def __init__(self, experiment: Experiment, out: Path) -> None:
         self.experiment, config = experiment, experiment.config
         self.sources = sources = open_sources(config)
-        model, data, metric = sources
-        self.comparison = Comparison(
-            model, data.get("calibration"), data["evaluation"], data.get("train"), metric
+        model, data, metric, _ = sources
+        self.comparison = (
+            FromScratch(sources, experiment)
+            if config.from_scratch
+            else Comparison(model, data.get("calibration"), data["evaluation"], data.get("train"), metric)
         )
         self._check_entries()
         self.data_hashes = {use: data.fingerprint() for use, data in sources.data.items()}
-        shared = fingerprint.of_values(
+        self.shared = fingerprint.of_values(
             fingerprint.of_code(),
             config.model if isinstance(config.model, Zoo) else fingerprint.of_model(sources.model),
             self.data_hashes,
+            config.from_scratch,
+            [code.python for code in config.user_code],
             model.graph.output_kinds,
             getattr(config.metric, "python", config.metric),
             [fingerprint.of_files(code.files()) for code in config.user_code],
         )
         self.keys = {
             (entry.name, seed): fingerprint.of_values(
-                shared, entry.name, entry.recipe.to_config(), entry.export, seed
+                self.shared, entry.name, entry.recipe.to_config(), entry.export, entry.fitting, seed
             )
             for entry, seed in experiment.rows()
         }
@@ -86,7 +91,10 @@ class _Run:
         self.noisiest: tuple[float, dict[str, SimulatedModel]] = (np.inf, {})
 
     def start(self) -> None:
-        if isinstance(choice := self.experiment.config.model, Zoo):
+        if (
+            isinstance(choice := self.experiment.config.model, Zoo)
+            and not self.experiment.config.from_scratch
+        ):
             self.comparison.start()  # on the untrained model, so that bad data is found before training
             self.comparison.model = trained(choice, self.sources, self.data_hashes["train"], self.store)
         self.comparison.start()
@@ -101,6 +109,7 @@ class _Run:
         with store.lock(key) if store else ExitStack():
             if self.is_done(entry, seed):
                 return (store and store.get(key)) or {}, True
+            self._train_float(seed)
             with checkpointing(store.checkpoints(key) if store else None):
                 row, sim, integer, _ = self.comparison.run(entry.name, entry.recipe, seed)
             if store is None:
@@ -108,7 +117,7 @@ class _Run:
             if sim is not None and integer is not None:
                 with noting_warnings(row):
                     self._save(store, entry, integer, row)
-                if row["sqnr"] < self.noisiest[0]:  # the page diagnoses that one
+                if row["sqnr"] is not None and row["sqnr"] < self.noisiest[0]:  # the page diagnoses that one
                     self.noisiest = (row["sqnr"], {entry.name: sim})
             store.put(key, row)
             if not row.get("error"):
@@ -143,6 +152,14 @@ class _Run:
         }
         added = {"seeds": list(self.experiment.config.seeds), "environment": environment}
         write_text(self.store.folder / "resolved.yaml", config_file.dump(self.experiment.tree | added))
+
+    def _train_float(self, seed: int) -> None:
+        """Its last checkpoint stays, so that other shards and later runs need not train it again."""
+        if isinstance(self.comparison, FromScratch) and seed not in self.comparison.baselines:
+            key, store = f"float-{fingerprint.of_values(self.shared, seed)}", self.store
+            folder = store.checkpoints(key) if store else None
+            with store.lock(key) if store else ExitStack(), checkpointing(folder):
+                self.comparison.train_float(seed)
 
     def _check_entries(self) -> None:
         """A grid may well hold points that cannot run. They fail as rows, unless all of its points do."""

@@ -1,38 +1,58 @@
 """Opens the model and the data that a config names."""
 
+import inspect
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from qjax import sharding, zoo
 from qjax.data.classes import KnownClasses
-from qjax.data.dataset import Dataset, labelled_for
+from qjax.data.dataset import LABEL, Dataset, labelled_for
 from qjax.errors import QjaxError, blaming
 from qjax.experiment import fingerprint
-from qjax.experiment.config import Config, Python, Zoo
+from qjax.experiment.config import Config, Functions, Python, Zoo
 from qjax.experiment.store import Store
 from qjax.formats import load, save
+from qjax.importers.jaxpr import trace
+from qjax.importers.jaxpr.weights import weight_positions
 from qjax.metrics.definitions import AGAINST_FLOAT, Metric
 from qjax.readings.model import Model
+from qjax.recipe import Recipe
+from qjax.transform import Training
+from qjax.zoo.networks import NETWORKS
+from qjax.zoo.training import Trainable
+
+# A network, and the way from its parameters to its model.
+Untrained = tuple[Trainable, Callable[[Any], Model]]
 
 
 class Sources(NamedTuple):
-    """What recipes are tried on. A zoo model is not trained yet, and only has the right graph."""
+    """What recipes are tried on. With a `network`, the model is untrained and only has the right graph."""
 
     model: Model
     data: dict[str, Dataset]
     metric: Metric | None
+    network: Untrained | None = None
 
 
 def open_sources(config: Config) -> Sources:
     choice = config.model
-    if isinstance(choice, Zoo):
+    network: Untrained | None = None
+    if isinstance(choice, Zoo | Functions):
+        what = f"zoo model {choice.zoo!r}" if isinstance(choice, Zoo) else "model"
         if config.data.train is None:
-            raise QjaxError(f"The zoo model {choice.zoo!r} is trained on the spot. Give data.train.")
+            raise QjaxError(f"The {what} is trained on the spot. Give data.train.")
         if config.shapes or config.constants or config.state:
-            raise QjaxError("A zoo model is trained as it is, and takes no shapes, constants or state.")
+            raise QjaxError(f"The {what} is trained as it is, and takes no shapes, constants or state.")
+    if isinstance(choice, Zoo):
         model = zoo.outline(choice.zoo)
+        network = NETWORKS[choice.zoo].trainable, partial(zoo.traced, choice.zoo)
+    elif isinstance(choice, Functions):
+        model, network = _own_network(choice, config)
     elif isinstance(choice, Python):
         model = choice.function()()
     else:
@@ -54,7 +74,7 @@ def open_sources(config: Config) -> Sources:
     model = model.declare(config.output_kinds)
     data = _open_data(config, model)
     metric = config.metric.function() if isinstance(config.metric, Python) else config.metric
-    return Sources(model, data, metric)
+    return Sources(model, data, metric, network)
 
 
 def trained(choice: Zoo, sources: Sources, data_hash: str, store: Store | None) -> Model:
@@ -74,19 +94,49 @@ def trained(choice: Zoo, sources: Sources, data_hash: str, store: Store | None) 
     return sources.model.replace(params=jax.device_put(sharding.from_first_process(model.params)))
 
 
+def _own_network(choice: Functions, config: Config) -> tuple[Model, Untrained]:
+    """The training data says what the inputs are like."""
+    assert config.data.train
+    init, train, predict = (code.function() for code in choice.code)
+    with blaming("data.train"):
+        batch = config.data.train.open(known=KnownClasses(if_unclear="ignore")).take([0, 0])
+    arrays = {name: array for name, array in batch.items() if name != LABEL}
+    names = [name for name in list(inspect.signature(predict).parameters)[1:] if name in arrays]
+    if not names and len(arrays) != 1:
+        raise QjaxError(f"Name predict's arguments after the arrays of data.train: {', '.join(arrays)}.")
+    examples = [np.asarray(jax.device_put(arrays[name])) for name in names or arrays]
+    network = Trainable(lambda seed: init(jax.random.key(seed)), train, predict)
+
+    def traced(params: Any) -> Model:
+        return trace(predict, params, *examples).declare(config.output_kinds)
+
+    model = traced(params := network.init(0))
+    with blaming("model"):
+        statistics = network.statistics(params, *examples)
+    free = jax.tree.leaves(Training(model, Recipe(weights=None, activations=None)).trainable(params))
+    for name, place in weight_positions(params).items():
+        if not free[place] and name not in statistics:
+            raise QjaxError(f"predict normalizes with {name!r}, but train returns no new value for it.")
+    return model, (network, traced)
+
+
 def _open_data(config: Config, model: Model) -> dict[str, Dataset]:
     """Every split is labelled alike, since one may lack a class that another has."""
     inputs, sources = model.graph.input_shapes, {use: source for use, source in config.data if source}
     model_file = config.model if isinstance(config.model, str) else None
-    # A zoo model learns whatever numbers its data gives the classes.
-    classifier = None if isinstance(config.model, Zoo) else model
+    # An untrained model learns whatever numbers its data gives the classes.
+    classifier = None if isinstance(config.model, Zoo | Functions) else model
     listed = tuple(filter(None, (source.listed_classes() for source in sources.values())))
     known, data = KnownClasses(classifier, listed, if_unclear="ignore"), {}
     for use, source in sources.items():
         with blaming(f"data.{use}"):
             data[use] = source.open(inputs, model_file, known)
     # A recipe that trains on labels says so itself if its data has none.
-    needed = {"evaluation": config.metric not in AGAINST_FLOAT, "train": classifier is None}
+    needed = {
+        "evaluation": config.metric not in AGAINST_FLOAT,
+        "train": classifier is None,
+        "validation": True,
+    }
     for use in sources:
         with blaming(f"data.{use}"):
             data[use] = labelled_for(data[use], classifier, *data.values(), needed=needed.get(use, False))

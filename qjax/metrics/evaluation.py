@@ -147,6 +147,10 @@ def _runnable(model: Any) -> Reading:
     return sharding.replicate(model)
 
 
+def outputs_of(model: Reading, batch: Batch) -> Outputs:
+    return _outputs(_runnable(model), batch)
+
+
 def _outputs(model: Reading, batch: Batch) -> Outputs:
     """The real values of the outputs, a row for each example."""
     outputs = sharding.gather(compute(model, sharding.split(batch.inputs), model.outputs))

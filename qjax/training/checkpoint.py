@@ -62,7 +62,11 @@ class Checkpoints:
 
     def save_if_due(self, done: int, state: Any) -> None:
         """`state` must be whole on this process."""
-        if not isinstance(self._folder, Path) or time.monotonic() < self._due:
+        if time.monotonic() >= self._due:
+            self.save(done, state)
+
+    def save(self, done: int, state: Any) -> None:
+        if not isinstance(self._folder, Path):
             return
         older, arrays, checkpointer = self._saved(), _numbered(jax.tree.leaves(state)), _checkpointer()
         started = time.monotonic()

@@ -60,7 +60,7 @@ def objective(model: Model, data: Batches, settings: Learning) -> Objective:
                 f"Labels of shape {labels.shape[1:]} do not fit the output {output.shape[1:]}. "
                 "Give classes as integers, or float targets in the output's shape."
             )
-        return Objective((tensor,), lambda ours, _, labels: _supervised(ours[0], labels))
+        return Objective((tensor,), lambda ours, _, labels: supervised(ours[0], labels))
 
     tensors = tuple(logits_of(model.graph, name) for name in outputs)
     classifies = [
@@ -106,7 +106,7 @@ def _logits_per_label(output_shape: tuple[int, ...]) -> int:
     return output_shape[-1] if len(output_shape) > 1 else 1
 
 
-def _supervised(outputs: Array, labels: Array | None) -> Array:
+def supervised(outputs: Array, labels: Array | None) -> Array:
     assert labels is not None
     if is_float(labels):
         return jnp.square(outputs - labels.reshape(outputs.shape)).mean()

@@ -4,16 +4,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from qjax import nn
 from qjax.batching.batches import Batches
 from qjax.errors import QjaxError, unknown
 from qjax.graph.graph import Graph, Input
 from qjax.importers.jaxpr import trace
 from qjax.readings.model import Model
-from qjax.zoo.networks import NETWORKS, Params
-from qjax.zoo.training import ZooTraining, fit
+from qjax.training.losses import supervised
+from qjax.zoo.networks import CLASSES, NETWORKS, Params
+from qjax.zoo.training import Fit, ZooTraining
 
 __all__ = ["build"]
 
@@ -35,20 +34,37 @@ def build(name: str, train: Any, *, seed: int = 0, **options: Any) -> Model:
         raise QjaxError(f"The zoo model {name!r} is trained on the spot, so it needs labelled training data.")
     signature = Graph((Input("x", shape, (2, *network.image)),), nodes=(), outputs=())
     data = Batches.of(signature, train, "training data")
-    return _traced(name, fit(network, data, settings, seed))
+    fitting = network.fitting.replace(**settings.model_dump(exclude_none=True), reestimate=False)
+    examples = _count_examples(data)
+    fit = Fit(network.trainable, data, examples, fitting, seed, loss=_cross_entropy)
+    fit.run("Training the float model")
+    return traced(name, fit.params)
 
 
 def outline(name: str) -> Model:
     """The model's graph with placeholder weights, to check recipes and data on before training."""
     inputs(name)
     shapes = jax.eval_shape(NETWORKS[name].init, jax.random.key(0))
-    return _traced(name, jax.tree.map(lambda spec: np.full(spec.shape, 0.01, spec.dtype), shapes))
+    return traced(name, jax.tree.map(lambda spec: np.full(spec.shape, 0.01, spec.dtype), shapes))
 
 
-def _traced(name: str, params: Params) -> Model:
-    network = NETWORKS[name]
+def traced(name: str, params: Params) -> Model:
+    return trace(NETWORKS[name].predict, params, np.zeros((2, *NETWORKS[name].image), np.float32))
 
-    def predict(params: Params, x: Array) -> Array:
-        return network.logits(params, x, lambda norm, x: nn.batch_norm(params[norm], x))
 
-    return trace(predict, params, np.zeros((2, *network.image), np.float32))
+def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Labels are classes, even if they come as floats."""
+    return supervised(logits, labels.astype(np.int32))
+
+
+def _count_examples(data: Batches) -> int:
+    """Goes over the data once, so that a bad label is found before training starts."""
+    data.keep()
+    count = 0
+    for batch in data:
+        if batch.labels is None or batch.labels.ndim != 1 or not np.isin(batch.labels, range(CLASSES)).all():
+            raise QjaxError(
+                f"The {data.what} needs a label for each example: a class index from 0 to {CLASSES - 1}."
+            )
+        count += batch.size
+    return count

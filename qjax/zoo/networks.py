@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from qjax import nn
+from qjax.zoo.training import Fitting, Trainable
 
 CLASSES = 10
 
@@ -27,6 +28,30 @@ class Network:
     batch_size: int
     learning_rate: float
     generator: str = "threefry2x32"  # of the initial weights
+
+    def train(self, params: Params, key: Array, x: Array) -> tuple[Array, Params]:
+        running = {}
+
+        def normalize(name: str, x: Array) -> Array:
+            x, running[name] = nn.batch_norm_train(params[name], x)
+            return x
+
+        return self.logits(params, x, normalize), running
+
+    def predict(self, params: Params, x: Array) -> Array:
+        return self.logits(params, x, lambda name, x: nn.batch_norm(params[name], x))
+
+    @property
+    def trainable(self) -> Trainable:
+        return Trainable(
+            lambda seed: jax.jit(self.init)(jax.random.key(seed, impl=self.generator)),
+            self.train,
+            self.predict,
+        )
+
+    @property
+    def fitting(self) -> Fitting:
+        return Fitting(epochs=self.epochs, batch_size=self.batch_size, learning_rate=self.learning_rate)
 
 
 def _init(key: Array, features: int, **convolutions: dict[str, Any]) -> Params:
