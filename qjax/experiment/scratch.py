@@ -9,13 +9,14 @@ import numpy as np
 
 from qjax.analysis.output_kinds import kind_of
 from qjax.batching.batches import Batches
+from qjax.batching.rows import Batch
 from qjax.data.dataset import Dataset, held_out
 from qjax.errors import QjaxError, blaming, warn
 from qjax.experiment.compare import Comparison
 from qjax.experiment.config import Experiment
 from qjax.experiment.report import Row
 from qjax.experiment.sources import Sources
-from qjax.metrics.counted import Tokens, by_example
+from qjax.metrics.counted import Tokens
 from qjax.metrics.definitions import AGAINST_FLOAT, Seen, tally
 from qjax.metrics.evaluation import Evaluation, outputs_of
 from qjax.passes.free_batch import output_axes
@@ -129,13 +130,13 @@ class FromScratch(Comparison):
     def _traced(self, fit: Fit) -> Model:
         return self._trace(fit.params).declare(self._kinds)
 
-    def _validate(self, data: Batches, predict: Callable[[Any], Any]) -> _Validated:
+    def _validate(self, data: Batches, predict: Callable[[Batch], Any]) -> _Validated:
         scores, sums = tally(self._evaluation.metric, self._evaluation.model.graph), np.zeros(3)
         mean = None
         for batch in data:
             assert batch.labels is not None
             outputs, labels = tuple(x[: batch.size] for x in predict(batch)), batch.labels[: batch.size]
-            scores.add(Seen(outputs, (), labels, Tokens.of(by_example(batch, batch.inputs))))
+            scores.add(Seen(outputs, (), labels, Tokens.of(batch.rows)))
             output = np.asarray(outputs[0], np.float32)
             mean = (
                 output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1).mean(0)

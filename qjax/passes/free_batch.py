@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from qjax.graph.axes import Along
 from qjax.graph.graph import Graph, Node
 from qjax.graph.loops import Scan
-from qjax.graph.shapes import Shapes, batch_axes, graph_shapes, graph_specs, in_variables
+from qjax.graph.shapes import Shapes, free_batch_axis, graph_shapes, graph_specs, in_variables
 from qjax.graph.size import Size, leaves, substituted
 from qjax.ops.movement import Reshape
 from qjax.readings.model import Model, infer_shapes
@@ -37,10 +37,7 @@ def output_axes(model: Reading) -> tuple[int | None, ...]:
     def axis_of(name: str) -> int | None:
         shape = shapes[name]
         if graph.fixed_batch is None:
-            unknown = (
-                axis for axis, size in enumerate(shape) if any(x.function == "axis" for x in leaves(size))
-            )
-            return next(iter(batch_axes(graph, shape) or unknown), None)
+            return free_batch_axis(graph, shape)
         equal = [axis for axis, size in enumerate(shape) if size == graph.fixed_batch]
         if name not in proved and len(equal) > 1:
             equal = sorted(batch_places(graph, shapes).get(name, set()).intersection(equal))[:1]

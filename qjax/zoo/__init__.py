@@ -33,7 +33,7 @@ def build(name: str, train: Any, *, seed: int = 0, **options: Any) -> Model:
     if train is None:
         raise QjaxError(f"The zoo model {name!r} is trained on the spot, so it needs labelled training data.")
     signature = Graph((Input("x", shape, (2, *network.image)),), nodes=(), outputs=())
-    data = Batches.of(signature, train, "training data")
+    data = Batches(signature, train, "training data")
     fitting = network.fitting.replace(**settings.model_dump(exclude_none=True), reestimate=False)
     examples = _count_examples(data)
     fit = Fit(network.trainable, data, examples, fitting, seed, loss=_cross_entropy)

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from qjax import sharding
 from qjax.batching.batches import Batches
+from qjax.batching.rows import Batch
 from qjax.errors import QjaxError, unknown
 from qjax.importers.jaxpr.weights import weight_positions
 from qjax.options import Options
@@ -152,7 +153,7 @@ class Fit:
         """The ranges and the state, as `Training.finish` takes them."""
         return jax.device_put(sharding.gather((_ranges(self.point.variables), self.point.found.state)))
 
-    def predict(self, batch: Any) -> list[np.ndarray]:
+    def predict(self, batch: Batch) -> list[np.ndarray]:
         """The outputs in inference mode, rounded as in training."""
         inputs = sharding.split(self._inputs(batch))
         return jax.tree.leaves(
@@ -208,7 +209,7 @@ class Fit:
         }
         return optax.partition(optimizers, {kind: kind for kind in optimizers})
 
-    def _inputs(self, batch: Any) -> list[np.ndarray]:
+    def _inputs(self, batch: Batch) -> list[np.ndarray]:
         return [batch.inputs[name] for name in self._data.graph.input_names]
 
     def _key(self, step: Any) -> Array:
