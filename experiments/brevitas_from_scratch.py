@@ -2,10 +2,10 @@
 
     python experiments/brevitas_from_scratch.py --seeds 0 1 2 [--only LIBRARY] [--json FILE]
 
-Both have the same network, He-normal weights, Adam with a warm-up and a cosine, batches and epochs. The first
-and last layers keep 8 bits, and neither estimates batch statistics again. qjax's accuracy is that of its
-integer model, and Brevitas's that of its simulation. Runs that FILE already holds are not repeated, so the two
-libraries can run apart. Brevitas's accuracy runs need neither JAX nor qjax. It needs the `bench` extra.
+Both have the same network, He-normal weights, Adam with a warm-up and a cosine, batches and epochs. The
+first and last layers keep 8 bits, and neither estimates batch statistics again. qjax's accuracy is that of
+its integer model, and Brevitas's that of its simulation. Runs that FILE already holds are not repeated, so
+the libraries can run apart. It needs the `bench` extra; `--only brevitas --rounds 0` needs only Brevitas.
 """
 
 import argparse

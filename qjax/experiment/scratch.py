@@ -125,7 +125,7 @@ class FromScratch(Comparison):
 
     def _trained(self, fit: Fit, title: str) -> Any:
         data = self._validation
-        return fit.run(title, data and (lambda fit: self._validate(data, fit.predict)[:2]))
+        return fit.run(title, (lambda fit: self._validate(data, fit.predict)[:2]) if data else None)
 
     def _traced(self, fit: Fit) -> Model:
         return self._trace(fit.params).declare(self._kinds)

@@ -88,6 +88,7 @@ def test_a_row_learns_and_has_its_curve(unbroken):
     assert "over the steps of training" in page and "noisiest" not in page
 
 
+@pytest.mark.long
 def test_an_interrupted_run_resumes_to_the_same_bits(config, unbroken, tmp_path, monkeypatch):
     steps, step = [], Fit.step
 
@@ -126,12 +127,16 @@ def test_statistics_are_those_of_the_final_weights(config):
     np.testing.assert_allclose(params["norm"]["variance"], hidden.var(0), rtol=0.05)
 
 
-def test_a_diverging_row_names_its_step_and_tensor(config, unbroken, tmp_path):
+def test_a_diverging_row_names_its_step_and_tensor(config):
     scratch, experiment = comparison(config, "recipes.low.from_scratch.learning_rate=1e30")
     scratch.start()
     scratch.baselines[0] = (scratch._evaluation, 0.0, None)
     row = scratch.run("low", experiment.entries[0].recipe, 0).row
-    assert "diverged at step 2: '" in row["error"] and row["from_scratch"]["epochs"] == 6
+    assert (
+        "at step 2" in row["error"]
+        and "function's output" in row["error"]
+        and row["from_scratch"]["epochs"] == 6
+    )
 
 
 @pytest.mark.parametrize(
