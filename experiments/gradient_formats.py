@@ -102,7 +102,7 @@ def held_out_loss(recipe: qjax.Recipe | None, train: np.ndarray, test: np.ndarra
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default=os.environ.get("QJAX_DATA", "."))
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     train = windows(options.folder / "wikitext2/wiki.valid.raw", options.steps, options.seed)
