@@ -150,6 +150,18 @@ def test_gptq_keeps_a_rules_scales():
     )
 
 
+def test_training_derives_a_rules_scales_and_hands_over_the_codes_of_a_rounding_function():
+    own = Scheme(4, narrow=True, rounding=jnp.ceil, scale_rule=two_sigma)
+    training = qjax.Training(layer(), Recipe(weights=own, activations=None))
+    ranges, state = training.init(nn.dense, LAYER, X)
+    scale = 2 * LAYER["weight"].std(axis=0) / 7
+    expected = X @ (np.clip(np.ceil(LAYER["weight"] / scale), -7, 7) * scale) + LAYER["bias"]
+    np.testing.assert_allclose(
+        jax.jit(training.wrap(nn.dense))(LAYER, ranges, state, X)[0], expected, atol=1e-5
+    )
+    np.testing.assert_allclose(training.finish(layer(), ranges, state)(X), expected, atol=1e-5)
+
+
 def test_what_would_need_code_or_more_bits_is_refused(tmp_path):
     tokens = Scheme(granularity="token", scale_rule=two_sigma)
     with pytest.raises(QjaxError, match="runs the scale rule"):
