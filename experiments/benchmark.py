@@ -24,6 +24,7 @@ GROUPS = {
     **dict.fromkeys(("kernels", "quantize"), "kernels"),
     **dict.fromkeys(("resnet18", "tiny", "distilbert", "training"), "networks"),
     **dict.fromkeys(("calibration", "scaling", "commands"), "loop"),
+    "scratch": "scratch",
     "gpu": "gpu",
 }
 

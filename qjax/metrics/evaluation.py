@@ -154,6 +154,10 @@ def _runnable(model: Any) -> Reading:
     return sharding.replicate(model)
 
 
+def outputs_of(model: Reading, batch: Batch) -> Outputs:
+    return _outputs(Runner(_runnable(model)), batch)
+
+
 def _outputs(runner: Runner, batch: Batch) -> Outputs:
     """The real values of the results, a row for each example."""
     return by_example(runner.model, batch, runner(batch))
