@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qjax.promotion import lifted
 from qjax.ranges.search import best_for_weight
 from qjax.readings.dynamic import round_tokens
 from qjax.schemes import QuantParams, scaling
-from qjax.schemes.params import decode, encode, make_valid, steps_with_gradients
-from qjax.schemes.rounding import to_float32
+from qjax.schemes.params import decode, encode, make_valid, steps_of, steps_with_gradients
+from qjax.schemes.rounding import round_values, to_float32
 from qjax.schemes.widths import finer
 from qjax.training.schedules import estimator_at, value_at
 from qjax.training.settings import Train
@@ -81,13 +82,24 @@ class Quantizers:
         if own.scheme.dynamic and not own.is_weight:
             return round_tokens(own.scheme, x, bits)
         params = self.params(own, x, bounds)
-        zero_point = scaling.spread(own.scheme, lax.stop_gradient(params.zero_point), x.shape)
-        steps = own.scheme.format.decode(encode(params, x, key)) - zero_point
+        steps = steps_of(params, encode(params, x, key)) if own.is_weight else _quick_steps(params, x, key)
         if bits is not None:
             steps = finer(lax.stop_gradient(params), x, steps, bits)
         estimator = estimator_at(self.settings.estimator, self.state.step)
         # A range that follows the weights has nothing to learn from those beyond it, and they must stay free.
         return steps_with_gradients(params, steps, x, estimator, clips=self.rule(own) != "derived")
+
+
+def _quick_steps(params: QuantParams, x: Array, key: Array) -> Array:
+    """Those of an activation, all in float32. Unlike a weight's, they need not be the same to the last tie."""
+    scheme = params.scheme
+    if not scheme.uniform or scheme.rounding == "stochastic":
+        return steps_of(params, encode(params, x, key))
+    scale, zero_point = (
+        lifted(part, x.ndim) for part in lax.stop_gradient((params.scale, params.zero_point))
+    )
+    steps = round_values(lax.stop_gradient(x) * (1 / scale), scheme.rounding)
+    return jnp.clip(steps, scheme.qmin - zero_point, scheme.qmax - zero_point)
 
 
 def _unit(own: Quantizer, rule: str, x: Array | None) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.devices import check_devices
+from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
 from qjax.graph.weights import frozen_by, statistics
 from qjax.importers.jaxpr.weights import weight_positions
@@ -18,6 +18,7 @@ from qjax.readings.model import Model
 from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
 from qjax.schemes import Scheme
+from qjax.schemes.estimators import straight_through
 from qjax.training.backward import other_axes, regrouped
 from qjax.training.rules import carrying
 from qjax.training.schedules import value_at
@@ -89,9 +90,9 @@ class Training:
         """Raises if training has diverged, naming the step and the first tensor that was not finite."""
         step, index = np.asarray(state.fault).reshape(-1, 2).max(axis=0)
         if step >= 0:
-            name = [*self._quantizers, "the function's output"][index]
+            name = [*map(repr, self._quantizers), "the function's output"][index]
             raise QjaxError(
-                f"Training diverged at step {step}: {name!r} is not finite. Lower the learning rate."
+                f"Training diverged at step {step}: {name} is not finite. Lower the learning rate."
             )
 
     def finish(self, model: Model, ranges: Offsets, state: State, calibration: Any = None) -> SimulatedModel:
@@ -165,7 +166,8 @@ class Training:
         layout, keys, seen = product.layout, jax.random.split(key, 3), {}
 
         def rounded(own: Quantizer, key: Array, x: Array) -> Array:
-            fixed = lax.stop_gradient(x)
+            # Without the barriers, XLA computes both anew in each loop that reads them, such as a transpose.
+            x = straight_through(fixed := cpu_barrier(lax.stop_gradient(x)), x)
             # XLA's minimum may drop a NaN; a sum never does.
             fault = 0 * fixed.sum()
             if starting:
@@ -173,7 +175,8 @@ class Training:
             else:
                 bounds = own.scheme.observe(fixed) if quantizers.rule(own) == "average" else (0.0, 0.0)
             seen[own.name] = bounds[0] + fault, bounds[1] + fault
-            return quantizers.round(own, x, key, seen[own.name] if starting else None)
+            y = quantizers.round(own, x, key, seen[own.name] if starting else None)
+            return straight_through(cpu_barrier(lax.stop_gradient(y)), y)
 
         def operand(own: Quantizer | None, value: Value, summed: tuple[int, ...], key: Array) -> Array:
             if own is None:
