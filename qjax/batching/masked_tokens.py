@@ -46,10 +46,20 @@ def find_padding(model: Model, inputs: Mapping[str, Any]) -> np.ndarray | None:
     return np.all([padding for padding in paddings if padding.shape == shape], axis=0)
 
 
-def without_padding(layer: Node, x: np.ndarray, padding: np.ndarray | None) -> np.ndarray:
-    """Of a dense layer's input `[batch, length, n]`, the real positions as rows. Other inputs stay whole."""
-    by_position = padding is not None and layer.op.kind == "dense" and x.shape[:-1] == padding.shape
-    return x[~padding] if by_position and padding is not None and not padding.all() else x
+def padding_at(model: Model, layer: Node, padding: np.ndarray | None) -> np.ndarray | None:
+    """Padding `[..., batch, length]` in the order of a dense layer's input. None where that is not known."""
+    graph, name = model.graph, layer.inputs[0]
+    if padding is None or layer.op.kind != "dense" or enclosing_loops(graph.nodes).get(name):
+        return None
+    if graph.fixed_batch == padding.shape[-1]:  # only its size tells a fixed batch from the positions
+        return None
+    axis = example_axis(model, name)
+    return padding if axis == 0 else padding.swapaxes(-1, -2) if axis == 1 else None
+
+
+def without_padding(x: np.ndarray, padding: np.ndarray | None) -> np.ndarray:
+    """Of an input with a vector for each entry of `padding_at`, the real ones as rows. Others stay whole."""
+    return x if padding is None or x.shape[:-1] != padding.shape or padding.all() else x[~padding]
 
 
 def with_real_places(

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from qjax.analysis.derivatives import frozen_constants, ruled_constants
-from qjax.batching.masked_tokens import find_padding, without_padding
+from qjax.batching.masked_tokens import find_padding, padding_at, without_padding
 from qjax.batching.rows import Arrays, count_rows, joined_calls, smallest_batch, take_rows
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.graph import Graph, Node
@@ -201,6 +201,7 @@ class BlockWalk:
         self.groups = _read_examples(task, samples)
         self.rows_per_example = smallest_batch(self.graph)
         self._chunk = max(task.data.batch_size // self.rows_per_example, 1)
+        self._model = task.model
         self._padding = [_padding_of(task.model, group) for group in self.groups]
         self._units = {node.name: unit for unit in units(self.graph) for node in unit}
         self.nodes = tuple(chain(*units(self.graph)))
@@ -272,8 +273,8 @@ class BlockWalk:
         name, groups = layer.inputs[0], self._reaching(layer, spared)
         total = sum(group.exact[name].size for group in groups)
         params = self.qparams.get(self.plan.grid(name))
-        for (count, exact, quantized), padding in zip(groups, self._padding, strict=True):
-            shape = exact[name].shape[2:]
+        for (count, exact, quantized), padded in zip(groups, self._padding, strict=True):
+            shape, padding = exact[name].shape[2:], padding_at(self._model, layer, padded)
             for index, rows in enumerate(_chunks(count, max(_PART_VALUES // exact[name][0].size, 1))):
                 x = quantized[name][rows]
                 x = x if params is None else np.asarray(fake_quantize(params, x))
@@ -281,7 +282,7 @@ class BlockWalk:
                 x = x[fresh].reshape(-1, *shape)
                 hidden = None if padding is None else np.concatenate(padding[rows[fresh]])
                 pair = exact[name][rows[fresh]].reshape(x.shape), x
-                yield *(without_padding(layer, side, hidden) for side in pair), x.size / total  # type: ignore[misc]
+                yield *(without_padding(side, hidden) for side in pair), x.size / total  # type: ignore[misc]
 
     def set(self, layer: Node, constant: str, value: Any) -> None:
         if not np.isfinite(value).all():

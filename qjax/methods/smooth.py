@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from pydantic import Field
 
-from qjax.batching.masked_tokens import find_padding, without_padding
+from qjax.batching.masked_tokens import find_padding, padding_at, without_padding
 from qjax.graph.graph import Node, claim_name
 from qjax.methods.blocks import changeable
 from qjax.methods.channels import is_own, readers
@@ -103,10 +103,11 @@ def _sample(task: Task, found: Mapping[Node, list[Node]]) -> dict[str, np.ndarra
     inputs = task.data.sample(task.data.batch_size).inputs
     values = compute(task.model, inputs, tuple(node.output for node in found))
     padding = find_padding(task.model, inputs)
-    return {
-        node.output: without_padding(layers[0], np.asarray(x), padding).reshape(-1, x.shape[-1])
-        for (node, layers), x in zip(found.items(), values, strict=True)
-    }
+    real = (
+        without_padding(np.asarray(x), padding_at(task.model, layers[0], padding))
+        for layers, x in zip(found.values(), values, strict=True)
+    )
+    return {node.output: x.reshape(-1, x.shape[-1]) for node, x in zip(found, real, strict=True)}
 
 
 def _scale(lo: np.ndarray, hi: np.ndarray, rows: np.ndarray, alpha: float) -> np.ndarray:

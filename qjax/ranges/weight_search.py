@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.analysis.im2col import as_matrices, input_rows
-from qjax.batching.masked_tokens import find_padding, without_padding
+from qjax.batching.masked_tokens import find_padding, padding_at, without_padding
 from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
 from qjax.kernels.dot import matmul
@@ -49,7 +49,7 @@ def search_weight_ranges(task: Task) -> Ranges:
     inputs, padding = compute(task.model, sample, names), find_padding(task.model, sample)
     pairs = track(zip(layers, inputs, strict=True), "Searching weight ranges", len(layers))
     return {
-        layer.inputs[1]: _search(task, layer, without_padding(layer, np.asarray(x), padding))
+        layer.inputs[1]: _search(task, layer, without_padding(np.asarray(x), padding_at(task.model, layer, padding)))
         for layer, x in pairs
         if x.size
     }

@@ -10,9 +10,11 @@ import qjax
 import qjax.data
 from qjax import QjaxError
 from qjax.batching.batches import Batches
+from qjax.batching.masked_tokens import find_padding, padding_at, without_padding
 from qjax.graph.graph import Graph, Input
 from qjax.pipeline import prepare
 from qjax.ranges.statistics import collect
+from qjax.readings.reading import compute
 from qjax.training.losses import objective
 from qjax.training.settings import Learning
 
@@ -145,3 +147,19 @@ def test_filler_and_masked_tokens_are_left_out_inside_a_loop():
     data = Batches(model.graph, {"x": x, "keep": keep}, batch_size=4)
     found = collect(prepare(model, MINMAX).replace(calibration=data), histograms=True)
     assert found["sin"].counts.sum() == 4 * keep.sum() * 3
+
+
+@pytest.mark.parametrize("form", ["time-major", "loop"])
+def test_the_padding_of_a_layer_goes_by_axis_and_not_by_size(form):
+    def network(w, x, keep):
+        h = jax.nn.softmax(x @ x.swapaxes(1, 2), where=keep[:, None, :]) @ x
+        if form == "loop":
+            return lax.scan(lambda h, _: (jnp.sin(h @ w), None), h[:, 0], length=4)[0]
+        return jnp.cumsum(h.swapaxes(0, 1), 0) @ w
+
+    data = {"x": normal(4, 4, 3), "keep": np.arange(4) < np.array([[4], [1], [3], [1]])}
+    model = qjax.trace(network, normal(3, 3), *data.values())
+    (layer,) = (node for node in model.graph.live_nodes if node.op.kind == "dense")
+    x = np.asarray(compute(model, data, layer.inputs[:1])[0])
+    rows = without_padding(x, padding_at(model, layer, find_padding(model, data)))
+    np.testing.assert_array_equal(rows, x if form == "loop" else x[data["keep"].T])
