@@ -149,6 +149,9 @@ def test_one_row_of_an_input_serves_all_examples_only_where_they_stay_apart():
 
 BRANCHES = {
     "one": lambda _, x: x if x.shape[0] == 1 else 2 * x,
+    "operand": lambda _, x: (x if x.shape[0] == 1 else jnp.sin(x)) + jnp.sin(x),
+    "columns": lambda _, x: x[:, :2] if x.shape[0] == 1 else x[:, 2:],
+    "weights": lambda _, x: x * np.float32([[1, 2, 3, 4 if x.shape[0] == 1 else 5]]),
     "even": lambda _, x: x if x.shape[0] % 2 == 0 else -x,
     "large": lambda _, x: x if x.shape[0] > 16 else -x,
     "count": lambda _, x: x / len(x),

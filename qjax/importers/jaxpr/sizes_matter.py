@@ -4,22 +4,24 @@ JAX answers `x.shape[0] == 1` with False for a symbolic size, and a trace at a f
 others. So the function is traced at some sizes, and run where those traces are not all alike.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
 from qjax.graph.shapes import Specs
-from qjax.importers.jaxpr.calls import equations
+from qjax.importers.jaxpr.calls import body_and_constants, equations
 from qjax.readings.model import Model
 from qjax.readings.reading import compute
 
 Function = Callable[[list[Any]], Any]  # the user's, of a list of inputs
 
 # JAX leaves these out where they would do nothing, as they often would on an axis of length 1.
-_MOVING = {"broadcast_in_dim", "reshape", "squeeze", "jit", "convert_element_type"}
+_MOVING = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type"}
+# Parameters that only repeat the sizes of an equation's arrays.
+_SIZES = {"shape", "sizes", "slice_sizes", "length", "padding"}
 
 
 def outline(function: Function, specs: Specs) -> tuple[Any, ...] | None:
@@ -28,16 +30,49 @@ def outline(function: Function, specs: Specs) -> tuple[Any, ...] | None:
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(list(specs.values()))
     except Exception:  # the user's code, which need not work at other sizes
         return None
-    steps = (
-        (
-            step.primitive.name,
-            step.params.get("axes"),
-            *(str(x.val) for x in step.invars if isinstance(x, Literal)),
-        )
-        for step in equations(jaxpr)
-        if step.primitive.name not in _MOVING
-    )
-    return *steps, *(result.ndim for result in jax.tree.leaves(results))
+    steps: list[Any] = []
+    sources = _outlined(jaxpr, range(len(specs)), steps)
+    return *steps, *sources, *(result.ndim for result in jax.tree.leaves(results))
+
+
+def _outlined(jaxpr: Any, inputs: Iterable[Any], steps: list[Any]) -> list[Any]:
+    """Adds each equation to `steps`, with its settings and what it reads. Returns the results' sources."""
+    body, constants = body_and_constants(jaxpr)
+    sources = dict(zip(body.invars, inputs, strict=True))
+    sources |= zip(body.constvars, map(_fingerprint, constants), strict=False)
+
+    def sources_of(variables: Sequence[Any]) -> list[Any]:
+        return [str(x.val) if isinstance(x, Literal) else sources.get(x) for x in variables]
+
+    for step in body.eqns:
+        name, results = step.primitive.name, sources_of(step.invars)
+        if name == "jit":
+            results = _outlined(step.params["jaxpr"], results, steps)
+        elif name not in _MOVING:
+            steps.append((name, *_settings(step), *results))
+            for inner in jaxprs_in_params(step.params):
+                steps.extend(_outlined(inner, range(len(inner.invars)), steps))
+            results = [(len(steps), index) for index in range(len(step.outvars))]
+        sources |= zip(step.outvars, results, strict=False)
+    return sources_of(body.outvars)
+
+
+def _settings(step: Any) -> Iterator[str]:
+    for key, value in step.params.items():
+        if key == "limit_indices":
+            whole = zip(value, step.invars[0].aval.shape, strict=True)
+            value = tuple(None if limit == size else limit for limit, size in whole)
+        if key not in _SIZES and all(isinstance(x, int | float | str) for x in jax.tree.leaves(value)):
+            yield str(value)
+
+
+def _fingerprint(constant: Any) -> str:
+    """Tells apart the arrays that a function closes over, by a few of their entries."""
+    if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.extended):
+        return str(constant.dtype)
+    values = np.asarray(constant).ravel()
+    sample = values[:: values.size // 64 + 1].tolist()
+    return str(sample if len(set(sample)) > 1 else sample[:1])  # a filled array may have the batch's size
 
 
 def differs(function: Function, model: Model, specs: Specs) -> bool:
