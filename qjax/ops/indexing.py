@@ -77,7 +77,7 @@ class GatherElements(ForwardingOp):
     axis: int = 0
 
     def apply(self, x: Array, indices: Array) -> Array:
-        indices = jnp.where(indices < 0, indices + x.shape[self.axis], indices)
+        indices = jnp.where(indices < 0, jnp.maximum(indices + x.shape[self.axis], 0), indices)
         return jnp.take_along_axis(x, indices, self.axis, mode="clip")
 
     def result_axes(self, x: Shape, indices: Shape) -> Axes:

@@ -10,9 +10,9 @@ from jax import lax
 from qjax.graph.jax_dims import JaxDim
 from qjax.importers.jaxpr.movement import take_one
 from qjax.importers.jaxpr.writer import Bounds, Writer, output_shape, rule
-from qjax.ops.arithmetic import Add
-from qjax.ops.discrete import Compare
-from qjax.ops.indexing import GatherElements
+from qjax.ops.arithmetic import Add, Maximum, Minimum
+from qjax.ops.discrete import Cast, Compare
+from qjax.ops.indexing import Arange, GatherElements
 from qjax.ops.movement import Gather, Reshape
 from qjax.ops.requantize import Concat, Where
 
@@ -41,6 +41,8 @@ def _gather(w: Writer, equation: Any, x: str, indices: str) -> str | None:
     if not w.is_constant(indices) and starts and all(start is not None for start in starts.values()):
         bounds = {axis: clamped(start, lengths[axis], shape[axis]) for axis, start in starts.items()}
         return w.reshape(w.slice(x, bounds, lengths), output_shape(equation))
+    if len(moving) == 2 and all(lengths[axis] == 1 for axis in moving):
+        return _gather_by_counted_row(w, equation, x, indices, moving)
     if len(moving) != 1 or lengths[axis := next(iter(moving))] != 1:
         return None
     grid = w.shapes[indices][:-1]
@@ -72,8 +74,25 @@ def _gather_by_row(w: Writer, equation: Any, x: str, indices: str) -> str | None
     ):
         return None
     rows, rest = (*shape[:axis], math.prod(grid[axis:])), shape[axis + 1 :]
-    indices = w.expand(w.reshape(component(w, indices, 0), (*rows, *[1] * len(rest))), (*rows, *rest))
+    indices = within(w, component(w, indices, 0), shape[axis] - 1)
+    indices = w.expand(w.reshape(indices, (*rows, *[1] * len(rest))), (*rows, *rest))
     return w.reshape(w.add(GatherElements(axis), x, indices, shape=(*rows, *rest)), result)
+
+
+def _gather_by_counted_row(
+    w: Writer, equation: Any, x: str, indices: str, moving: dict[int, int]
+) -> str | None:
+    """`x[arange(n), positions]` on any two axes, as when each sequence's last state is picked."""
+    shape, starts = w.shapes[x], {axis: component(w, indices, entry) for axis, entry in moving.items()}
+    row = next((axis for axis in starts if counts(w, starts[axis], shape[axis])), None)
+    if row is None:
+        return None
+    (axis,) = starts.keys() - {row}
+    result = (*shape[:axis], 1, *shape[axis + 1 :])
+    positions = within(w, starts[axis], shape[axis] - 1)
+    positions = w.reshape(positions, [size if a == row else 1 for a, size in enumerate(shape)])
+    y = w.add(GatherElements(axis), x, w.expand(positions, result), shape=result)
+    return _arrange(w, equation, y, {a: a for a in range(len(shape)) if a != row}, {0: row})
 
 
 def _gather_on_grid(
@@ -148,6 +167,25 @@ def component(w: Writer, indices: str, entry: int) -> str:
     if joined and joined.op.axis == len(grid) and len(joined.inputs) == length:
         return w.reshape(joined.inputs[entry], grid)
     return take_one(w, indices, len(grid), entry)
+
+
+def counts(w: Writer, indices: str, size: JaxDim) -> bool:
+    """Whether a vector is `arange(size)`."""
+    if w.shapes[indices] != (size,):
+        return False
+    if w.is_constant(indices):
+        return np.array_equal(w.value(indices), np.arange(size))
+    node = w.made_by(without_wrapping(w, indices, size), Arange)
+    return node is not None and node.op == Arange(0, w.sizes(size))
+
+
+def as_int32(w: Writer, index: str) -> str:
+    return index if w.builder.specs[index].dtype == np.int32 else w.add_broadcasting(Cast("int32"), index)
+
+
+def within(w: Writer, index: str, highest: JaxDim) -> str:
+    index = w.add_broadcasting(Maximum(), as_int32(w, index), w.size_value(0))
+    return w.add_broadcasting(Minimum(), index, w.size_value(highest))
 
 
 def without_wrapping(w: Writer, indices: str, size: JaxDim) -> str:

@@ -10,11 +10,11 @@ from jax import lax
 
 from qjax.graph.jax_dims import JaxDim
 from qjax.graph.op import Op
-from qjax.importers.jaxpr.indexing import clamped, component, without_wrapping
+from qjax.importers.jaxpr.indexing import as_int32, clamped, component, counts, within
 from qjax.importers.jaxpr.writer import Writer, output_shape, rule
-from qjax.ops.arithmetic import Add, Maximum, Minimum, Subtract
-from qjax.ops.discrete import Cast, Compare
-from qjax.ops.indexing import Arange, GatherElements
+from qjax.ops.arithmetic import Add, Subtract
+from qjax.ops.discrete import Compare
+from qjax.ops.indexing import GatherElements
 from qjax.ops.movement import Gather
 from qjax.ops.requantize import Where
 
@@ -29,7 +29,7 @@ def _dynamic_slice(w: Writer, equation: Any, x: str, *starts: str) -> str:
             first = int(w.value(start)) if w.is_constant(start) else w.dimension_values[start]
             bounds[axis] = clamped(first, shape[axis], size)
         else:
-            indices = w.add_broadcasting(Add(), _within(w, start, size - shape[axis]), w.arange(shape[axis]))
+            indices = w.add_broadcasting(Add(), within(w, start, size - shape[axis]), w.arange(shape[axis]))
             x = w.add(
                 Gather(axis), x, indices, shape=(*w.shapes[x][:axis], shape[axis], *w.shapes[x][axis + 1 :])
             )
@@ -48,7 +48,7 @@ def _scatter(w: Writer, equation: Any, x: str, indices: str, update: str) -> str
     starts = {axis: component(w, indices, k) for k, axis in enumerate(numbers.scatter_dims_to_operand_dims)}
     rows = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     if len(grid) == 1 and not rows:
-        rows = dict(enumerate(a for a in numbers.inserted_window_dims if _counts(w, starts[a], shape[a])))
+        rows = dict(enumerate(a for a in numbers.inserted_window_dims if counts(w, starts[a], shape[a])))
     if list(rows) != list(range(len(grid))) or list(rows.values()) != sorted(rows.values()):
         return None
     # For each axis of the update, the axis of `x` that it runs along.
@@ -68,16 +68,6 @@ def _scatter(w: Writer, equation: Any, x: str, indices: str, update: str) -> str
     return _overwrite(w, x, update, starts, clips=equation.params["mode"] == lax.GatherScatterMode.CLIP)
 
 
-def _counts(w: Writer, indices: str, size: JaxDim) -> bool:
-    """Whether a vector is `arange(size)`."""
-    if w.shapes[indices] != (size,):
-        return False
-    if w.is_constant(indices):
-        return np.array_equal(w.value(indices), np.arange(size))
-    node = w.made_by(without_wrapping(w, indices, size), Arange)
-    return node is not None and node.op == Arange(0, w.sizes(size))
-
-
 def _overwrite(w: Writer, x: str, update: str, starts: dict[int, str], clips: bool) -> str:
     """`x` with a block of its own rank written at these starts, which broadcast against it.
 
@@ -92,9 +82,9 @@ def _overwrite(w: Writer, x: str, update: str, starts: dict[int, str], clips: bo
         length = w.shapes[update][axis]
         if length == size and (clips or axis not in starts):
             continue
-        start = w.size_value(0) if axis not in starts else _as_int32(w, starts[axis])
+        start = w.size_value(0) if axis not in starts else as_int32(w, starts[axis])
         if clips:
-            start = _within(w, start, size - length)
+            start = within(w, start, size - length)
         elif length != 1:
             test("ge", start, 0)
             test("le", start, size - length)
@@ -106,7 +96,7 @@ def _overwrite(w: Writer, x: str, update: str, starts: dict[int, str], clips: bo
         test("ge", offsets, 0)
         test("lt", offsets, length)
         spread = (*w.shapes[update][:axis], size, *w.shapes[update][axis + 1 :])
-        offsets = _within(w, offsets, length - 1)
+        offsets = within(w, offsets, length - 1)
         op: Op = GatherElements(axis) if w.shapes[start] else Gather(axis)
         offsets = w.expand(offsets, spread) if w.shapes[start] else w.reshape(offsets, (size,))
         update = w.add(op, update, offsets, shape=spread)
@@ -116,12 +106,3 @@ def _overwrite(w: Writer, x: str, update: str, starts: dict[int, str], clips: bo
     for other in more:
         inside = w.add_broadcasting(Compare("and"), inside, other)
     return w.add_broadcasting(Where(), inside, update, x)
-
-
-def _as_int32(w: Writer, index: str) -> str:
-    return index if w.builder.specs[index].dtype == np.int32 else w.add_broadcasting(Cast("int32"), index)
-
-
-def _within(w: Writer, index: str, highest: JaxDim) -> str:
-    index = w.add_broadcasting(Maximum(), _as_int32(w, index), w.size_value(0))
-    return w.add_broadcasting(Minimum(), index, w.size_value(highest))

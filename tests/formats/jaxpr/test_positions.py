@@ -23,6 +23,9 @@ SHARED = {
 BY_ROW = {
     "vmap": lambda c, x, p: jax.vmap(lambda c, x, p: lax.dynamic_update_slice(c, x, (p, 0)))(c, x, p),
     "rows": lambda c, x, p: c.at[jnp.arange(c.shape[0]), p].set(x[:, 0]),
+    "picked": lambda c, x, p: jax.vmap(lambda c, p: c[p])(c, p),
+    "last state": lambda c, x, p: c.swapaxes(0, 1)[p, jnp.arange(c.shape[0])],
+    "last column": lambda c, x, p: c[jnp.arange(c.shape[0]), :, p],
     "first mask": lambda c, x, p: jax.nn.softmax(c[..., 0], where=jnp.arange(8) <= jnp.abs(p[0])),
 }
 
@@ -30,7 +33,7 @@ BY_ROW = {
 @pytest.mark.parametrize("name", [*SHARED, *BY_ROW])
 def test_it_equals_jax_at_any_position_and_runs_on_codes(name):
     fn = (SHARED | BY_ROW)[name]
-    positions = [np.int32(p) if name in SHARED else np.int32([p, 0, 7, -2]) for p in (3, 0, 7, 11, -1, -20)]
+    positions = [np.int32(p) if name in SHARED else np.int32([p, -10, 7, -2]) for p in (3, 0, 7, 11, -1, -20)]
     model = qjax.trace(lambda _, c, x, p: fn(c, x, p), None, CACHE, NEW, positions[0])
     for position in positions:
         np.testing.assert_allclose(

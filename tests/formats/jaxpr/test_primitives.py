@@ -171,7 +171,7 @@ OPAQUE = {
     "sort": lambda x: jnp.sort(x, 0),
     "top_k": lambda x: lax.top_k(x, 2)[0],
     "scatter": lambda x: x.at[:, jnp.array([3, 1])].set(2.0),
-    "gather": lambda x: x[jnp.arange(x.shape[0]), x.argmax(1)],
+    "gather": lambda x: x[x.argmin(1) % x.shape[0], x.argmax(1)],
     "cond": lambda x: lax.cond(x.sum() > 0, lambda: jax.nn.relu(x), lambda: x - x.mean(0)),
 }
 
