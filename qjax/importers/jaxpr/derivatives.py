@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from qjax.errors import QjaxWarning
+from qjax.graph import jax_dims
 from qjax.importers.jaxpr.calls import body_and_constants
 from qjax.importers.jaxpr.opaque import as_operands, run_jaxpr
 from qjax.importers.jaxpr.writer import Writer, is_floating
@@ -36,11 +38,12 @@ def with_rule(w: Writer, equation: Any, arguments: Sequence[str], results: Seque
     first = equation.params["num_consts"]  # JAX differentiates in nothing that the function closes over
     moved = tuple(i for i, variable in enumerate(equation.invars) if i >= first and is_floating(variable))
     kept = list(results)
-    for index in (
-        index for index, variable in enumerate(equation.outvars) if moved and is_floating(variable)
-    ):
+    floats = [index for index, variable in enumerate(equation.outvars) if moved and is_floating(variable)]
+    for index in floats:
         try:
-            rule = _rule(equation, moved, index)
+            rule = _rule(equation, moved, [index])
+            if index == floats[0] and floats[1:] and equation.primitive.name == "custom_vjp_call":
+                _warn_unless_additive(w, _rule(equation, moved, floats), len(arguments))
         except Exception as error:  # the user's code, which need not have been written for this call
             message = f"A custom derivative is left out, since it fails: {type(error).__name__}: {error}"
             warnings.warn(message, QjaxWarning, stacklevel=2)
@@ -51,20 +54,19 @@ def with_rule(w: Writer, equation: Any, arguments: Sequence[str], results: Seque
     return kept
 
 
-def _rule(equation: Any, moved: Sequence[int], index: int) -> Any:
-    """A jaxpr from the arguments and their tangents to one result's, or from its cotangent to theirs."""
+def _rule(equation: Any, moved: Sequence[int], indices: Sequence[int]) -> Any:
+    """A jaxpr from the arguments and their tangents to some results', or from their cotangents back."""
 
-    def result(arguments: Sequence[Array], *varied: Array) -> Array:
+    def result(arguments: Sequence[Array], *varied: Array) -> list[Array]:
         operands = (dict(zip(moved, varied, strict=True)).get(i, x) for i, x in enumerate(arguments))
-        return equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))[
-            index
-        ]
+        results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
+        return [results[index] for index in indices]
 
     def push(arguments: Sequence[Array], tangents: list[Array]) -> Any:
         return jax.jvp(partial(result, arguments), [arguments[i] for i in moved], tangents)[1]
 
-    def pull(arguments: Sequence[Array], cotangent: Array) -> Any:
-        return jax.vjp(partial(result, arguments), *(arguments[i] for i in moved))[1](cotangent)
+    def pull(arguments: Sequence[Array], cotangents: list[Array]) -> Any:
+        return jax.vjp(partial(result, arguments), *(arguments[i] for i in moved))[1](cotangents)
 
     inputs, outputs = (
         [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in variables]
@@ -72,7 +74,32 @@ def _rule(equation: Any, moved: Sequence[int], index: int) -> Any:
     )
     if equation.primitive.name == "custom_jvp_call":
         return jax.make_jaxpr(push)(inputs, [inputs[i] for i in moved])
-    return jax.make_jaxpr(pull)(inputs, outputs[index])
+    return jax.make_jaxpr(pull)(inputs, [outputs[index] for index in indices])
+
+
+def _warn_unless_additive(w: Writer, rule: Any, count: int) -> None:
+    """Each result's node runs the backward rule alone, with zeros for the others. Most rules are linear."""
+    sizes = {name: size.evaluate(w.builder.specs) for name, size in w.variables.items()}
+    random = np.random.default_rng(0)
+    values = [
+        random.uniform(0.5, 1.5, [jax_dims.evaluate(dim, sizes) for dim in x.aval.shape]).astype(x.aval.dtype)
+        for x in body_and_constants(rule)[0].invars
+    ]
+    pull = jax.jit(partial(_run, rule, tuple(sizes), tuple(sizes.values())))
+
+    def pulled(scales: np.ndarray) -> np.ndarray:
+        cotangents = ((x * scale).astype(x.dtype) for x, scale in zip(values[count:], scales, strict=True))
+        return np.concatenate([np.ravel(x) for x in pull(*values[:count], *cotangents)])
+
+    for scales in (size * np.eye(len(values) - count) for size in (1e-2, 1e3)):
+        whole = pulled(scales.sum(0))
+        if np.abs(sum(map(pulled, scales)) - whole).max(initial=0) > 0.05 * np.abs(whole).max(initial=0):
+            message = (
+                "A custom_vjp with several results has a backward rule that is not linear. The model runs it "
+                "for each result alone and adds up, which gives other gradients. Return one joined array."
+            )
+            warnings.warn(message, QjaxWarning, stacklevel=2)
+            return
 
 
 def _run(rule: Any, names: Sequence[str], sizes: Sequence[int], *inputs: Array) -> list[Array]:

@@ -74,3 +74,17 @@ def test_a_file_keeps_a_stopped_gradient_and_warns_of_a_rule(tmp_path):
     with pytest.warns(qjax.QjaxWarning, match="custom derivatives"):
         qjax.save(qjax.trace(FUNCTIONS["custom_jvp"], W, X), path)
     np.testing.assert_allclose(qjax.load(path)(X), np.tanh(X @ W), atol=1e-5)
+
+
+def test_a_backward_rule_of_several_results_is_right_or_warns():
+    def network(backward):
+        pair = jax.custom_vjp(lambda x: (x, 2 * x))
+        pair.defvjp(lambda x: (pair(x), None), lambda _, g: (backward(*g),))
+        return lambda p, x: sum(pair(x @ p["w"]))
+
+    linear = network(lambda a, b: a - 3 * b)
+    model = qjax.trace(linear, {"w": W}, X)
+    found, expected = (jax.grad(lambda p, f=f: f(p, X).sum())({"w": W})["w"] for f in (model.apply, linear))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    with pytest.warns(qjax.QjaxWarning, match="not linear"):
+        qjax.trace(network(lambda a, b: jnp.clip(a + b, -1, 1)), {"w": W}, X)
