@@ -136,3 +136,13 @@ def test_stacked_layers_keep_names_that_overrides_match():
     assert [name for name in model.nodes if "mix" in name] == [f"blocks/mix/step_{i}" for i in range(3)]
     sim = qjax.quantize(model, MINMAX.replace(overrides={"blocks/mix/step_1": {"weights": "int6"}}), x)
     assert [sim.qparams[f"blocks/mix/kernel:{i}"].scheme.bits for i in range(3)] == [8, 6, 8]
+
+
+def test_the_first_of_stacked_layers_keeps_its_step_under_a_modules_scope():
+    def block(h, p):
+        with jax.named_scope("Block"), jax.named_scope("mix"):
+            return jnp.tanh(h @ p["mix"]["kernel"]), None
+
+    params, x = {"mix": {"kernel": np.ones((2, 3, 3), "f")}}, np.ones((2, 3), "f")
+    model = qjax.trace(lambda p, x: jax.lax.scan(block, x, p)[0], params, x)
+    assert {"mix/step_0", "mix/step_1"} <= set(model.nodes)

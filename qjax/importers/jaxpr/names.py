@@ -16,6 +16,7 @@ Path = tuple[str, ...]
 _CLIPS: dict[tuple[float, float] | None, str] = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6"}
 # Scopes that name no module of the user's: transformations, einsum's formula, Equinox's class names.
 _NOISE = re.compile(r"[()]|->|^eqx\.")
+_STEP = re.compile(r"step_\d+")
 
 
 def name_nodes(model: Model) -> Model:
@@ -39,8 +40,7 @@ def name_nodes(model: Model) -> Model:
 
     names = {}
     for node in graph.live_nodes:
-        scope = _scope(node)
-        scope = scope[len(root) :] if scope[: len(root)] == root else scope
+        scope = _below(root, _scope(node))
         names[node.output] = claim(_wanted(node, scope, layers.get(node.output)))
     for node in graph.nodes:
         for index, tensor in enumerate(node.inputs):
@@ -67,7 +67,7 @@ def name_nodes(model: Model) -> Model:
 def _wanted(node: Node, scope: Path, weight: Path | None) -> str:
     if weight is None:
         return "/".join((*scope, _label(node)))
-    steps = [part for part in scope if re.fullmatch(r"step_\d+", part)]
+    steps = [part for part in scope if _STEP.fullmatch(part)]
     module = weight[:-1] or tuple(part for part in scope if part not in steps) or weight
     if module[0].isdigit():
         module = (f"layer_{module[0]}", *module[1:])
@@ -84,6 +84,14 @@ def _label(node: Node) -> str:
 def _scope(node: Node) -> Path:
     """Flax calls a method's scope `module.method`."""
     return tuple(part.split(".")[0] for part in node.name.split("/")[:-1] if not _NOISE.search(part))
+
+
+def _below(root: Path, scope: Path) -> Path:
+    """The scope without the root in front. The steps of a scan stay, also where it is around the root."""
+    front = [index for index, part in enumerate(scope) if not _STEP.fullmatch(part)][: len(root)]
+    if tuple(scope[index] for index in front) != root:
+        return scope
+    return tuple(part for index, part in enumerate(scope) if index not in front)
 
 
 def _weight_path(graph: Graph, node: Node, paths: Mapping[str, Path]) -> Path | None:
@@ -110,7 +118,8 @@ def _without_collection(paths: Mapping[str, Path]) -> dict[str, Path]:
 def _root_scope(graph: Graph, layers: Mapping[str, Path]) -> Path:
     """What scopes have in front of the parameters' paths: in Flax Linen, the name of the model's class."""
     for output, path in layers.items():
-        scope, module = _scope(graph.producers[output]), path[:-1]
+        scope = tuple(part for part in _scope(graph.producers[output]) if not _STEP.fullmatch(part))
+        module = path[:-1]
         if module and scope[-len(module) :] == module:
             return scope[: -len(module)]
     return ()
