@@ -102,6 +102,8 @@ class Reading:
             raise QjaxError("stream takes inputs with an axis of steps, as [sequences, steps, ...].")
         count_steps({name: inputs[name].shape[axis] for name, axis in axes.items()})
         frame = jax.eval_shape(lambda xs: xs | {n: xs[n].sum(axis) for n, axis in axes.items()}, inputs)
+        if start and (missing := [name for name, _ in graph.state if name not in start]):
+            raise QjaxError(f"The state lacks {missing}. Give all of it, as initial_state does.")
         if not start:
             sizes = (frame[x.name].shape[x.batch_axis] for x in frames.inputs if x.batch_axis is not None)
             start = self._zeros(max(sizes, default=graph.fixed_batch or 1), frame)

@@ -173,3 +173,10 @@ def test_a_growing_cache_starts_empty_and_cannot_be_streamed():
     assert qjax.evaluate(integer, {"x": x, "label": X[:, :3].cumsum(1)}, "mae") < 0.03
     with pytest.raises(QjaxError, match="stream needs one that stays"):
         model.stream(x)
+
+
+def test_a_stream_names_the_state_that_is_missing():
+    x = np.ones((2, 5, 3), "f")
+    model = qjax.trace(lambda _, x, a, b: (x + b, a * 2), None, *[x[:, 0]] * 3)
+    with pytest.raises(QjaxError, match=r"lacks \['b'\]"):
+        model.with_state({"a": "output_0", "b": "output_1"}).stream(x, state={"a": x[:, 0]})
