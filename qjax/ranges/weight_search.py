@@ -49,7 +49,9 @@ def search_weight_ranges(task: Task) -> Ranges:
     inputs, padding = compute(task.model, sample, names), find_padding(task.model, sample)
     pairs = track(zip(layers, inputs, strict=True), "Searching weight ranges", len(layers))
     return {
-        layer.inputs[1]: _search(task, layer, without_padding(np.asarray(x), padding_at(task.model, layer, padding)))
+        layer.inputs[1]: _search(
+            task, layer, without_padding(np.asarray(x), padding_at(task.model, layer, padding))
+        )
         for layer, x in pairs
         if x.size
     }

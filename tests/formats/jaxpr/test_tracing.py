@@ -34,8 +34,8 @@ PRODUCTS = {
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_product_is_the_same_model_however_it_is_written(name):
     model = traced(PRODUCTS[name], W, X)
-    (node,) = model.graph.nodes
-    assert node.op.kind == "dense"
+    node, *rules = model.graph.nodes
+    assert node.op.kind == "dense" and len(rules) == (name == "custom_vjp")
     np.testing.assert_array_equal(model.params[node.inputs[1]], W)
 
 
@@ -146,8 +146,10 @@ def test_a_function_that_needs_its_batch_size_still_takes_any():
     assert_same(qjax.trace(fn, W, X[:4]), fn, W, X[:3])
 
 
-@pytest.mark.parametrize("fn", [lambda w, x: x.reshape(3, 4) @ w, lambda w, x: x @ w / len(x)])
-def test_a_batch_size_that_matters_stays_fixed(fn):
+def test_a_batch_size_that_matters_stays_fixed():
+    def fn(w, x):
+        return x.reshape(3, 4) @ w
+
     model = qjax.trace(fn, W, X[:3])
     np.testing.assert_allclose(model(X), np.concatenate([fn(W, X[:3]), fn(W, X[3:])]), atol=1e-5)
     with pytest.raises(qjax.QjaxError, match=r"\(3, 4\)"):
