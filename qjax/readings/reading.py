@@ -278,9 +278,9 @@ def bind(
 
 def _with_equal_batches(graph: Graph, inputs: Tensors) -> Tensors:
     """Repeats a single row, where the constraints have allowed one to serve all examples."""
-    axes = {
-        x.name: x.batch_axis for x in graph.inputs if x.batch_axis is not None and graph.fixed_batch is None
-    }
+    axes = {x.name: x.batch_axis for x in graph.inputs if x.batch_axis is not None}
+    if graph.fixed_batch or len({x.batch for x in graph.inputs} - {None}) > 1:
+        return inputs
     sizes = {name: inputs[name].shape[axis] for name, axis in axes.items()}
     batch = next((size for size in sizes.values() if size != 1), 1)
     return inputs | {name: inputs[name].repeat(batch, axes[name]) for name in axes if sizes[name] != batch}

@@ -147,12 +147,21 @@ def test_one_row_of_an_input_serves_all_examples_only_where_they_stay_apart():
         joined(x, y)
 
 
+def test_inputs_that_are_equally_long_by_chance_may_differ_later():
+    def attend(_, q, k, v):
+        return (q @ k.T) @ v
+
+    q, k = normal(2, 3), normal(5, 3)
+    np.testing.assert_allclose(qjax.trace(attend, None, q, q, q)(q, k, k), attend(None, q, k, k), atol=1e-5)
+
+
 BRANCHES = {
     "one": lambda _, x: x if x.shape[0] == 1 else 2 * x,
     "operand": lambda _, x: (x if x.shape[0] == 1 else jnp.sin(x)) + jnp.sin(x),
     "columns": lambda _, x: x[:, :2] if x.shape[0] == 1 else x[:, 2:],
     "weights": lambda _, x: x * np.float32([[1, 2, 3, 4 if x.shape[0] == 1 else 5]]),
     "even": lambda _, x: x if x.shape[0] % 2 == 0 else -x,
+    "fourth": lambda _, x: x if x.shape[0] % 4 == 0 else -x,
     "large": lambda _, x: x if x.shape[0] > 16 else -x,
     "count": lambda _, x: x / len(x),
     "mean": lambda _, x: x - x.reshape(len(x), -1).mean(0, keepdims=True),

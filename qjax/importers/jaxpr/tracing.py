@@ -44,6 +44,8 @@ Flat = Callable[[list[Any], list[Any]], Any]  # the user's function, of a list o
 
 # A function that treats batches above some size otherwise shows that at this many times the example's.
 _LARGE = 1024
+# A batch size that passes the usual tests of divisibility.
+_ROUND = 48
 
 
 def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
@@ -72,9 +74,8 @@ def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
 
     tracer = _Tracer(flat, weights)
     free = tracer.with_free_batch(fixed)
-    traced = (free and tracer.where_it_holds(free, fixed)) or tracer.with_fixed_batch(
-        fixed, free and free.axes
-    )
+    traced = free and (tracer.with_separate_sizes(free, fixed) or tracer.where_it_holds(free, fixed))
+    traced = traced or tracer.with_fixed_batch(fixed, free and free.axes)
     warn_of_training_mode(traced.jaxpr, traced.model)
     return name_nodes(_with_shared_rows(canonicalize(split_stacked_weights(pixels_as_floats(traced.model)))))
 
@@ -147,6 +148,25 @@ class _Tracer:
             fixed = with_batch(fixed, traced.axes, *steps)
         return self.with_free_batch(fixed, 1) or self.at(fixed, dict.fromkeys(fixed))
 
+    def with_separate_sizes(self, traced: _Traced, fixed: Specs) -> _Traced | None:
+        """Inputs may be equally long by chance, as queries and keys are. Then their lengths stay apart."""
+        others = [name for name, axis in traced.axes.items() if axis is not None][1:]
+        if (
+            not others
+            or is_symbolic_dim(batch_size(fixed, traced.axes))
+            or keeps_examples_apart(traced.model)
+        ):
+            return None
+        batch = batch_size(traced.specs, traced.axes)
+        for numbers in dict.fromkeys((tuple(range(1, len(others) + 1)), (1,) * len(others))):
+            specs = dict(traced.specs)
+            for name, number in zip(others, numbers, strict=True):
+                size = jax.export.symbolic_shape(f"{BATCH}_{number}", scope=batch.scope)
+                specs |= with_batch({name: specs[name]}, traced.axes, *size)
+            with suppress(QjaxError, jax.errors.InconclusiveDimensionOperation):
+                return self.where_it_holds(self.at(specs, traced.axes), fixed)
+        return None
+
     def where_it_holds(self, traced: _Traced, fixed: Specs) -> _Traced | None:
         """Limited to the sizes at which the function does what it did on symbolic ones.
 
@@ -156,9 +176,8 @@ class _Tracer:
         for variable, value in free.examples.items():
             is_ours = variable == BATCH and not is_symbolic_dim(given)
             usual = max(given, 2) if is_ours else value
-            trials = {
-                n: with_values(traced.specs, free.examples | {variable: n}) for n in (1, usual, usual + 1)
-            }
+            sizes = (1, usual, usual + 1, *[_ROUND] * is_ours)
+            trials = {n: with_values(traced.specs, free.examples | {variable: n}) for n in sizes}
             trials = {
                 n: x for n, x in trials.items() if all(c.slack.evaluate(x) >= 0 for c in free.constraints)
             }
@@ -187,9 +206,7 @@ class _Tracer:
             with_values(with_batch(fixed, axes, n * size), examples) for n in (1, 2, _LARGE)
         )
         usual, doubled = outline(self.function, given), outline(self.function, double)
-        if (
-            doubled is None
-        ):  # The size is written into it, so that a larger batch can only mean several calls.
+        if doubled is None:  # the size is written into it, so a larger batch can only mean several calls
             return traced
         # A Python loop over the examples has a longer outline at each size, and would take long to trace.
         if usual != doubled or outline(self.function, large) in (usual, None):
