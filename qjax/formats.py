@@ -11,7 +11,6 @@ from qjax.errors import QjaxError, unknown
 from qjax.files import as_path, checked_file
 from qjax.importers.inputs import Pinning
 from qjax.passes.pinning import pin_reading, pin_shapes
-from qjax.readings.integer import IntegerModel, laid_out
 from qjax.readings.reading import Reading
 from qjax.storage import model_file
 from qjax.targets import RUNTIMES, TARGETS
@@ -49,15 +48,13 @@ def load(
         if is_hub_model(source):
             return pin_reading(resolve_name("qjax.importers.hub:read")(source), shapes, constants)
         if _suffix(path) == _OWN_SUFFIX:
-            model = pin_reading(model_file.read(checked_file(path, "model"), as_float), shapes, constants)
-        else:
-            # An importer's package is named after its files' suffix. It needs an optional package too.
-            read = resolve_name(f"qjax.importers{_suffix(path)}.reader:read")
-            model = read(checked_file(path, "model"), as_float, pinning=Pinning(shapes, constants), **options)
-            # The import frees a batch of 1 where it can, and that may be a pin.
-            pins = {name: shape for name, shape in (shapes or {}).items() if name in model.inputs}
-            model = model._with_graph(pin_shapes(model.graph, pins)) if pins else model
-        return laid_out(model) if isinstance(model, IntegerModel) else model
+            return pin_reading(model_file.read(checked_file(path, "model"), as_float), shapes, constants)
+        # An importer's package is named after its files' suffix. It needs an optional package too.
+        read = resolve_name(f"qjax.importers{_suffix(path)}.reader:read")
+        model = read(checked_file(path, "model"), as_float, pinning=Pinning(shapes, constants), **options)
+        # The import frees a batch of 1 where it can, and that may be a pin.
+        pins = {name: shape for name, shape in (shapes or {}).items() if name in model.inputs}
+        return model._with_graph(pin_shapes(model.graph, pins)) if pins else model
     except MemoryError as error:
         raise QjaxError(f"There is not enough memory to load the model {source}.") from error
 

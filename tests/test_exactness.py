@@ -68,8 +68,10 @@ def test_random_graphs_with_random_schemes_for_each_node(index):
 def test_every_integer_form_has_a_twin_and_a_graph_that_reaches_it():
     ours = {kind: op for kind, op in OPS.items() if op.__module__.startswith("qjax.")}
     with_form = {kind for kind, op in ours.items() if op.supports is not FloatOp.supports}
+    # These only pass codes on. The tests of loops and of derivatives cover them.
+    with_form -= {"carry", "last", "stacked", "stop_gradient", "custom_gradient"}
     assert with_form - vars(Twin).keys() == set(), "Add a method to tests/twin/forms.py."
-    assert elementwise.FUNCTIONS.keys() == functions.FUNCTIONS.keys()
+    assert elementwise.FUNCTIONS.keys() - {"stop_gradient"} == functions.FUNCTIONS.keys()
 
     plans = [prepare(*dealt(index)[:2]).plan for index in range(HANDS)]
     reached = {node.op.kind for plan in plans for node in plan.graph.nodes if node.name in plan.integer_nodes}

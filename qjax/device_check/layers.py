@@ -31,7 +31,7 @@ from qjax.targets import get_target
 Rescale = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 _INT8 = Scheme.parse("int8-full")
-# Most products are 64 × 144 times 144 × 32, since a GPU's compiler tunes each shape anew.
+# All products are 64 × 144 times 144 × 32, since a GPU's compiler tunes each shape anew.
 _ROWS, _MATRIX = (64, 144), (144, 32)
 _IMAGES, _KERNEL, _DEPTHWISE = (4, 4, 4, 16), (3, 3, 16, 32), (3, 3, 1, 16)
 
@@ -39,16 +39,9 @@ _IMAGES, _KERNEL, _DEPTHWISE = (4, 4, 4, 16), (3, 3, 16, 32), (3, 3, 1, 16)
 def probes() -> Iterator[Probe]:
     x, w = random_codes(_INT8, *_ROWS), random_codes(_INT8, *_MATRIX)
     yield Probe("the int8 matrix product", matmul, (x, w), _product(x, w))
-    yield Probe("the int8 matrix product by columns", lambda x, w: matmul(x, w.T), (x, w.T), _product(x, w))
     for name, shape in {"convolution": _KERNEL, "depthwise convolution": _DEPTHWISE}.items():
         x, w = random_codes(_INT8, *_IMAGES), random_codes(_INT8, *shape)
         yield Probe(f"the int8 {name}", _convolve, (x, w), _product(x, w))
-    x, w = random_codes(_INT8, 4, 8, 8, 3), random_codes(_INT8, 3, 3, 3, 32)
-    yield Probe(
-        "the int8 strided convolution", partial(_convolve, stride=2), (x, w), _product(x, w)[:, ::2, ::2]
-    )
-    x, w = (120 + random_codes(_INT8, *shape) % 8 for shape in ((4, 4, 4, 128), (3, 3, 128, 32)))
-    yield Probe("the int8 convolution with sums beyond 2²⁴", _convolve, (x, w), _product(x, w))
     yield _layer("generic", "uint8", _MATRIX, _rounding_once)
     yield _layer("generic", "int16", _MATRIX, _rounding_once)
     yield _layer("generic", "uint8", _DEPTHWISE, _rounding_once)
@@ -59,11 +52,9 @@ def probes() -> Iterator[Probe]:
     yield from _functions()
 
 
-def _convolve(x: Array, w: Array, stride: int = 1) -> Array:
+def _convolve(x: Array, w: Array) -> Array:
     groups, padding = x.shape[-1] // w.shape[-2], [(1, 1)] * 2
-    return conv_int8(
-        x, w, strides=(stride, stride), dilation=(1, 1), groups=groups, padding=padding, pad_value=0
-    )
+    return conv_int8(x, w, strides=(1, 1), dilation=(1, 1), groups=groups, padding=padding, pad_value=0)
 
 
 def _product(x: np.ndarray, w: np.ndarray) -> np.ndarray:

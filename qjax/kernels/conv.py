@@ -7,14 +7,13 @@ On CPU:
 - int8 layers with few channels have neighbouring pixels folded into the channels;
 - the rest use XLA's convolution.
 
-On a GPU, floats always use XLA's convolution. So do plain 2D int8 layers, in parts whose sums a float32
-holds; the others are shifted multiply-adds or patches. Every form of the integer convolution gives the same
-bits.
+Other platforms get none of this tuning, and floats there always use XLA's convolution. On a GPU it cannot
+convolve int8 into int32, so integers are plain shifted multiply-adds or patches. Every form of the integer
+convolution gives the same bits.
 """
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,12 +48,6 @@ _NARROW_CHANNELS = 16
 _MIN_INPUT_CHANNELS = 12
 # Patches of up to this many values cost less to copy than folding wastes on zeros.
 _SHORT_PATCH = 32
-# Whatever the bytes, a sum of this many products is within ±2^24, where float32 has every whole number.
-_FLOAT32_TERMS = 2**24 // 128**2
-# A GPU's tensor cores take int8 channels in multiples of this.
-_GPU_CHANNELS = 16
-# Each part of a split sum is written to memory. With more parts than this, patches cost less.
-_MAX_PARTS = 4
 
 
 def conv_int8(
@@ -97,7 +90,7 @@ def _conv_int8(
     x: jax.Array, w: jax.Array, fill: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding
 ) -> jax.Array:
     form = _form_without_convolution(x, w)
-    on_cpu, elsewhere = form or _dense_int8_form_on_cpu(x, w), form or _dense_int8_form_on_gpu(w, dilation)
+    on_cpu, elsewhere = form or _dense_int8_form_on_cpu(x, w), form or _patch_conv
     return lax.platform_dependent(
         cpu=lambda: on_cpu(pad_by_rows(x, padding, fill), w, strides, dilation),
         default=lambda: elsewhere(pad_spatial(x, padding, fill), w, strides, dilation),
@@ -152,38 +145,6 @@ def _dense_int8_form_on_cpu(x: jax.Array, w: jax.Array) -> Form:
         return _folded_conv
     # On JAX 0.10, XLA's int8 convolution beats patches only at about 64 channels.
     return _xla_conv if 32 < x.shape[-1] < 128 else _patch_conv
-
-
-def _dense_int8_form_on_gpu(w: jax.Array, dilation: Sizes) -> Form:
-    step = _channels_within_float32(w)
-    if w.ndim == 4 and max(dilation) == 1 and step >= max(_GPU_CHANNELS, w.shape[-2] / _MAX_PARTS):
-        return _conv_through_float32
-    return _patch_conv
-
-
-def _channels_within_float32(w: jax.Array) -> int:
-    """The most input channels, as a power of two or 0, whose sums over this window a float32 holds."""
-    return 2 ** (_FLOAT32_TERMS // math.prod(w.shape[:-2])).bit_length() // 2
-
-
-def _conv_through_float32(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> jax.Array:
-    """cuDNN's int8 convolution, on a few channels at a time, since it returns its int32 sums as float32."""
-    if x.shape[-1] * math.prod(strides) <= _GPU_CHANNELS:
-        (x, w), strides = space_to_depth(x, w, strides), (1, 1)
-    step, outputs = _channels_within_float32(w), w.shape[-1]
-    # Left to XLA, the outputs would be padded as a whole, even where `vmap` has made groups of them.
-    more_inputs, more_outputs = ((0, -count % _GPU_CHANNELS) for count in w.shape[-2:])
-    x = jnp.pad(x, [(0, 0), (0, 0), (0, 0), more_inputs])
-    w = jnp.pad(w, [(0, 0), (0, 0), more_inputs, more_outputs])
-
-    def part(start: int) -> jax.Array:
-        # XLA knows this only as "int8 operands, int32 sums, cast to float32", which the barriers keep whole.
-        # Asked for float32 sums, it may convolve floats instead, by an algorithm that rounds.
-        a, b = lax.optimization_barrier((x[..., start : start + step], w[..., start : start + step, :]))
-        sums = _xla_conv(a, b, strides, dilation).astype(jnp.float32)
-        return lax.optimization_barrier(sums).astype(jnp.int32)
-
-    return functools.reduce(operator.add, map(part, range(0, x.shape[-1], step)))[..., :outputs]
 
 
 def _xla_conv(

@@ -5,7 +5,6 @@ XLA's fast CPU path takes only int8 × int8: callers shift unsigned codes by 128
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Format, Layout
 from jax.typing import DTypeLike
 
 
@@ -28,8 +27,3 @@ def chosen_precision(x: jax.Array) -> str:
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`jnp.matmul` of two int8 or two float arrays, with nothing lost to a narrow type."""
     return jnp.matmul(a, b, precision=full_precision(a), preferred_element_type=accumulator_dtype(a))
-
-
-def by_columns(w: jax.Array) -> jax.Array:
-    """The same matrix `[K, N]`, lying in memory as `[N, K]`: a GPU's tensor cores read bytes only along K."""
-    return jax.device_put(w, Format(Layout(major_to_minor=(1, 0)), w.sharding))

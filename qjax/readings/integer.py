@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.devices import accelerators, check_devices
+from qjax.devices import check_devices
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.op import WeightedOp
 from qjax.graph.shapes import Specs, specs_of
 from qjax.graph.target import Constants
-from qjax.kernels.dot import by_columns
 from qjax.readings import encoding
 from qjax.readings.dynamic import execute_dynamic
 from qjax.readings.encoding import ParamsByTensor
@@ -30,9 +29,6 @@ from qjax.schemes import QuantParams, scaling
 from qjax.schemes.bitstream import packed_size
 from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.params import decode, encode
-
-# Laying out a smaller matrix is not worth its compilation.
-_LARGE = 2**19
 
 
 @jax.tree_util.register_pytree_node_class
@@ -265,22 +261,6 @@ def assemble(plan: Plan, qparams: ParamsByTensor, weights: Tensors) -> IntegerMo
     return IntegerModel(
         plan, pack_weights(plan, weights), scales, encoding.integer_zero_points(owned), constants
     )
-
-
-def laid_out(model: IntegerModel) -> IntegerModel:
-    """The same model. On a GPU, the matrices that its dense layers multiply as bytes lie by columns."""
-    # A layout commits an array to its device, so that it could not follow a batch to other GPUs.
-    if len(accelerators()) != 1:
-        return model
-    plan, weights = model.plan, dict(model.weights)
-    for node in plan.graph.live_nodes:
-        if node.op.kind == "dense" and (node.name in plan.integer_nodes or node.name in plan.dynamic):
-            w = weights.get(node.inputs[1])
-            if not isinstance(w, Array) or isinstance(w, jax.core.Tracer):
-                continue
-            if w.dtype == jnp.int8 and w.size >= _LARGE and w.devices() == {*accelerators()}:
-                weights[node.inputs[1]] = by_columns(w)
-    return IntegerModel(plan, weights, model.scales, model.zero_points, model.constants)
 
 
 def has_byte_scales(plan: Plan, tensor: str) -> bool:

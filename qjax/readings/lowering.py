@@ -11,7 +11,7 @@ from qjax.errors import QjaxError
 from qjax.graph.op import WeightedOp
 from qjax.readings import encoding
 from qjax.readings.encoding import ParamsByTensor
-from qjax.readings.integer import IntegerModel, assemble, laid_out
+from qjax.readings.integer import IntegerModel, assemble
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
 from qjax.readings.simulated import SimulatedModel, in_force
@@ -27,7 +27,7 @@ def lower(sim: SimulatedModel) -> IntegerModel:
     sim = SimulatedModel(sim.plan.replace(graph=sim.graph.forward_only()), sim.params)
     qparams, weights = encode_weights(sim)
     plan = prove_accumulators(sim.plan, qparams, weights)
-    return laid_out(IntegerModel(plan, *assemble(by_width(plan), qparams, weights).tree_flatten()[0]))
+    return IntegerModel(plan, *assemble(by_width(plan), qparams, weights).tree_flatten()[0])
 
 
 def by_width(plan: Plan) -> Plan:

@@ -43,11 +43,11 @@ def test_the_cuda_forms_give_the_known_answers():
 
 @pytest.mark.parametrize(
     "probe",
-    [p for p in PROBES if re.match("quantizing to u?int\\d+$|the int8 (matrix|depthwise)", p.name)],
+    [p for p in PROBES if re.match("quantizing to u?int\\d+$|the int8", p.name)],
     ids=lambda p: p.name,
 )
 def test_only_the_cpu_reads_a_floats_bits_and_fences_loops(probe):
-    tricks = "bitcast_convert|optimization_barrier"
+    tricks = "bitcast_convert|optimization_barrier|stablehlo.convolution"
     assert not re.search(tricks, for_cuda(probe.function, *probe.arguments).mlir_module())
     on_cpu = jax.export.export(jax.jit(probe.function), platforms=["cpu"])(*probe.arguments).mlir_module()
     assert bool(re.search(tricks, on_cpu)) == ("matrix" not in probe.name)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qjax import QjaxError, QuantParams, Scheme
-from qjax.schemes import packing
+from qjax.schemes import bitstream
 
 # A new kind of scheme is tested by adding a line.
 SCHEMES = [
@@ -133,10 +133,10 @@ def test_mistakes_are_named(make, message):
 def test_packing_round_trips_in_the_fewest_bytes(bits, signed, order, data):
     scheme = Scheme(bits, signed=signed)
     codes = np.array(data.draw(st.lists(st.integers(scheme.qmin, scheme.qmax), max_size=20)), scheme.dtype)
-    stream = packing.pack(codes, bits, order)
+    stream = bitstream.pack(codes, bits, order)
     assert 0 <= stream.size - Fraction(codes.size * bits, 8) < 1
-    np.testing.assert_array_equal(packing.unpack(stream, bits, codes.size, scheme.dtype, order), codes)
+    np.testing.assert_array_equal(bitstream.unpack(stream, bits, codes.size, scheme.dtype, order), codes)
 
 
 def test_our_bit_order_puts_the_first_code_in_the_low_bits():
-    assert packing.pack(np.int8([1, -2, 3]), 4).tolist() == [0xE1, 0x03]
+    assert bitstream.pack(np.int8([1, -2, 3]), 4).tolist() == [0xE1, 0x03]
