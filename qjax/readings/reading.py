@@ -290,7 +290,7 @@ def check_constraints(graph: Graph, inputs: Mapping[str, Any], where: str = "") 
     """Raises unless the shapes of the inputs are such as the graph was made for."""
     for constraint in graph.constraints:
         if constraint.slack.evaluate(inputs) < 0:
-            names = dict.fromkeys(measured_tensors(constraint.slack))
+            names = (name for name in graph.input_names if name in measured_tensors(constraint.slack))
             shapes = " and ".join(f"{name!r} has the shape {inputs[name].shape}" for name in names)
             raise QjaxError(f"The model only holds where {constraint.text}, but {shapes}{where}.")
 

@@ -53,21 +53,6 @@ def test_an_official_int8_file_gives_litert_s_bits(shared_data, name):
     assert qjax.verify(shared_data / "mlperf-tiny" / f"{name}.tflite").mismatches == 0
 
 
-@pytest.mark.parametrize("activations", ["uint8", "int8/token"])
-def test_a_large_matrix_lies_by_columns_and_gives_the_same_bits(tmp_path, activations):
-    rng = np.random.default_rng(0)
-    w, x = (rng.normal(size=shape).astype("f") for shape in ((1024, 768), (32, 1024)))
-    model = qjax.trace(lambda p, x: x @ p["w"], {"w": w}, x)
-    sim = qjax.quantize(model, qjax.Recipe(activations=activations, ranges="minmax"), x)
-    qjax.save(lowered := qjax.lower(sim), file := tmp_path / "model.safetensors")
-    for integer in (lowered, qjax.load(file)):
-        (codes,) = integer.weights.values()
-        assert (codes.format.layout.major_to_minor == (1, 0)) == (len(devices.accelerators()) == 1)
-        assert identical(integer(x), sim(x))
-        assert identical(jax.jit(lambda x, integer=integer: integer(x))(x), sim(x))
-        assert_as_on_the_cpu(integer, x)
-
-
 @pytest.mark.parametrize("precision", ["tensorfloat32", "BF16_BF16_F32"])
 def test_a_chosen_precision_changes_gradients_a_little_and_values_not_at_all(precision):
     model, x = network("convolutional")

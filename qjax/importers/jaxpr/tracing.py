@@ -87,7 +87,7 @@ def _with_shared_rows(model: Model) -> Model:
 
     def loosened(constraint: Constraint) -> Constraint:
         sizes = set(leaves(constraint.slack))
-        slack = reduce(largest, (1 - size for size in sizes), constraint.slack)
+        slack = reduce(largest, (1 - size for size in sorted(sizes, key=str)), constraint.slack)
         return Constraint(constraint.text, slack) if len(sizes) == 2 and sizes <= batches else constraint
 
     if len(batches) < 2 or not keeps_examples_apart(model):
