@@ -102,6 +102,8 @@ class Reading:
             raise QjaxError("stream takes inputs with an axis of steps, as [sequences, steps, ...].")
         count_steps({name: inputs[name].shape[axis] for name, axis in axes.items()})
         frame = jax.eval_shape(lambda xs: xs | {n: xs[n].sum(axis) for n, axis in axes.items()}, inputs)
+        if start and (missing := [name for name, _ in graph.state if name not in start]):
+            raise QjaxError(f"The state lacks {missing}. Give all of it, as initial_state does.")
         if not start:
             sizes = (frame[x.name].shape[x.batch_axis] for x in frames.inputs if x.batch_axis is not None)
             start = self._zeros(max(sizes, default=graph.fixed_batch or 1), frame)
@@ -276,9 +278,9 @@ def bind(
 
 def _with_equal_batches(graph: Graph, inputs: Tensors) -> Tensors:
     """Repeats a single row, where the constraints have allowed one to serve all examples."""
-    axes = {
-        x.name: x.batch_axis for x in graph.inputs if x.batch_axis is not None and graph.fixed_batch is None
-    }
+    axes = {x.name: x.batch_axis for x in graph.inputs if x.batch_axis is not None}
+    if graph.fixed_batch or len({x.batch for x in graph.inputs} - {None}) > 1:
+        return inputs
     sizes = {name: inputs[name].shape[axis] for name, axis in axes.items()}
     batch = next((size for size in sizes.values() if size != 1), 1)
     return inputs | {name: inputs[name].repeat(batch, axes[name]) for name in axes if sizes[name] != batch}
@@ -288,7 +290,7 @@ def check_constraints(graph: Graph, inputs: Mapping[str, Any], where: str = "") 
     """Raises unless the shapes of the inputs are such as the graph was made for."""
     for constraint in graph.constraints:
         if constraint.slack.evaluate(inputs) < 0:
-            names = dict.fromkeys(measured_tensors(constraint.slack))
+            names = (name for name in graph.input_names if name in measured_tensors(constraint.slack))
             shapes = " and ".join(f"{name!r} has the shape {inputs[name].shape}" for name in names)
             raise QjaxError(f"The model only holds where {constraint.text}, but {shapes}{where}.")
 
