@@ -11,6 +11,7 @@ from qjax.promotion import lifted
 from qjax.ranges.search import best_for_weight
 from qjax.readings.dynamic import round_tokens
 from qjax.schemes import QuantParams, scaling
+from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import decode, encode, make_valid, steps_of, steps_with_gradients
 from qjax.schemes.rounding import round_values, to_float32
 from qjax.schemes.widths import finer
@@ -82,6 +83,10 @@ class Quantizers:
         if own.scheme.dynamic and not own.is_weight:
             return round_tokens(own.scheme, x, bits)
         params = self.params(own, x, bounds)
+        if not own.is_weight and self.rule(own) == "learned":
+            # The input's gradient now waits for the scale's, which XLA would keep in memory to the end.
+            scale = straight_through(params.scale, params.scale + 0 * x.sum())
+            params = QuantParams.tree_unflatten(own.scheme, (scale, params.zero_point))
         steps = steps_of(params, encode(params, x, key)) if own.is_weight else _quick_steps(params, x, key)
         if bits is not None:
             steps = finer(lax.stop_gradient(params), x, steps, bits)
@@ -91,7 +96,7 @@ class Quantizers:
 
 
 def _quick_steps(params: QuantParams, x: Array, key: Array) -> Array:
-    """Those of an activation, all in float32. Unlike a weight's, they need not be the same to the last tie."""
+    """Those of an activation, all in float32. Unlike a weight's, they need not match to the last tie."""
     scheme = params.scheme
     if not scheme.uniform or scheme.rounding == "stochastic":
         return steps_of(params, encode(params, x, key))

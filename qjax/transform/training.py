@@ -165,36 +165,45 @@ class Training:
             return product.finish(product.function(product.x.array, product.w.array)), {}
         layout, keys, seen = product.layout, jax.random.split(key, 3), {}
 
-        def rounded(own: Quantizer, key: Array, x: Array) -> Array:
-            # Without the barriers, XLA computes both anew in each loop that reads them, such as a transpose.
-            x = straight_through(fixed := cpu_barrier(lax.stop_gradient(x)), x)
-            # XLA's minimum may drop a NaN; a sum never does.
-            fault = 0 * fixed.sum()
-            if starting:
-                bounds = quantizers.start(own, fixed) if quantizers.rule(own) != "derived" else (0.0, 0.0)
-            else:
-                bounds = own.scheme.observe(fixed) if quantizers.rule(own) == "average" else (0.0, 0.0)
-            seen[own.name] = bounds[0] + fault, bounds[1] + fault
-            y = quantizers.round(own, x, key, seen[own.name] if starting else None)
-            return straight_through(cpu_barrier(lax.stop_gradient(y)), y)
-
-        def operand(own: Quantizer | None, value: Value, summed: tuple[int, ...], key: Array) -> Array:
-            if own is None:
-                return value.array
-            x = (value.array if value.master is None else value.master).astype(jnp.float32)
-            function = partial(rounded, own, key)
+        def laid_out(
+            own: Quantizer, function: Callable[[Array], Array], x: Array, summed: tuple[int, ...]
+        ) -> Array:
+            """A function of an operand in the layout that its scheme's channels and groups refer to."""
             if own.is_weight:
-                return layout.as_stored(function, x).astype(value.array.dtype)
-            whole = own.scheme.granularity == "tensor"
-            y = function(x) if whole else regrouped(function, x, [other_axes(x, summed), summed])
-            return y.astype(value.array.dtype)
+                return layout.as_stored(function, x)
+            return (
+                function(x)
+                if own.scheme.granularity == "tensor"
+                else regrouped(function, x, [other_axes(x, summed), summed])
+            )
+
+        def operand(
+            own: Quantizer | None, value: Value, summed: tuple[int, ...], key: Array
+        ) -> Callable[[], Array]:
+            """Looks at an operand, and returns the function that rounds it."""
+            if own is None:
+                return lambda: value.array
+            x = _computed_once((value.array if value.master is None else value.master).astype(jnp.float32))
+
+            def look(x: Array) -> Array:
+                rule, bounds = quantizers.rule(own), (0.0, 0.0)
+                if rule != "derived" and (starting or rule == "average"):
+                    bounds = quantizers.start(own, x) if starting else own.scheme.observe(x)
+                # XLA's minimum may drop a NaN; a sum never does.
+                seen[own.name] = bounds[0] + 0 * x.sum(), bounds[1] + 0 * x.sum()
+                return x
+
+            laid_out(own, look, lax.stop_gradient(x), summed)
+            rounded = partial(quantizers.round, own, key=key, bounds=seen[own.name] if starting else None)
+            return lambda: _computed_once(laid_out(own, rounded, x, summed)).astype(value.array.dtype)
 
         x = operand(site.x, product.x, layout.x_summed, keys[0])
-        w = operand(site.w, product.w, layout.w_summed, keys[1])
+        w = operand(site.w, product.w, layout.w_summed, keys[1])()
         function = self._settings.gradients.product(
             product.function, layout, (bool(site.x), bool(site.w)), keys[2]
         )
-        return product.finish(function(x, w)), seen
+        # The backward pass rounds the input again, so that a step keeps no more in memory than a float one.
+        return product.finish(jax.checkpoint(lambda: function(x(), w))()), seen
 
     def _advanced(self, quantizers: Quantizers, seen: dict[str, Bounds]) -> State:
         state, momentum = quantizers.state, self._settings.momentum
@@ -211,6 +220,11 @@ class Training:
         fault = jnp.stack([state.step, jnp.argmax(broken).astype(jnp.int32)])
         is_first = broken.any() & (state.fault[0] < 0)
         return State(state.step + 1, state.bounds | averages, jnp.where(is_first, fault, state.fault))
+
+
+def _computed_once(x: Array) -> Array:
+    """XLA would compute it anew in each loop that reads it, such as a transpose."""
+    return straight_through(cpu_barrier(lax.stop_gradient(x)), x)
 
 
 def _is_key(x: Any) -> bool:
