@@ -156,12 +156,18 @@ def batch_norm_train(
 ) -> tuple[Array, dict[str, Array]]:
     """`x` normalised by its own statistics, and the new running `mean` and `variance` for `params`."""
     axes = tuple(range(x.ndim - 1))
-    batch = {"mean": x.mean(axes), "variance": x.var(axes)}
+
+    @jax.checkpoint  # or the backward pass would keep a centred copy of `x` beside `x`
+    def normalize(params: Params, x: Array) -> tuple[Array, dict[str, Array]]:
+        batch = {"mean": x.mean(axes), "variance": x.var(axes)}
+        return batch_norm({**params, **batch}, x, epsilon=epsilon), batch
+
+    y, batch = normalize(params, x)
     running = {
         name: lax.stop_gradient(momentum * params[name] + (1 - momentum) * value)
         for name, value in batch.items()
     }
-    return batch_norm({**params, **batch}, x, epsilon=epsilon), running
+    return y, running
 
 
 def max_pool(x: Array, window: Sizes = 2, *, stride: Sizes | None = None, padding: Pads = "VALID") -> Array:
