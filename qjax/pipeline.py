@@ -13,6 +13,7 @@ from qjax.batching.batches import Batches
 from qjax.batching.sequences import batches_for
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning
+from qjax.graph.deferred import loaded
 from qjax.health import examine
 from qjax.health.cautions import cautions
 from qjax.passes.fills import tame_fills
@@ -28,7 +29,8 @@ from qjax.readings.lowering import check_finite
 from qjax.readings.model import Model
 from qjax.readings.place import place
 from qjax.readings.reading import Reading
-from qjax.readings.simulated import SimulatedModel
+from qjax.readings.simulated import SimulatedModel, unquantized
+from qjax.readings.stepwise import hollow
 from qjax.recipe import Recipe
 from qjax.recipe.checks import check_biases, leftover_weights
 from qjax.recipe.settings import accumulator_limits, matching, node_settings, settled_schemes
@@ -79,15 +81,15 @@ def quantize(
     check_biases(sim, recipe.bias_bits)
     for method in recipe.methods:
         sim = method.refine(sim, task)
-    refined = with_rules(Model(sim.graph, sim.params["weights"]), ruled)
+    refined = with_rules(unquantized(sim), ruled)
     sim = SimulatedModel(
-        sim.plan.replace(graph=refined.graph, train=None), sim.params | {"weights": refined.params}
+        sim.plan.replace(graph=refined.graph, train=None), sim.stored | {"weights": refined.stored}
     )
     task = _with_model(task, with_rules(task.model, ruled))
     if recipe.train is not None and training is not None:
         sim = run_training(sim, task.model, training, recipe.train, seed)
     sim = finished(sim, task.model, seed)
-    found = [leftover_weights(recipe, task.model, task.plan), *cautions(sim, sim.params["ranges"])]
+    found = [leftover_weights(recipe, task.model, task.plan), *cautions(sim, sim.stored["ranges"])]
     for message in filter(None, (*found, ruin(sim, model, recipe, data) if data else None)):
         warnings.warn(message, QjaxWarning, stacklevel=2)
     return sim if data is None else with_example_sizes(sim, data.example.inputs)
@@ -97,7 +99,7 @@ def ruin(sim: SimulatedModel, model: Model, recipe: Recipe, data: Batches, seen:
     """A warning, if `sim` no longer does on this data what `model` does."""
     trainers = (recipe.train, *recipe.methods)
     if any(getattr(trainer, "loss", "distill") != "distill" for trainer in trainers):
-        sim = SimulatedModel(sim.plan, sim.params)  # it has learned a task of its own, with its own weights
+        sim = SimulatedModel(sim.plan, sim.stored)  # it has learned a task of its own, with its own weights
     try:
         return examine(sim, recipe, partial(prepare, model), data, seen)
     except Exception as error:  # such as too little memory, which must not cost the user a finished model
@@ -132,17 +134,17 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
         raise QjaxError(f"quantize takes a qjax.Recipe as its second argument, not {type(recipe).__name__}.")
     if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise QjaxError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
-    check_devices(model)
+    check_devices(hollow(model))
     target, prepared = get_target(recipe.target), tame_fills(model.declare(recipe.output_kinds))
-    check_finite(prepared.params, "Weight")
+    check_finite(prepared.stored, "Weight")
     prepared = stacked_products_to_convolutions(prepared) if recipe.weights else prepared
     prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared
     prepared = fuse_activations(prepared) if recipe.fuse_activations else prepared
     for rewrite in (*target.rewrites, embed_indices):
         prepared = rewrite(prepared)
-    check_finite(prepared.params, "After folding (is a variance negative?), weight")
-    for method in recipe.methods if target.unrestricted else ():
-        extended = method.extend(without_rules(prepared), node_settings(recipe, prepared)[0])
+    check_finite(prepared.stored, "After folding (is a variance negative?), weight")
+    for method in recipe.methods:
+        extended = method.restructure(without_rules(prepared), node_settings(recipe, prepared)[0], target)
         prepared = with_rules(extended, prepared)
     prepared, plan = place(prepared, *node_settings(recipe, prepared), target)
     quantized = {name: bounds for name, bounds in recipe.input_ranges.items() if name in plan.schemes}
@@ -196,10 +198,10 @@ def choose_ranges(recipe: Recipe, task: Task) -> Ranges:
 
 def finished(sim: SimulatedModel, original: Model, seed: int) -> SimulatedModel:
     """Stores the ranges that are in force, and draws stochastic weights once."""
-    qparams, weights = sim.qparams, dict(sim.params["weights"])
+    qparams, weights = sim.qparams, dict(sim.stored["weights"])
     read_as = {weight: name for name, weight in frozen_weights(Model(sim.graph, weights)).items()}
     for index, (name, weight) in enumerate(sorted(weights.items())):
         if (own := qparams.get(read_as.get(name, name))) and own.scheme.rounding == "stochastic":
-            weights[name] = own.fake_quantize(weight, jax.random.fold_in(jax.random.key(seed), index))
+            weights[name] = own.fake_quantize(loaded(weight), jax.random.fold_in(jax.random.key(seed), index))
     params = {"weights": weights, "ranges": {name: qparams[name] for name in sim.plan.schemes}}
-    return SimulatedModel(sim.plan, params, original.params)
+    return SimulatedModel(sim.plan, params, original.stored)

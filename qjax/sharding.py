@@ -54,6 +54,11 @@ def replicate(tree: Any) -> Any:
     return _placed(tree, PartitionSpec())
 
 
+def weight(x: jax.Array) -> jax.Array:
+    """A weight that has just been read. Under `data_parallel`, each device gets a share of its last axis."""
+    return split(x, x.ndim - 1)
+
+
 def keep_replicated(tree: Any) -> Any:
     """Inside `jit`: has every device hold these results whole."""
     if (mesh := _mesh.get()) is None:

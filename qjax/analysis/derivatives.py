@@ -42,7 +42,7 @@ def frozen_weights(model: Model) -> dict[str, str]:
         node.output: node.inputs[0]
         for node in model.graph.constant_nodes
         if isinstance(node.op, StopGradient) and node.clip is None
-        if node.inputs[0] in model.params and model.graph.uses(node.inputs[0]) == 1
+        if node.inputs[0] in model.stored and model.graph.uses(node.inputs[0]) == 1
     }
 
 

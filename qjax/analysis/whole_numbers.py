@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from qjax.graph.deferred import Deferred
 from qjax.graph.graph import Graph, Node
 from qjax.graph.loops import Carry
 from qjax.graph.op import FloatOp, RankingOp
@@ -119,8 +120,8 @@ def _functions(node: Node) -> set[str]:
 
 def _has_whole_constants(model: Model, node: Node) -> bool:
     """True of a cast, and of a table of labels. Not of an embedding."""
-    constants = [model.params.get(name) for name in node.inputs if model.graph.is_constant(name)]
-    return all(value is not None and _is_whole(np.asarray(value)) for value in constants)
+    constants = [model.stored.get(name) for name in node.inputs if model.graph.is_constant(name)]
+    return all(x is not None and not isinstance(x, Deferred) and _is_whole(np.asarray(x)) for x in constants)
 
 
 def _gives_whole_numbers(node: Node) -> bool:

@@ -24,6 +24,7 @@ from qjax.graph.op import Role
 from qjax.promotion import lifted
 from qjax.readings.model import Model, is_float
 from qjax.readings.reading import Tensors, compute, over_batch
+from qjax.readings.stepwise import hollow
 
 # Booleans `[batch, length]` for each sequence, by the tensors in which its vectors enter the model.
 Paddings = dict[tuple[str, ...], Any]
@@ -33,7 +34,7 @@ def find_paddings(model: Model, inputs: Mapping[str, Any]) -> Paddings | None:
     """Where each sequence is padded, or None if the batch has no padding."""
     if not _masked_nodes(model.graph):
         return None
-    paddings = sharding.gather(_paddings(model, inputs))
+    paddings = sharding.gather(_paddings(hollow(model), inputs))
     return paddings if any(padding.any() for padding in paddings.values()) else None
 
 
@@ -117,7 +118,7 @@ def _ancestors(graph: Graph) -> dict[str, frozenset[str]]:
     found = {name: frozenset([name]) for name in graph.input_names}
     for node in graph.live_nodes:
         if names := frozenset().union(*(found.get(name, ()) for name in node.inputs)):
-            found[node.output] = names | {node.output} if node.op.kind == "embedding" else names
+            found[node.output] = names | {node.output} if node.op.kind in ("embedding", "lookup") else names
     return found
 
 

@@ -43,6 +43,6 @@ def of_model(model: Model) -> str:
     if any(node.op.kind == "opaque" for node in graph.nodes):  # only the program shows what these compute
         inputs = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}
         parts.append(compute.lower(model, inputs, model.outputs).as_text())
-    for name, weight in sorted(model.params.items()):
+    for name, weight in sorted(model.stored.items()):
         parts += [name, repr(weight.shape), hashlib.sha256(np.asarray(weight).tobytes()).hexdigest()]
     return of_values(parts)

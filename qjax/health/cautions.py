@@ -7,8 +7,7 @@ import numpy as np
 from qjax.graph.op import Range
 from qjax.passes.rules import without_rules
 from qjax.readings.encoding import ParamsByTensor
-from qjax.readings.model import Model
-from qjax.readings.simulated import SimulatedModel
+from qjax.readings.simulated import SimulatedModel, unquantized
 from qjax.schemes.params import bounds
 
 # A range is absurd beyond this value, or this many times the median range of the model.
@@ -44,7 +43,7 @@ def _absurd_ranges(sim: SimulatedModel, ranges: Mapping[str, Range]) -> Iterator
 
 
 def _flattened_weights(sim: SimulatedModel, qparams: ParamsByTensor) -> Iterator[str]:
-    weights = without_rules(Model(sim.graph, sim.params["weights"])).params
+    weights = without_rules(unquantized(sim)).stored
     for name, weight in sorted(weights.items()):
         if name not in qparams or qparams[name].scale.ndim or weight.ndim < 2:
             continue

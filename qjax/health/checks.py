@@ -16,7 +16,7 @@ from qjax.graph.op import Range
 from qjax.ops.requantize import Concat
 from qjax.passes.fills import losing_fills
 from qjax.readings.model import Model, infer_specs, is_float
-from qjax.readings.simulated import SimulatedModel
+from qjax.readings.simulated import SimulatedModel, unquantized
 from qjax.schemes.params import bounds
 
 # The SQNR in dB below which the signal is lost, by the recipe's narrowest width. Healthy 4-bit models lie
@@ -63,7 +63,7 @@ def _answers(sim: SimulatedModel) -> Iterator[tuple[str, str, str]]:
 
     Indices change for good on a near tie, so they are judged by the values that were ranked.
     """
-    graph, model = sim.graph, Model(sim.graph, sim.params["weights"])
+    graph, model = sim.graph, unquantized(sim)
     specs = infer_specs(model)
     whole = kept_exact(model, specs)
     for output in graph.outputs:
@@ -100,7 +100,7 @@ def _signal(
     fills = {fill.tensor for fill in losing_fills(Model(sim.graph, sim.original_weights or {}))}
     if plan.scheme(tensor) and plan.owner(tensor) in plan.pinned | fills and not sim.graph.kind_of(tensor):
         # What was cut off on purpose is not missed, unless it is everything, or the highest values by far.
-        lo, hi = bounds(sim.params["ranges"][plan.owner(tensor)])
+        lo, hi = bounds(sim.stored["ranges"][plan.owner(tensor)])
         cut = lo, hi if plan.owner(tensor) in fills or exact.max() - hi < 4 * (hi - lo) else np.inf
         limits = cut if np.ptp(np.clip(exact, *cut)) else limits
 
@@ -145,7 +145,7 @@ def _without_tail(sim: SimulatedModel, answer: str, tensor: str, exact: np.ndarr
     step = _step(sim, tensor)
     if not step or step < 0.5 or tensor != answer:
         return None
-    params = sim.params["ranges"][sim.plan.owner(tensor)]
+    params = sim.stored["ranges"][sim.plan.owner(tensor)]
     top = max(exact.max(), 0 if params.scheme.symmetric else bounds(params)[1]) or exact.max()
     has_tail = -step < top < _FEW_CODES * step and bounds(params)[0] < -2 * SATURATED
     return (-SATURATED, max(SATURATED, float(np.ceil(exact.max())))) if has_tail else None
@@ -155,7 +155,7 @@ def _step(sim: SimulatedModel, tensor: str) -> float | None:
     """That of a tensor on one even grid of 8 bits or more. A narrower one has few codes by design."""
     scheme = sim.plan.scheme(tensor)
     fine = scheme and scheme.uniform and scheme.bits >= 8 and scheme.granularity == "tensor"
-    return float(sim.params["ranges"][sim.plan.owner(tensor)].scale) if fine else None
+    return float(sim.stored["ranges"][sim.plan.owner(tensor)].scale) if fine else None
 
 
 def _since(step: float) -> str:

@@ -217,8 +217,8 @@ class _Examination:
             lo, hi = (least, most) if recalibrate or name not in own else bounds(own[name])
             return min(lo, least), max(hi, most)
 
-        weights = self.probe.reference.params
-        task = task.replace(model=task.model.replace(params={**task.model.params, **weights}))
+        weights = self.probe.reference.stored
+        task = task.replace(model=task.model.replace(params={**task.model.stored, **weights}))
         chosen = task.simulate({name: span(place(name)) for name in task.activations}).params["ranges"]
         params = {}
         for name, found in sorted(chosen.items(), key=lambda item: -item[1].scheme.bits):

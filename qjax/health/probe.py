@@ -5,7 +5,7 @@ textbook fake quantization, which is near enough to tell a ruined model and comp
 exact simulation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -16,15 +16,17 @@ from jax import Array, lax
 
 from qjax import sharding
 from qjax.batching.rows import Arrays
+from qjax.graph.deferred import Deferred, any_deferred, derived
 from qjax.graph.graph import Graph, Node
-from qjax.graph.interpreter import interpret
+from qjax.graph.interpreter import Hook, interpret
 from qjax.graph.op import ForwardingOp, Range
-from qjax.readings.dynamic import round_tokens
-from qjax.readings.model import Model, constant_values
-from qjax.readings.reading import Tensors, compute, over_batch
+from qjax.readings.model import Model, stored_constants
+from qjax.readings.reading import Tensors, over_batch
 from qjax.readings.simulated import SimulatedModel
+from qjax.readings.stepwise import activations, apply_alone, in_turn
 from qjax.schemes import QuantParams, Scheme, scaling
-from qjax.schemes.params import decode, encode
+from qjax.schemes.params import decode, encode, fake_quantize
+from qjax.schemes.tokens import round_tokens
 
 # The program runs on a few examples, so compiling it would otherwise be most of its cost.
 _QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -49,12 +51,14 @@ class Probe:
 
     def __init__(self, sim: SimulatedModel, inputs: Arrays, watched: tuple[str, ...]) -> None:
         plan, graph = sim.plan, sim.graph
-        weights, original, ranges = sharding.gather(
-            (sim.params["weights"], sim.original_weights or {}, sim.params["ranges"])
-        )
+        weights, original, ranges = sim.stored["weights"], sim.original_weights or {}, sim.stored["ranges"]
+        if not any_deferred(weights | original):
+            weights, original, ranges = sharding.gather((weights, original, ranges))
         self.plan, self.inputs, self.whole = plan, inputs, Choice(ranges, frozenset(plan.dynamic))
         self.reference = Model(graph, weights | original)
-        self._float, self._changed = (constant_values(Model(graph, w)) for w in (weights | original, weights))
+        self._float, self._changed = (
+            stored_constants(Model(graph, w)) for w in (weights | original, weights)
+        )
         computed = [node.output for node in graph.live_nodes if not isinstance(node.op, ForwardingOp)]
         rounded = (name for name in graph.activations if name in plan.schemes or name in computed)
         owners = tuple((name, plan.owner(name)) for name in rounded if plan.scheme(name))
@@ -79,19 +83,22 @@ class Probe:
             if not params.scheme.uniform
         }
         by_token = {name: name in choice.dynamic for name in self.plan.dynamic}
-        found = _run(self._program, constants, grids, codebooks, by_token, self.inputs)
+        run = _run_in_turn if any_deferred(constants) else _run
+        found = run(self._program, constants, _Rounding(grids, codebooks, by_token), self.inputs)
         return dict(zip(self._program.watched, map(np.asarray, found), strict=True))
 
     @cached_property
     def extremes(self) -> dict[str, Range]:
         """Of every activation in the float model."""
         names = tuple(self.plan.graph.activations)
-        found = zip(names, map(np.asarray, compute(self.reference, self.inputs, names)), strict=True)
-        finite = {name: x[np.isfinite(x)] for name, x in found}
-        return {name: (float(x.min(initial=0)), float(x.max(initial=0))) for name, x in finite.items()}
+        found = ((name, np.asarray(x)) for name, x in activations(self.reference, self.inputs, names))
+        finite = ((name, x[np.isfinite(x)]) for name, x in found)
+        return {name: (float(x.min(initial=0)), float(x.max(initial=0))) for name, x in finite}
 
     def _constant(self, name: str, params: QuantParams | None, moved: bool) -> Any:
-        value = np.asarray((self._changed if moved else self._float)[name])
+        if isinstance(value := (self._changed if moved else self._float)[name], Deferred):
+            return value if params is None else derived(partial(fake_quantize, params), value)
+        value = np.asarray(value)
         if params is None:
             return value
         if self._constants.get(name, (None,))[0] is not params:
@@ -118,37 +125,54 @@ def _on_grid(xp: Any, x: Any, step: Any, lowest: Any, highest: Any) -> Any:
         return xp.minimum(xp.maximum(xp.rint(x / step), lowest), highest) * step
 
 
+class _Rounding(NamedTuple):
+    """One choice for the activations, as data."""
+
+    grids: Tensors
+    codebooks: dict[str, tuple[bool, QuantParams]]
+    by_token: dict[str, bool]
+
+    def hooks(self, program: _Program, apply: Hook) -> tuple[Callable[[str, Array], Array], Hook]:
+        """What rounds a tensor, and what runs a node."""
+        owners, dynamic = dict(program.owners), dict(program.dynamic)
+
+        def rounded(name: str, x: Array) -> Array:
+            if name not in owners:
+                return x
+            if owners[name] in self.codebooks:
+                chosen, params = self.codebooks[owners[name]]
+                x = jnp.where(chosen, decode(params, encode(params, x)), x)
+            return _round(x, self.grids[owners[name]])
+
+        def step(node: Node, tensors: Mapping[str, Array]) -> Array:
+            read = {name: tensors[name] for name in node.reads}
+            if node.name in dynamic:
+                x = read[node.inputs[0]]
+                read[node.inputs[0]] = jnp.where(self.by_token[node.name], _tokens(dynamic[node.name], x), x)
+            return rounded(node.output, apply(node, read))
+
+        return rounded, step
+
+
+_tokens = jax.jit(round_tokens, static_argnums=0)
+
+
 @partial(jax.jit, static_argnames="program", compiler_options=_QUICK)
-def _run(
-    program: _Program,
-    constants: Tensors,
-    grids: Tensors,
-    codebooks: dict[str, tuple[bool, QuantParams]],
-    by_token: dict[str, bool],
-    inputs: Tensors,
-) -> tuple[Array, ...]:
-    owners, dynamic = dict(program.owners), dict(program.dynamic)
-
-    def rounded(name: str, x: Array) -> Array:
-        if name not in owners:
-            return x
-        if owners[name] in codebooks:
-            chosen, params = codebooks[owners[name]]
-            x = jnp.where(chosen, decode(params, encode(params, x)), x)
-        return _round(x, grids[owners[name]])
-
-    def apply(node: Node, tensors: Mapping[str, Array]) -> Array:
-        read = {name: tensors[name] for name in node.reads}
-        if node.name in dynamic:
-            x = read[node.inputs[0]]
-            read[node.inputs[0]] = jnp.where(by_token[node.name], round_tokens(dynamic[node.name], x), x)
-        return rounded(node.output, node.apply(read))
+def _run(program: _Program, constants: Tensors, rounding: _Rounding, inputs: Tensors) -> tuple[Array, ...]:
+    rounded, step = rounding.hooks(program, Node.apply)
 
     def forward(inputs: Tensors) -> Tensors:
         tensors = constants | {name: rounded(name, x) for name, x in inputs.items()}
-        return interpret(program.graph.live_nodes, tensors, apply)
+        return interpret(program.graph.live_nodes, tensors, step)
 
     return over_batch(program.graph, forward, inputs, program.watched)
+
+
+def _run_in_turn(program: _Program, constants: Tensors, rounding: _Rounding, inputs: Tensors) -> list[Array]:
+    rounded, step = rounding.hooks(program, apply_alone)
+    given = constants | {name: rounded(name, x) for name, x in inputs.items()}
+    found = dict(in_turn(program.graph, given, program.watched, step))
+    return [found[name] for name in program.watched]
 
 
 @jax.jit

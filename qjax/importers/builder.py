@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from qjax.graph.deferred import Deferred
 from qjax.graph.graph import Graph, Input, Node, Origin, first_axis_if_batch, unique_name
 from qjax.graph.op import Op
 from qjax.graph.shapes import Shapes, infer_shape, infer_spec
@@ -21,7 +22,7 @@ class Builder:
     def __init__(self) -> None:
         self.inputs: list[Input] = []
         self.nodes: dict[str, Node] = {}
-        self.params: dict[str, np.ndarray] = {}
+        self.params: dict[str, Any] = {}
         self.origins: list[Origin] = []
         self.specs: dict[str, jax.ShapeDtypeStruct] = {}
         self._shapes: Shapes = {}
@@ -56,9 +57,14 @@ class Builder:
         return self._shapes[tensor]
 
     def constant(self, name: str, value: Any) -> str:
-        name, array = unique_name(name, self.specs), np.asarray(value)
+        name, array = (
+            unique_name(name, self.specs),
+            value if isinstance(value, Deferred) else np.asarray(value),
+        )
         check_tensor(f"The constant {name!r}", array.shape)
-        self.params[name] = array.astype(_working_dtype(array.dtype), copy=False)
+        self.params[name] = (
+            array if isinstance(array, Deferred) else array.astype(_working_dtype(array.dtype), copy=False)
+        )
         self.specs[name] = jax.ShapeDtypeStruct(array.shape, self.params[name].dtype)
         return name
 
@@ -81,7 +87,8 @@ class Builder:
 
     def build(self, *outputs: str) -> Model:
         graph = Graph(tuple(self.inputs), tuple(self.nodes.values()), outputs, tuple(self.origins))
-        return Model(graph, jax.device_put(self.params))
+        arrays = {name: value for name, value in self.params.items() if not isinstance(value, Deferred)}
+        return Model(graph, self.params | jax.device_put(arrays))
 
 
 def _working_dtype(dtype: Any) -> np.dtype:

@@ -72,7 +72,7 @@ def _merge(links: dict[str, Link], link: Link, other: Link) -> None:
 
 def is_own(model: Model, weight: str) -> bool:
     """Whether a tensor is a stored weight with one use, so that changing it changes no other node."""
-    return weight in model.params and model.graph.uses(weight) == 1
+    return weight in model.stored and model.graph.uses(weight) == 1
 
 
 def readers(graph: Graph, tensor: str, through: Callable[[Node], bool]) -> Iterator[Node | None]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, InstanceOf
 
+from qjax.graph.target import Target
 from qjax.options import Options, choose
 from qjax.ranges.task import Task
 from qjax.readings.model import Model
@@ -27,6 +28,10 @@ class Method(Options):
         super().__init_subclass__(**kwargs)
         if "name" in vars(cls):
             METHODS[cls.name] = cls
+
+    def restructure(self, model: Model, settings: Mapping[str, Settings], target: Target) -> Model:
+        """`extend`, for any target. No runtime has the nodes that methods add."""
+        return self.extend(model, settings) if target.unrestricted else model
 
     def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
         """Before quantizers are placed for the generic target: the same function, with nodes to fill in."""

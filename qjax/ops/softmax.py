@@ -70,6 +70,27 @@ class Softmax(AccumulatingOp):
 
 
 @dataclass(frozen=True)
+class TopSoftmax(Softmax):
+    """The softmax over the `count` largest entries, as in a router. Equals keep their order."""
+
+    kind = "top_softmax"
+
+    count: int = 1
+
+    def _top(self, x: Array) -> Array:
+        order = jnp.argsort(x, self.axis, stable=True, descending=True)
+        return jnp.argsort(order, self.axis) < self.count
+
+    def apply(self, x: Array, mask: Array | None = None) -> Array:
+        return super().apply(x, self._top(x))
+
+    def accumulate(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return super().accumulate(
+            site, constants, inputs[0], inputs[0]._replace(values=self._top(inputs[0].values))
+        )
+
+
+@dataclass(frozen=True)
 class Unmask(FloatOp):
     """An additive mask with 0 in place of its sentinels: the bias that it gives the scores which it keeps."""
 

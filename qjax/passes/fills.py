@@ -88,7 +88,7 @@ def _filled(model: Model, node: Node) -> tuple[str, float, str | None] | None:
         return node.inputs[0], node.op.value, None
     if isinstance(node.op, Where):
         for source, constant in (node.inputs[1:], node.inputs[:0:-1]):
-            value = model.params.get(constant)
+            value = model.stored.get(constant)
             if (
                 value is not None
                 and value.size == 1

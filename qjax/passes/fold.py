@@ -13,7 +13,7 @@ from qjax.ops.batch_norm import BatchNorm
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.gradients import StopGradient
 from qjax.passes.tidy import is_channel_vector, rebuild
-from qjax.readings.model import Model, constant_values, infer_specs
+from qjax.readings.model import Model, infer_specs, stored_constants
 
 Affine = tuple[np.ndarray, np.ndarray]
 
@@ -25,7 +25,7 @@ def fold_batch_norm(model: Model) -> Model:
     What was frozen stays so, and a weight that is computed from latent ones is scaled by a node.
     """
     graph, specs = model.graph, infer_specs(model)
-    constants = {name: np.asarray(value) for name, value in constant_values(model).items()}
+    constants = stored_constants(model)
     folded: dict[str, np.ndarray] = {}
     nodes: dict[str, Node] = {}
     ruled, frozen, taken = ruled_constants(graph), set(frozen_weights(model)), graph.names()
@@ -54,13 +54,13 @@ def fold_batch_norm(model: Model) -> Model:
             factor, shift = (
                 np.broadcast_to(part.reshape(-1), constants[weight].shape[-1:]) for part in affine
             )
-            stored = weight in folded or weight in model.params or weight in ruled
+            stored = weight in folded or weight in model.stored or weight in ruled
             if (stored and graph.uses(weight) <= 1) or (factor == 1).all():
                 terms = [*bias, *filter(graph.is_constant, node.inputs[:3])] or [weight]
-                shift = shift + (factor * constants[bias[0]] if bias else 0)
+                shift = shift + (factor * np.asarray(constants[bias[0]]) if bias else 0)
                 shifted, scaled = (
                     store(product, "bias", shift, ruled.issuperset(terms)),
-                    constants[weight] * factor,
+                    np.asarray(constants[weight]) * factor,
                 )
                 if (factor != 1).any() and weight in ruled - frozen:
                     factors = weight, store(product, "factor", factor, freeze=True)
@@ -75,9 +75,9 @@ def fold_batch_norm(model: Model) -> Model:
 
 def _as_affine(node: Node, constants: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> Affine | None:
     """The node as `factor * x + shift` along the last axis of its one live input, if it is that."""
-    known = [constants[name].astype(np.float64) for name in node.inputs if name in constants]
-    if not all(is_channel_vector(value.shape, shape) for value in known):
+    if not all(is_channel_vector(constants[name].shape, shape) for name in node.inputs if name in constants):
         return None
+    known = [np.asarray(constants[name], np.float64) for name in node.inputs if name in constants]
     if isinstance(node.op, Elementwise):
         return _linear_chain(node.op)
     if len(known) != len(node.inputs) - 1:

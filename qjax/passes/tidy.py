@@ -33,7 +33,7 @@ def rebuild(model: Model, nodes: Iterable[Node], params: Mapping[str, jax.Array]
         if node.output in needed:
             needed.update(node.reads)
             kept.append(node)
-    weights = {name: value for name, value in {**model.params, **(params or {})}.items() if name in needed}
+    weights = {name: value for name, value in {**model.stored, **(params or {})}.items() if name in needed}
     origins = tuple(origin for origin in model.graph.origins if origin.tensor in weights)
     return Model(model.graph.replace(reversed(kept), origins=origins), weights)
 
@@ -113,10 +113,10 @@ def _latent(model: Model) -> set[str]:
 
 def embed_indices(model: Model) -> Model:
     """Moves the constants that are not floats out of the weights and into the graph."""
-    whole = {name: np.asarray(value) for name, value in model.params.items() if not is_float(value)}
+    whole = {name: np.asarray(value) for name, value in model.stored.items() if not is_float(value)}
     names = {node.name for node in model.graph.nodes}
     literals = [Node(unique_name(name, names), Literal.of(value), (), name) for name, value in whole.items()]
-    floats = {name: value for name, value in model.params.items() if name not in whole}
+    floats = {name: value for name, value in model.stored.items() if name not in whole}
     return rebuild(Model(model.graph, floats), [*literals, *model.graph.nodes])
 
 

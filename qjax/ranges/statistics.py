@@ -8,7 +8,7 @@ What depends on a sequence's padding is left out.
 import hashlib
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from qjax.progress import track
 from qjax.ranges.task import Task
 from qjax.readings.model import Model
 from qjax.readings.reading import Tensors, compute
+from qjax.readings.stepwise import activations, hollow
 
 BINS = 2**16
 # Counts move to the host before an int32 could overflow.
@@ -63,6 +64,9 @@ class _State(NamedTuple):
     hi: Tensors
     counts: Tensors
 
+    def of(self, name: str) -> tuple[Array, Array, Array | None]:
+        return self.lo[name], self.hi[name], self.counts.get(name)
+
 
 def collect(task: Task, *, histograms: bool) -> dict[str, Statistics]:
     """The statistics of `task.activations`. Recipes with the same float model reuse them."""
@@ -79,7 +83,7 @@ def _cached(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
     if not observed:
         return {}
     digest = hashlib.sha1(usedforsecurity=False)
-    for weight in jax.tree.leaves(task.model):
+    for _, weight in sorted(task.model.stored.items()):
         digest.update(np.ascontiguousarray(weight).data)
     key, cache = (task.model.graph, digest.digest(), observed), task.data.cache
     if (key, True) not in cache and (key, histograms) not in cache:
@@ -88,15 +92,17 @@ def _cached(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
 
 
 def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Statistics]:
-    model, start = sharding.replicate(
-        (task.model, _start(task.model, task.data.example, observed, histograms))
-    )
+    start = sharding.replicate(_start(task.model, task.data.example, observed, histograms))
+    model = task.model if task.streams else sharding.replicate(task.model)
     state, pending, largest = start, 0, {}
     totals = {name: np.zeros(BINS) for name in start.counts}
 
     def update(state: _State, arrays: Arrays) -> tuple[_State, Array]:
         inputs = sharded(model.graph, arrays)
-        return _update(model, state, inputs, sharding.split(find_paddings(model, inputs)), observed)
+        paddings = sharding.split(find_paddings(model, inputs))
+        if paddings is None and task.streams:
+            return _update_in_turn(model, state, inputs, observed)
+        return _update(model, state, inputs, paddings, observed)
 
     for index, batch in enumerate(track(task.data, "Calibrating", task.data.count)):
         state, finite = update(state, batch.inputs)
@@ -125,7 +131,7 @@ def _stream(task: Task, observed: Observed, histograms: bool) -> dict[str, Stati
 
 
 def _specs(model: Model, batch: Batch, observed: Observed) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return compute.eval_shape(model, batch.inputs, tuple(name for name, _ in observed))
+    return compute.eval_shape(hollow(model), batch.inputs, tuple(name for name, _ in observed))
 
 
 def _start(model: Model, example: Batch, observed: Observed, histograms: bool) -> _State:
@@ -150,18 +156,36 @@ def _update(
         tensors = [(x, jnp.ones(x.shape, bool)) for x in compute(model, inputs, names)]
     else:
         tensors = with_real_places(model, inputs, paddings, names)
-    new, finite = _State({}, {}, {}), []
-    for (name, per_channel), (x, real) in zip(observed, tensors, strict=True):
-        x = jnp.where(real, x, 0)  # which every range holds
-        axes = tuple(range(x.ndim - per_channel))
-        new.lo[name] = jnp.minimum(state.lo[name], x.min(axes, initial=np.inf))
-        new.hi[name] = jnp.maximum(state.hi[name], x.max(axes, initial=-np.inf))
-        # XLA's vectorized minimum may drop a NaN; a sum never does.
-        bounded = (new.lo[name] > -np.inf).all() & (new.hi[name] < np.inf).all()
-        finite.append(bounded & ~jnp.isnan(jnp.abs(x).sum()))
-        if name in state.counts:
-            new.counts[name] = add_to_histogram(state.counts[name], x, real.astype(jnp.int32))
-    return sharding.keep_replicated((new, jnp.stack(finite)))
+    seen = {
+        name: _seen(state.of(name), x, real, per_channel)
+        for (name, per_channel), (x, real) in zip(observed, tensors, strict=True)
+    }
+    return sharding.keep_replicated(_joined(seen, observed))
+
+
+def _update_in_turn(model: Model, state: _State, inputs: Tensors, observed: Observed) -> tuple[_State, Array]:
+    per_channel = dict(observed)
+    tensors = activations(model, inputs, list(per_channel))
+    return _joined(
+        {name: _seen(state.of(name), x, np.True_, per_channel[name]) for name, x in tensors}, observed
+    )
+
+
+@partial(jax.jit, static_argnames="per_channel", inline=True)
+def _seen(before: tuple[Array, Array, Array | None], x: Array, real: Array, per_channel: bool) -> Any:
+    """The extremes and counts with those of `x` where it is `real`, and whether it is finite there."""
+    (lo, hi, counts), real = before, jnp.broadcast_to(real, x.shape)
+    x = jnp.where(real, x, 0)  # which every range holds
+    axes = tuple(range(x.ndim - per_channel))
+    lo, hi = jnp.minimum(lo, x.min(axes, initial=np.inf)), jnp.maximum(hi, x.max(axes, initial=-np.inf))
+    # XLA's vectorized minimum may drop a NaN; a sum never does.
+    finite = (lo > -np.inf).all() & (hi < np.inf).all() & ~jnp.isnan(jnp.abs(x).sum())
+    return lo, hi, None if counts is None else add_to_histogram(counts, x, real.astype(jnp.int32)), finite
+
+
+def _joined(seen: dict[str, Any], observed: Observed) -> tuple[_State, Array]:
+    parts = ({name: own[i] for name, own in seen.items() if own[i] is not None} for i in range(3))
+    return _State(*parts), jnp.stack([seen[name][3] for name, _ in observed])
 
 
 def add_to_histogram(counts: Array, x: Array, weights: Array) -> Array:

@@ -12,9 +12,12 @@ from pydantic import BeforeValidator
 
 from qjax.batching.batches import Batches
 from qjax.errors import QjaxError, unknown
+from qjax.graph.deferred import OnDemand, any_deferred
 from qjax.options import Options, choose
+from qjax.progress import track
 from qjax.ranges.known import fed_back_ranges, with_what_is_known
-from qjax.readings.model import Model, constant_values
+from qjax.readings import streamed
+from qjax.readings.model import Model, stored_constants
 from qjax.readings.plan import Plan
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, Scheme, scaling
@@ -48,15 +51,19 @@ class Task:
         """The scheme of every tensor that has a range of its own, weights included."""
         return self.plan.schemes
 
+    @property
+    def streams(self) -> bool:
+        return any_deferred(self.model.stored)
+
     @cached_property
     def activations(self) -> tuple[str, ...]:
         """The tensors that a pass must give ranges for. Weights default to their minimum and maximum."""
         return tuple(name for name in self.schemes if not self.model.graph.is_constant(name))
 
     @cached_property
-    def weights(self) -> dict[str, jax.Array]:
+    def weights(self) -> OnDemand:
         """The quantized constants."""
-        return {name: value for name, value in constant_values(self.model).items() if name in self.schemes}
+        return OnDemand({name: x for name, x in stored_constants(self.model).items() if name in self.schemes})
 
     @property
     def data(self) -> Batches:
@@ -76,12 +83,17 @@ class Task:
         ranges = {**ranges, **self.pins}
         if missing := [name for name in self.activations if name not in ranges]:
             raise QjaxError(f"The range pass gave no range for {missing}. It must cover task.activations.")
-        found = {name: ranges[name] if name in ranges else self.extremes(name) for name in self.schemes}
-        params = {name: self._params(name, own) for name, own in found.items()}
+        names = track(self.schemes, "Finding scales", len(self.schemes)) if self.streams else self.schemes
+        params = {
+            name: self._params(name, ranges[name] if name in ranges else self.extremes(name))
+            for name in names
+        }
+        tied = {*self.plan.tied, *self.plan.tied.values()}
+        found = {name: ranges[name] if name in ranges else self.extremes(name) for name in tied}
         params |= {name: self._params(name, own) for name, own in fed_back_ranges(self.plan, found).items()}
         params, fills = with_what_is_known(self.model, self.plan, params, ranges)
         params |= {name: params[source] for name, source in self.plan.tied.items()}
-        weights = self.model.params | jax.device_put(fills)
+        weights = self.model.stored | jax.device_put(fills)
         sim = SimulatedModel(self.plan, {"weights": weights, "ranges": params})
         # Passes and methods choose ranges, so none may follow its weights yet.
         return (
@@ -90,7 +102,7 @@ class Task:
 
     def extremes(self, weight: str) -> tuple[np.ndarray, np.ndarray]:
         """A weight's minimum and maximum at its scheme's granularity, or the bounds of its scale rule."""
-        lo, hi = (np.asarray(bound) for bound in self.schemes[weight].observe(self.weights[weight]))
+        lo, hi = streamed.observe(self.schemes[weight], self.weights.stored[weight])
         reach = np.maximum(np.abs(lo), np.abs(hi))
         # An all-zero channel could take any scale. A fine one keeps its bias, which is all that it has.
         fills = reach.any() and scaling.holds_zero(self.schemes[weight])
@@ -109,7 +121,8 @@ class Task:
             raise QjaxError(f"Tensor {name!r}: {error}") from None
         shape = params.scale.shape
         if name in self.weights or scheme.granularity == "tensor":
-            shape = jax.eval_shape(scheme.observe, self.weights.get(name, np.float32(0)))[0].shape
+            spec = jax.ShapeDtypeStruct(np.shape(self.weights.stored.get(name, 0)), np.float32)
+            shape = jax.eval_shape(scheme.observe, spec)[0].shape
         if params.scale.shape not in (shape, ()):
             raise QjaxError(
                 f"Tensor {name!r} needs ranges of shape {shape} for {scheme.name}, not {params.scale.shape}."

@@ -19,7 +19,7 @@ from qjax.kernels.dot import matmul
 from qjax.progress import track
 from qjax.ranges.search import best_range
 from qjax.ranges.task import Ranges, Task
-from qjax.readings.reading import compute
+from qjax.readings.stepwise import activations
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode
 
@@ -44,15 +44,16 @@ def search_weight_ranges(task: Task) -> Ranges:
     ]
     if not layers or task.calibration is None:  # a recipe for weights alone needs no data
         return {}
-    names = tuple(layer.inputs[0] for layer in layers)
-    sample = task.data.sample(_EXAMPLES).inputs
-    inputs, padding = compute(task.model, sample, names), find_padding(task.model, sample)
-    pairs = track(zip(layers, inputs, strict=True), "Searching weight ranges", len(layers))
+    # Texts have hundreds of positions each, so that one batch of them has enough.
+    sample = task.data.sample(task.data.batch_size if task.streams else _EXAMPLES).inputs
+    inputs = activations(task.model, sample, list(dict.fromkeys(layer.inputs[0] for layer in layers)))
+    pairs = ((layer, x) for name, x in inputs for layer in layers if layer.inputs[0] == name)
+    padding = find_padding(task.model, sample)
     return {
         layer.inputs[1]: _search(
             task, layer, without_padding(np.asarray(x), padding_at(task.model, layer, padding))
         )
-        for layer, x in pairs
+        for layer, x in track(pairs, "Searching weight ranges", len(layers))
         if x.size
     }
 

@@ -12,11 +12,10 @@ from qjax.graph.op import WeightedOp
 from qjax.graph.target import Codes
 from qjax.promotion import lifted
 from qjax.readings.plan import Plan, multiplies_codes
-from qjax.schemes import QuantParams, Scheme
-from qjax.schemes.estimators import straight_through
-from qjax.schemes.params import decode, encode
+from qjax.schemes import QuantParams
+from qjax.schemes.params import encode
+from qjax.schemes.tokens import round_tokens, token_params
 from qjax.schemes.views import reading
-from qjax.schemes.widths import finer
 
 
 def execute_dynamic(
@@ -34,7 +33,7 @@ def execute_dynamic(
         rounded = lax.optimization_barrier((round_tokens(scheme, x), values[node.inputs[1]]))
         with jax.default_matmul_precision("highest"):
             return lax.optimization_barrier(node.clipped(op.apply(*rounded, *bias)))
-    tokens = lax.optimization_barrier(_token_params(scheme, x))
+    tokens = lax.optimization_barrier(token_params(scheme, x))
     tokens, token_codes = _on_a_grid(tokens, encode(tokens, x))
     weight, codes = _on_a_grid(*lax.optimization_barrier((weight, codes)))
     site = dataclasses.replace(plan.site(node), inputs=(tokens.scheme, weight.scheme))
@@ -48,28 +47,6 @@ def execute_dynamic(
     return lax.optimization_barrier(node.clipped(y + lifted(bias[0], y.ndim) if bias else y))
 
 
-def round_tokens(scheme: Scheme, x: Array, bits: Array | float | None = None) -> Array:
-    """Fake quantization of `x [..., channels]` with scales found from `x` itself, so that nothing clips."""
-    channels = x.shape[-1]
-    size = min(scheme.group_size or channels, channels)
-    if scheme.scale_rule and (short := channels % size):  # padding would count in a mean
-        return jnp.concatenate(
-            [round_tokens(scheme, part) for part in (x[..., :-short], x[..., -short:])], -1
-        )
-    padded = jnp.pad(lax.stop_gradient(x), [*((0, 0),) * (x.ndim - 1), (0, -channels % size)])
-    groups = padded.reshape(*x.shape[:-1], -1, size)
-    params = _token_params(scheme.replace(granularity="token", group_size=None), groups)
-    codes = encode(params, groups)
-    rounded = decode(params, codes)
-    if bits is not None:
-        rounded = finer(params, groups, scheme.format.decode(codes) - params.zero_point, bits) * params.scale
-    return straight_through(rounded.reshape(padded.shape)[..., :channels], x)
-
-
 def _on_a_grid(params: QuantParams, codes: Array) -> tuple[QuantParams, Array]:
     view = reading(params.scheme)
     return (view.params(params), view.read(codes)) if view else (params, codes)
-
-
-def _token_params(scheme: Scheme, x: Array) -> QuantParams:
-    return scheme.params(*scheme.observe(x))

@@ -51,7 +51,7 @@ def encode_activation(plan: Plan, tensor: str, params: QuantParams, x: Array) ->
     return view.encode(params, x) if view else encode(params, x)
 
 
-def derive_qparams(plan: Plan, ranges: ParamsByTensor, floats: Tensors) -> ParamsByTensor:
+def derive_qparams(plan: Plan, ranges: ParamsByTensor, floats: Mapping[str, Array]) -> ParamsByTensor:
     """The parameters in force for every quantized tensor; differentiable in `ranges`.
 
     They are the stored ones, unless those are invalid, the target prescribes others, or a weight's scale is
@@ -85,12 +85,20 @@ def encode_constants(
 ) -> Tensors:
     """Each constant that a node reads, as an integer model holds it: codes, a bias's integers, or floats."""
     qparams, floats = lax.stop_gradient((qparams, floats))
-    read = [*(name for node in plan.graph.live_nodes for name in node.reads), *plan.graph.outputs]
     stored = {
         name: encode(qparams[name], floats[name], keys.get(name)) if name in qparams else floats[name]
-        for name in read
-        if plan.graph.is_constant(name)
+        for name in read_constants(plan)
     }
+    return with_integer_biases(plan, qparams, stored)
+
+
+def read_constants(plan: Plan) -> list[str]:
+    read = [*(name for node in plan.graph.live_nodes for name in node.reads), *plan.graph.outputs]
+    return [name for name in dict.fromkeys(read) if plan.graph.is_constant(name)]
+
+
+def with_integer_biases(plan: Plan, qparams: ParamsByTensor, stored: Tensors) -> Tensors:
+    stored = dict(stored)
     for node, op in biased_nodes(plan):
         with jax.enable_x64(True):
             stored[node.inputs[2]] = op.encode_bias(plan.site(node), operands(plan, node, qparams, stored))

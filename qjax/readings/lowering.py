@@ -8,26 +8,66 @@ import numpy as np
 
 from qjax.devices import check_devices
 from qjax.errors import QjaxError
+from qjax.graph.deferred import Deferred, any_deferred, loaded
 from qjax.graph.op import WeightedOp
-from qjax.readings import encoding
+from qjax.progress import track
+from qjax.readings import encoding, streamed
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.integer import IntegerModel, assemble
+from qjax.readings.model import stored_constants
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
-from qjax.readings.simulated import SimulatedModel, in_force
+from qjax.readings.simulated import SimulatedModel, in_force, unquantized
+from qjax.schemes.params import encode
 
 
 def lower(sim: SimulatedModel) -> IntegerModel:
     """The integer model whose outputs equal the simulation's, bit for bit."""
     if not isinstance(sim, SimulatedModel):
         raise QjaxError(f"lower takes the SimulatedModel from qjax.quantize, not {type(sim).__name__}.")
+    check_finite(sim.stored["weights"], "Weight")
+    check_finite(sim.stored["ranges"], "The range of")
+    sim = SimulatedModel(sim.plan.replace(graph=sim.graph.forward_only(), train=None), sim.stored)
+    if any_deferred(sim.stored["weights"]):
+        return _lower_in_turn(sim)
     check_devices(sim)
-    check_finite(sim.params["weights"], "Weight")
-    check_finite(sim.params["ranges"], "The range of")
-    sim = SimulatedModel(sim.plan.replace(graph=sim.graph.forward_only(), train=None), sim.params)
-    qparams, weights = encode_weights(sim)
-    plan = prove_accumulators(sim.plan, qparams, weights)
+    return _assembled(sim.plan, *encode_weights(sim))
+
+
+def _assembled(plan: Plan, qparams: ParamsByTensor, weights: Tensors) -> IntegerModel:
+    plan = prove_accumulators(plan, qparams, weights)
     return IntegerModel(plan, *assemble(by_width(plan), qparams, weights).tree_flatten()[0])
+
+
+def _lower_in_turn(sim: SimulatedModel) -> IntegerModel:
+    """Each weight is read, rounded and packed before the next."""
+    qparams, floats = sim.qparams, stored_constants(unquantized(sim))
+    names, rest = streamed.apart(sim.plan, floats)
+
+    def stored(name: str) -> Any:
+        if name not in qparams:
+            return loaded(floats[name])
+        codes = (streamed.codes_of if isinstance(floats[name], Deferred) else encode)(
+            qparams[name], floats[name]
+        )
+        return streamed.packed(qparams[name].scheme, codes) if name in names else codes
+
+    read = encoding.read_constants(sim.plan)
+    weights = {name: stored(name) for name in track(read, "Packing weights", len(read))}
+    large = {
+        name: weights.pop(name)
+        for name in read
+        if name in names or (isinstance(floats[name], Deferred) and name not in qparams)
+    }
+    own = {name: qparams.pop(name) for name in names}
+    model = _assembled(rest, qparams, encoding.with_integer_biases(rest, qparams, weights))
+    return IntegerModel(
+        model.plan.replace(schemes=sim.plan.schemes),
+        model.weights | large,
+        model.scales | {name: params.scale for name, params in own.items()},
+        model.zero_points | encoding.integer_zero_points(own),
+        model.constants,
+    )
 
 
 def by_width(plan: Plan) -> Plan:
@@ -77,6 +117,9 @@ def prove_accumulators(plan: Plan, qparams: ParamsByTensor, weights: Tensors) ->
 
 
 def check_finite(tensors: Mapping[str, Any], what: str) -> None:
+    """A deferred weight is checked whenever it is read."""
     for name, value in tensors.items():
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(value)):
+        if not isinstance(value, Deferred) and not all(
+            np.isfinite(leaf).all() for leaf in jax.tree.leaves(value)
+        ):
             raise QjaxError(f"{what} {name!r} holds NaN or infinity.")

@@ -1,6 +1,7 @@
 """`Model`: the float reading of a graph."""
 
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from qjax.errors import QjaxError, unknown
-from qjax.graph.graph import Graph
+from qjax.graph.deferred import Deferred, Stored, any_deferred, kept, loaded
+from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.shapes import Shapes, Specs, graph_shapes, graph_specs, specs_of
 from qjax.graph.size import shape_text
@@ -23,7 +25,16 @@ class Model(Reading):
 
     def __init__(self, graph: Graph, params: Mapping[str, Array]) -> None:
         self._graph = graph
-        self.params = dict(params)
+        self.stored: Stored = dict(params)  # some may still be on disk
+
+    @property
+    def params(self) -> Tensors:
+        self.stored = kept(self.stored)
+        return self.stored
+
+    @params.setter
+    def params(self, params: Tensors) -> None:
+        self.stored = params
 
     @property
     def graph(self) -> Graph:
@@ -31,10 +42,10 @@ class Model(Reading):
 
     @property
     def constant_specs(self) -> Specs:
-        return specs_of(self.params)
+        return specs_of(self.stored)
 
     def forward(self, inputs: Tensors) -> Tensors:
-        return interpret(self.graph.nodes, self.params | inputs)
+        return interpret(self.graph.nodes, kept(self.stored) | inputs)
 
     def apply(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
         """The outputs with other weights; differentiable in all but the statistics of batch norms."""
@@ -87,11 +98,14 @@ class Model(Reading):
         pairs = tuple((dict(self.graph.state) | dict(state)).items())
         return Model(self.graph.replace(state=pairs), self.params)
 
+    def _with_graph(self, graph: Graph) -> "Model":
+        return Model(graph, self.stored)
+
     def __repr__(self) -> str:
         return f"Model({list(self.inputs)} -> {list(self.outputs)}, {len(self.graph.live_nodes)} nodes)"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Graph]:
-        return (self.params,), self.graph
+        return (kept(self.stored),), self.graph
 
     @classmethod
     def tree_unflatten(cls, graph: Graph, children: tuple[Any, ...]) -> "Model":
@@ -104,12 +118,34 @@ def without_gradients(tensors: Mapping[str, Any], names: Container[str]) -> dict
 
 def constant_values(model: Model) -> Tensors:
     """The stored weights and the constants derived from them."""
-    return interpret(model.graph.constant_nodes, model.params)
+    return interpret(model.graph.constant_nodes, kept(model.stored))
+
+
+def stored_constants(model: Model) -> Stored:
+    """`constant_values`, with those deferred that follow from a deferred weight."""
+    if not any_deferred(model.stored):
+        return constant_values(model)
+    specs = infer_specs(model)
+
+    def read(node: Node, inputs: Stored, columns: slice) -> Array:
+        return node.apply({name: loaded(x) for name, x in inputs.items()})[..., columns]
+
+    def apply(node: Node, tensors: Mapping[str, Any]) -> Any:
+        if not any_deferred(inputs := {name: tensors[name] for name in node.reads}):
+            return node.apply(inputs)
+        is_alias = node.op.kind == "identity" and node.clip is None
+        return (
+            inputs[node.inputs[0]]
+            if is_alias
+            else Deferred(specs[node.output].shape, partial(read, node, inputs))
+        )
+
+    return interpret(model.graph.constant_nodes, model.stored, apply)
 
 
 def infer_specs(model: Model) -> Specs:
     """The shape and dtype of every tensor on the graph's example inputs."""
-    return graph_specs(model.graph, model.params)
+    return graph_specs(model.graph, model.stored)
 
 
 def infer_shapes(model: Model) -> Shapes:

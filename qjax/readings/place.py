@@ -1,15 +1,20 @@
 """Places quantizers: decides which tensor gets which scheme, and which tensors share parameters."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qjax.errors import QjaxError
-from qjax.graph.graph import Node, claim_name
+from qjax.graph.attention import attentions
+from qjax.graph.graph import Graph, Node, claim_name
 from qjax.graph.loops import Carry, Scan, fed_back
 from qjax.graph.op import FloatOp, Op, Role, WeightedOp
 from qjax.graph.target import Target
+from qjax.ops.dense import Dense
+from qjax.ops.lookup import Lookup
 from qjax.ops.movement import Identity
 from qjax.ops.requantize import Requantize
+from qjax.ops.tokens import RoundTokens
 from qjax.readings.model import Model, infer_specs, is_float
 from qjax.readings.plan import Plan, has_integer_kernels, make_plan
 from qjax.schemes import Scheme
@@ -24,6 +29,7 @@ class Settings:
     constants: Scheme | None  # of constant operands that are not weights
     parameters: Scheme | None = None  # of vectors such as batch norm's, which need none
     reads: Scheme | None = None  # of a product's live inputs, whatever they arrive as
+    cache: Scheme | None = None  # of the keys or the values that a product of attention reads
     requantize: bool = False  # `activations` holds even if the op could keep its input's parameters
     keep_params: bool = False  # the output takes its input's parameters even though the op computes
     skipped: str | None = None  # why the node was left in float
@@ -41,7 +47,7 @@ def place(
         fed = {name: placer.schemes.get(source) for name, source in placer.sources().items()}
         if all(placer.schemes.get(name) == scheme for name, scheme in fed.items()):
             break
-    placed = Model(model.graph.replace(placer.nodes), model.params)
+    placed = Model(model.graph.replace(placer.nodes), model.stored)
     skipped = {name: own.skipped for name, own in settings.items() if own.skipped}
     plan = make_plan(placed, target, placer.schemes, placer.shared, skipped, placer.dynamic)
     tied = {name: source for name, source in placer.sources().items() if fed[name] and name != source}
@@ -53,6 +59,8 @@ class _Placer:
         self.graph, self.target, self.fed = model.graph, target, fed
         self.real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
         self.taken = self.graph.names()
+        self.key_readers = {attention.scores.name for attention in attentions(self.graph)}
+        self.tables: dict[str, Scheme | None] = {}
         self.nodes: list[Node] = []
         self.schemes: dict[str, Scheme] = {}
         self.shared: dict[str, str] = {}
@@ -65,6 +73,7 @@ class _Placer:
             wanted = any((reader.activations or reader.reads) and not reader.skipped for reader in readers)
             wanted |= inputs[name].requantize or not readers
             self.own(name, self.fed.get(name, inputs[name].activations if wanted else None))
+        self.tables = _tied_tables(self.graph, settings)
         for node in self.graph.nodes:
             if self.graph.is_constant(node.output):
                 self.nodes.append(node)
@@ -146,6 +155,9 @@ class _Placer:
             self.own(name := self.insert(Identity(), name, f"{name}@{node.name}"), settings.activations)
         if name not in self.real or role is Role.PASSIVE:
             return name
+        if name in self.tables:
+            self.own(name, self.tables[name], "channel")
+            return name
         if self.graph.is_constant(name):
             if self.graph.uses(name) > 1:  # each use has its own scale, though all train the one weight
                 name = self.insert(Identity(), name, f"{name}@{node.name}")
@@ -154,6 +166,12 @@ class _Placer:
             elif role is not Role.BIAS:
                 self.own(name, settings.parameters if role is Role.PARAMETER else settings.constants)
             return name
+        if settings.cache and index == 1:
+            if settings.cache.dynamic:
+                rounding = RoundTokens(settings.cache, -2 if node.name in self.key_readers else -1)
+                name = self.insert(rounding, name, f"{name}:cache")
+            else:
+                settings, keeps = dataclasses.replace(settings, reads=settings.cache, skipped=None), False
         if settings.reads and settings.reads.dynamic:
             self.dynamic[node.name] = settings.reads
             return name
@@ -169,3 +187,16 @@ class _Placer:
             self.quantized_copies[name, scheme] = self.insert(Requantize(), name, f"{name}:quantize")
             self.own(self.quantized_copies[name, scheme], scheme)
         return self.quantized_copies[name, scheme]
+
+
+def _tied_tables(graph: Graph, settings: Mapping[str, Settings]) -> dict[str, Scheme | None]:
+    """The tables that a head reads too, with the widest scheme of their uses, so that each is stored once."""
+    tables = {}
+    for table in {node.inputs[0] for node in graph.live_nodes if isinstance(node.op, Lookup)}:
+        readers = graph.consumers(table)
+        # A bias bounds its weight's scale, and so needs a weight of its own.
+        if all(isinstance(node.op, Lookup | Dense) and len(node.inputs) == 2 for node in readers):
+            schemes = [settings[node.name].weights for node in readers if node.name in settings]
+            if len(schemes) == graph.uses(table) > 1:
+                tables[table] = max(schemes, key=lambda scheme: scheme.bits if scheme else 32)
+    return tables

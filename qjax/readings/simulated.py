@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
+from qjax.graph.deferred import any_deferred, kept
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.loops import enclosing_loops
@@ -19,16 +20,17 @@ from qjax.graph.op import AccumulatingOp, ForwardingOp, WeightedOp
 from qjax.graph.shapes import Specs, specs_of
 from qjax.ops.dense import MatMul
 from qjax.promotion import lifted
-from qjax.readings import encoding
-from qjax.readings.dynamic import execute_dynamic, round_tokens
+from qjax.readings import encoding, streamed
+from qjax.readings.dynamic import execute_dynamic
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.execute import execute_float, execute_integer
-from qjax.readings.model import is_float, without_gradients
+from qjax.readings.model import Model, is_float, without_gradients
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
 from qjax.schemes import QuantParams
 from qjax.schemes.estimators import Estimator, lsq, straight_through
 from qjax.schemes.params import decode, encode, steps_of, steps_with_gradients
+from qjax.schemes.tokens import round_tokens
 from qjax.schemes.widths import finer
 
 Extremes = dict[str, tuple[Array, Array]]
@@ -71,9 +73,18 @@ class SimulatedModel(Reading):
         self, plan: Plan, params: Mapping[str, Any], original_weights: Tensors | None = None
     ) -> None:
         self.plan = plan
-        self.params = dict(params)
+        self.stored = dict(params)  # some weights may still be on disk, or packed
         self.original_weights = original_weights
         self._seen: Extremes | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        self.stored["weights"] = kept(self.stored["weights"])
+        return self.stored
+
+    @params.setter
+    def params(self, params: dict[str, Any]) -> None:
+        self.stored = params
 
     @property
     def graph(self) -> Graph:
@@ -82,12 +93,14 @@ class SimulatedModel(Reading):
     @property
     def qparams(self) -> ParamsByTensor:
         """The scale and zero point in force for each quantized tensor."""
+        if any_deferred(self.stored["weights"]):
+            return streamed.in_force(self.plan, self.stored["ranges"], unquantized(self))
         check_devices(self)
         return _qparams(self)
 
     @property
     def constant_specs(self) -> Specs:
-        return specs_of(self.params["weights"])
+        return specs_of(self.stored["weights"])
 
     def forward(self, inputs: Tensors) -> Tensors:
         # Whoever moves the leaves of the model itself bypasses `replace`, so derived ranges have to learn.
@@ -165,6 +178,9 @@ class SimulatedModel(Reading):
             raise QjaxError("params must have the structure of sim.params: {'weights': ..., 'ranges': ...}.")
         return dict(params)
 
+    def _with_graph(self, graph: Graph) -> "SimulatedModel":
+        return SimulatedModel(self.plan.replace(graph=graph), self.stored)
+
     def __repr__(self) -> str:
         counts = f"{len(self.graph.live_nodes)} nodes, {len(self.plan.schemes)} quantizers"
         return (
@@ -172,11 +188,16 @@ class SimulatedModel(Reading):
         )
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Plan]:
-        return (self.params,), self.plan
+        return (self.stored | {"weights": kept(self.stored["weights"])},), self.plan
 
     @classmethod
     def tree_unflatten(cls, plan: Plan, children: tuple[Any, ...]) -> "SimulatedModel":
         return cls(plan, *children)
+
+
+def unquantized(sim: SimulatedModel) -> Model:
+    """Its graph and its weights, with no quantizer."""
+    return Model(sim.graph, sim.stored["weights"])
 
 
 def in_force(sim: SimulatedModel) -> tuple[Tensors, ParamsByTensor]:

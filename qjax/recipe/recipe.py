@@ -64,6 +64,7 @@ class Override(Options):
     weights: SchemeChoice = "auto"
     activations: SchemeChoice = "auto"
     product_inputs: SchemeChoice = "auto"
+    cache: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
     ranges: AnyRangePass | None = None
     accumulator_bits: int | None = Field(default=None, ge=8, le=48)
@@ -77,6 +78,8 @@ class Recipe(Options):
         product_inputs: the activations that dense layers, convolutions and matrix products read, where that
             is to differ from `activations`. A scheme per token or per group applies to dense layers alone,
             and leaves `activations` in float if it is given there.
+        cache: the keys and values of attention, which `generate` keeps. A scheme per token has scales for
+            each head. "auto" and None leave them as other inputs of products are.
         constants: constant operands that are not weights. "auto" is the activations' scheme with at least
             8 bits, and leaves batch norm's vectors as they are; any other scheme quantizes those too.
             "weights" is the weights' scheme, per tensor.
@@ -100,6 +103,7 @@ class Recipe(Options):
     weights: SchemeChoice = "auto"
     activations: SchemeChoice = "auto"
     product_inputs: SchemeChoice = "auto"
+    cache: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
     ranges: AnyRangePass = MSE(weights=True)
     input_ranges: dict[str, Bounds] = {}  # noqa: RUF012

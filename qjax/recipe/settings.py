@@ -7,6 +7,7 @@ from typing import Any
 from qjax.analysis.edges import edge_nodes
 from qjax.analysis.whole_numbers import PERIODIC, ROUNDING, kept_exact
 from qjax.errors import QjaxError, unknown
+from qjax.graph.attention import attentions
 from qjax.graph.graph import Graph, Node
 from qjax.graph.loops import fed_back
 from qjax.graph.masks import mask_logic
@@ -54,6 +55,12 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
     edge_weights, edge_outputs = edge_nodes(graph, target)
     overridden = _overridden(recipe, graph)
 
+    attending = {node.name for own in attentions(graph) for node in (own.scores, own.context)}
+    if isinstance(recipe.cache, Scheme) and not attending:
+        raise QjaxError("The recipe has a scheme for the cache, but the model has no attention. Remove it.")
+    if isinstance(recipe.cache, Scheme) and recipe.cache.dynamic and not target.unrestricted:
+        raise QjaxError(f"The {target.name} target has no {recipe.cache.name} cache. Use target='generic'.")
+
     def settings(name: str, output_at_edge: bool, node: Node | None = None) -> Settings:
         own = overridden.get(name, {})
         weight_rank = specs[node.inputs[1]].ndim if node and isinstance(node.op, WeightedOp) else 0
@@ -74,6 +81,7 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
         activations, reads = (found and target.adapt(found) for found in (activations, reads))
         reads = reads if node and _takes(reads, node, graph) else None
         static_reads = reads if reads and not reads.dynamic else None
+        cache = scheme("cache", None, False) if name in attending else None
         like = static_reads or activations
         wider = widened(like, 8)
         wider = target.adapt(wider) if wider and like and not like.uniform else wider
@@ -87,6 +95,7 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
             constants=constants,
             parameters=None if own.get("constants", recipe.constants) == "auto" else constants,
             reads=reads,
+            cache=cache and target.adapt(cache),
             requantize="activations" in own,
         )
 
@@ -104,7 +113,9 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
             own = _whole_numbers(node, own, whole)
         elif not asked_for and (reason := recipe.select.objection(node, graph, specs)):
             activations = own.activations if _wanted_as_codes(node, graph, nodes, recipe) else None
-            own = Settings(weights=None, activations=activations, constants=None, skipped=reason)
+            own = Settings(
+                weights=None, activations=activations, constants=None, cache=own.cache, skipped=reason
+            )
         nodes[node.name] = own
     inputs = {name: settings(name, True) for name in graph.input_names}
     if not recipe.preserve_type:
@@ -142,8 +153,11 @@ def _read_by_products(tensor: str, graph: Graph, later: dict[str, Settings]) -> 
         keeps = isinstance(node.op, ForwardingOp) and node.op.keeps_params(node.op)
         return keeps and not later[node.name].skipped
 
+    def multiplies(node: Node) -> bool:
+        return bool(later[node.name].weights) or node.op.kind == "matmul"
+
     wanted = {
-        later[node.name].reads if node and (later[node.name].weights or node.op.kind == "matmul") else None
+        later[node.name].reads if node and multiplies(node) and not later[node.name].cache else None
         for node in readers(graph, tensor, moves)
     }
     scheme = wanted.pop() if len(wanted) == 1 else None

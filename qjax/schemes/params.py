@@ -181,6 +181,16 @@ def make_valid(params: QuantParams, min_scale: Array | None = None) -> QuantPara
     return QuantParams.tree_unflatten(scheme, (straight_through(scale, magnitude), zero_point))
 
 
+def grid_of(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """A scale and a zero point for each value, such that it is `(level - zero_point) * scale`."""
+    return jax.tree.map(lambda part: jnp.broadcast_to(part, shape), _spread(params, shape))
+
+
+def rescaled(params: QuantParams, factor: Array) -> QuantParams:
+    """Valid parameters for a range that is `factor` times as wide."""
+    return make_valid(QuantParams(params.scheme, params.scale * factor, params.zero_point))
+
+
 def bounds(params: QuantParams) -> tuple[float, float]:
     """`params.range` over all channels. In NumPy, since each eager JAX call would be compiled."""
     scale, zero_point = np.asarray(params.scale, np.float64), np.asarray(params.zero_point)

@@ -34,7 +34,7 @@ def carrying(sim: SimulatedModel, settings: Train) -> SimulatedModel:
     default = Train()
     own = {name: value for name in _CARRIED if (value := getattr(settings, name)) != getattr(default, name)}
     plan = sim.plan.replace(train=Train(**own) if own else None)
-    return SimulatedModel(plan, sim.params, sim.original_weights)
+    return SimulatedModel(plan, sim.stored, sim.original_weights)
 
 
 def with_estimator(plan: Plan, estimator: Any) -> Plan:

@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from qjax.promotion import lifted
 from qjax.ranges.search import best_for_weight
-from qjax.readings.dynamic import round_tokens
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.estimators import straight_through
 from qjax.schemes.params import decode, encode, make_valid, steps_of, steps_with_gradients
 from qjax.schemes.rounding import round_values, to_float32
+from qjax.schemes.tokens import round_tokens
 from qjax.schemes.widths import finer
 from qjax.training.schedules import estimator_at, value_at
 from qjax.training.settings import Train

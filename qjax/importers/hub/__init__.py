@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from qjax.errors import QjaxError
+from qjax.graph.deferred import any_deferred
 from qjax.importers.canonical import canonicalize
-from qjax.importers.hub import bert, gpt2, resnet, timm, vit
+from qjax.importers.hub import bert, gpt2, llama, resnet, timm, vit
 from qjax.importers.hub.checkpoint import Checkpoint
 from qjax.importers.hub.labels import read_labels, with_labels
 from qjax.readings.model import Model
@@ -33,6 +34,11 @@ ARCHITECTURES = {
     },
     **{f"GPT2{head}": Architecture(partial(gpt2.build, head)) for head in get_args(gpt2.Head)},
     **{
+        f"{name}{head}": Architecture(partial(llama.build, family, head))
+        for name, family in llama.FAMILIES.items()
+        for head in get_args(llama.Head)
+    },
+    **{
         f"ViT{head}": Architecture(partial(vit.build, head), vit.preprocessing) for head in get_args(vit.Head)
     },
 }
@@ -41,7 +47,9 @@ ARCHITECTURES = {
 def read(source: str | os.PathLike[str]) -> Model:
     """The float model of "hf:owner/name[@revision]", or of a folder with config.json and its safetensors."""
     checkpoint = Checkpoint(source)
-    model = canonicalize(_architecture(checkpoint).build(checkpoint), keep_layout=True)
+    model = _architecture(checkpoint).build(checkpoint)
+    # The decoders are written in whole ops, and looking for patterns would load their weights.
+    model = model if any_deferred(model.stored) else canonicalize(model, keep_layout=True)
     return with_labels(model, read_labels(checkpoint))
 
 

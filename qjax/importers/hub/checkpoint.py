@@ -7,13 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
+from jax import Array
 
 from qjax.errors import QjaxError
 from qjax.files import checked_file
+from qjax.graph.deferred import Deferred
 from qjax.importers.hub.download import AbsentFileError, Repository
+from qjax.importers.hub.tensors import Tensor, read_tensors
 
 PREFIX = "hf:"
 _WEIGHTS = "model.safetensors"
@@ -92,32 +95,45 @@ class Checkpoint:
             )
 
     @cached_property
-    def weights(self) -> dict[str, np.ndarray]:
+    def weights(self) -> dict[str, Tensor]:
         """Those of the one file, or else of all the shards that an index lists."""
         self.check_settings(quantization_config=None, transformers_weights=_WEIGHTS)
         if self.has(_WEIGHTS) or not self.has(_INDEX):
-            return self._tensors(_WEIGHTS)
+            return read_tensors(self.file(_WEIGHTS))
         files = self.json(_INDEX).get("weight_map")
         if not isinstance(files, dict) or not all(map(_is_shard, files.values())):
             raise QjaxError(f"{_INDEX} of {self.name} must map each weight to a .safetensors file beside it.")
-        shards = map(self._tensors, dict.fromkeys(files.values()))
+        shards = (read_tensors(self.file(name)) for name in dict.fromkeys(files.values()))
         return {name: weight for shard in shards for name, weight in shard.items()}
-
-    def _tensors(self, name: str) -> dict[str, np.ndarray]:
-        path = self.file(name)
-        try:
-            return safetensors.numpy.load_file(path)
-        except (safetensors.SafetensorError, TypeError, AttributeError) as error:
-            raise QjaxError(
-                f"{path} is truncated or damaged ({error}). Copy or download it again."
-            ) from error
 
     def take(self, name: str, rank: int) -> np.ndarray:
         """A weight that the architecture must have."""
-        if name not in self.weights or self.weights[name].ndim != rank:
+        return self._tensor(name, rank).read()
+
+    def take_transposed(self, name: str) -> Deferred:
+        """A matrix that stays on disk, as `[in, out]`."""
+        tensor, source = self._tensor(name, rank=2), self.name
+
+        def read(columns: slice) -> Array:
+            matrix, is_finite = _transposed(tensor.read(columns))
+            if not is_finite:
+                raise QjaxError(f"Weight {name!r} of {source} holds NaN or infinity.")
+            return matrix
+
+        return Deferred(tensor.shape[::-1], read)
+
+    def are_equal(self, first: str, second: str) -> bool:
+        a, b = self.weights[first], self.weights[second]
+        parts = self.take_transposed(first).parts()
+        return a.shape == b.shape and all(np.array_equal(a.read(rows), b.read(rows)) for rows in parts)
+
+    def _tensor(self, name: str, rank: int) -> Tensor:
+        if name not in self.weights or len(self.weights[name].shape) != rank:
             raise QjaxError(
                 f"The weights of {self.name} do not fit its config: there is no {name!r} with {rank} axes."
             )
+        if not jnp.issubdtype(dtype := self.weights[name].dtype, jnp.floating):
+            raise QjaxError(f"Weight {name!r} of {self.name} is {dtype}. Give a checkpoint in floats.")
         self._taken.add(name)
         return self.weights[name]
 
@@ -132,6 +148,11 @@ class Checkpoint:
 
     def _download(self, name: str) -> Path:
         return Repository(self.name, self._repository).download(name)
+
+
+@jax.jit
+def _transposed(rows: Array) -> tuple[Array, Array]:
+    return rows.T.astype(jnp.float32), jnp.isfinite(rows).all()
 
 
 def _is_shard(name: Any) -> bool:

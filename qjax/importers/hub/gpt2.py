@@ -5,11 +5,9 @@ from typing import Literal
 import numpy as np
 
 from qjax.importers.hub.checkpoint import Checkpoint
-from qjax.importers.hub.transformer import HIDDEN, MASK, Block, TextTransformer
-from qjax.ops.arithmetic import Add, Subtract
-from qjax.ops.discrete import Compare
-from qjax.ops.indexing import CumulativeSum
-from qjax.ops.movement import Identity, Reshape
+from qjax.importers.hub.transformer import HIDDEN, Block, TextTransformer
+from qjax.ops.arithmetic import Add
+from qjax.ops.movement import Identity
 from qjax.readings.model import Model
 
 Head = Literal["Model", "LMHeadModel"]
@@ -39,12 +37,8 @@ def build(head: Head, checkpoint: Checkpoint) -> Model:
     net = _GPT2(checkpoint, "transformer", heads, activation, setting("layer_norm_epsilon", 1e-5))
     position_table = net.take("wpe.weight", rank=2)
     columns, mask = net.text_inputs(window=len(position_table))
-    if setting("is_causal", True):
-        rows = net.add(Reshape((-1, 1)), columns, name="mask.rows")
-        causal = net.add(Compare("ge"), rows, columns, name="mask.causal")
-        mask = net.add(Compare("and"), mask, causal, name="mask")
-    # A position counts the real tokens before it, as in `generate`, so padding on either side is harmless.
-    positions = net.add(Subtract(), net.add(CumulativeSum(), MASK, name="mask.count"), MASK, name="positions")
+    mask = net.causal(columns, mask) if setting("is_causal", True) else mask
+    positions = net.positions()
     tokens = net.embed_tokens("wte", head="lm_head")
     x = net.add(Add(), tokens, net.embed("wpe", position_table, positions), name="embeddings")
     for index in range(setting("n_layer", setting("num_hidden_layers", 12))):

@@ -47,7 +47,7 @@ def with_labels(model: Model, names: ClassNames) -> Model:
     inputs = tuple(Port(spec.name, spec.dtype) for spec in graph.inputs)
     outputs = tuple(Port(name, "float32") for name in graph.outputs)
     interface = Interface("hub", inputs, outputs, metadata=((LABELS_KEY, json.dumps(names)),))
-    return Model(graph.replace(interface=interface), model.params)
+    return Model(graph.replace(interface=interface), model.stored)
 
 
 def labels_of(graph: Graph) -> ClassNames:

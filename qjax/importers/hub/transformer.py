@@ -12,11 +12,11 @@ from qjax.errors import QjaxError
 from qjax.graph.size import Size, smallest
 from qjax.importers.builder import Builder
 from qjax.importers.hub.checkpoint import Checkpoint
-from qjax.ops.arithmetic import Add
+from qjax.ops.arithmetic import Add, Subtract
 from qjax.ops.dense import Dense, MatMul
 from qjax.ops.discrete import Compare
 from qjax.ops.elementwise import Elementwise
-from qjax.ops.indexing import Arange
+from qjax.ops.indexing import Arange, CumulativeSum
 from qjax.ops.layer_norm import LayerNorm
 from qjax.ops.movement import Embedding, Reshape, Slice, Transpose
 from qjax.ops.softmax import Softmax
@@ -163,6 +163,18 @@ class TextTransformer(Transformer):
         columns = self.add(Arange(0, smallest(length, window), tokens=length), name="columns")
         kept = self.add(Compare("ne"), MASK, self.constant("mask.zero", np.int32(0)), name="mask.tokens")
         return columns, self.add(Reshape((batch, 1, 1, length)), kept, name="mask.keys")
+
+    def causal(self, columns: str, keys: str) -> str:
+        """The mask in which no token sees a later one."""
+        rows = self.add(Reshape((-1, 1)), columns, name="mask.rows")
+        earlier = self.add(Compare("ge"), rows, columns, name="mask.causal")
+        return self.add(Compare("and"), keys, earlier, name="mask")
+
+    def positions(self) -> str:
+        """Each counts the real tokens before it, so that padding on either side is harmless."""
+        return self.add(
+            Subtract(), self.add(CumulativeSum(), MASK, name="mask.count"), MASK, name="positions"
+        )
 
     def embed(self, name: str, table: np.ndarray, ids: str) -> str:
         return self.add(Embedding(), self.constant(f"{name}.weight", table), ids, name=name)
