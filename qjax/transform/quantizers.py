@@ -73,7 +73,7 @@ class Quantizers:
                 params = scheme.params(*bounds)
                 return jnp.square(decode(params, encode(params, x)) - x)
 
-            tried = tuple(jnp.tensordot(_FRACTIONS, bound, 0) for bound in (lo, hi))
+            tried = tuple(_FRACTIONS.reshape(-1, *[1] * bound.ndim) * bound[None] for bound in (lo, hi))
             lo, hi = best_for_weight(scheme, tried, errors)
         return lo / _unit(own, rule, x), hi / _unit(own, rule, x)
 

@@ -183,7 +183,9 @@ class Training:
             """Looks at an operand, and returns the function that rounds it."""
             if own is None:
                 return lambda: value.array
-            x = _computed_once((value.array if value.master is None else value.master).astype(jnp.float32))
+            x = _computed_once(
+                jnp.asarray(value.array if value.master is None else value.master, jnp.float32)
+            )
 
             def look(x: Array) -> Array:
                 rule, bounds = quantizers.rule(own), (0.0, 0.0)
@@ -222,6 +224,7 @@ class Training:
         return State(state.step + 1, state.bounds | averages, jnp.where(is_first, fault, state.fault))
 
 
+@jax.jit  # without it, JAX fails on a NumPy array that `vmap` has mapped
 def _computed_once(x: Array) -> Array:
     """XLA would compute it anew in each loop that reads it, such as a transpose."""
     return straight_through(cpu_barrier(lax.stop_gradient(x)), x)
