@@ -124,9 +124,11 @@ def derive_constants(plan: Plan, qparams: ParamsByTensor, stored: Tensors) -> di
 
 
 def integer_zero_points(qparams: ParamsByTensor) -> Tensors:
-    """The zero points that vary, as integers. Those of symmetric schemes follow from the scheme."""
+    """The zero points that vary, as integers unless they stand for offsets. Symmetric schemes have none."""
     return {
-        name: lax.stop_gradient(params.zero_point).astype(params.scheme.dtype)
+        name: lax.stop_gradient(params.zero_point).astype(
+            np.float32 if params.scheme.offset else params.scheme.dtype
+        )
         for name, params in qparams.items()
         if not params.scheme.symmetric
     }

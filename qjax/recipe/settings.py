@@ -209,6 +209,9 @@ def widened(scheme: Scheme | None, bits: int | None) -> Scheme | None:
     """With at least this many bits. A codebook, limits or a scale rule give way to a plain grid."""
     if scheme is None or bits is None or scheme.bits >= bits:
         return scheme
-    if not scheme.uniform:
-        return Scheme(bits, narrow=True, granularity=scheme.granularity, group_size=scheme.group_size)
+    if not scheme.uniform or scheme.mirrored:
+        plain = Scheme(bits, narrow=True, granularity=scheme.granularity, group_size=scheme.group_size)
+        # So every 4-bit type of ggml widens to its Q8_0.
+        halves = "float16" in (scheme.scale_format, scheme.outer_format)
+        return plain.replace(group_columns=scheme.group_columns, scale_format="float16" if halves else None)
     return scheme.replace(bits=bits, limits=None, scale_rule=None)

@@ -132,16 +132,38 @@ def _powers_of_two(bits: int) -> dict[str, Any]:
     return {"bits": bits, "levels": (*(-power for power in powers[::-1]), 0.0, *powers)}
 
 
-# The small floats and the codebooks that have a short name, as the fields of a `Scheme`.
+_MX = {"granularity": "group", "group_size": 32, "power_of_two": "exponent"}
+_GGML = {"bits": 4, "signed": False, "symmetric": False, "group_size": 32, "scale_format": "float16"}
+_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+# The block types of ggml, which llama.cpp runs.
+GGML_FORMATS: dict[str, dict[str, Any]] = {
+    "q8_0": _GGML | {"bits": 8, "signed": True, "symmetric": True, "narrow": True},
+    "q4_0": _GGML | {"mirrored": True},
+    "q4_1": _GGML | {"offset": True},
+    "iq4_nl": _GGML | {"mirrored": True, "levels": _IQ4_NL},
+    "q4_k": _GGML | {"offset": True, "scale_format": "uint6", "outer_format": "float16", "outer_groups": 8},
+}
+# The OCP Microscaling Formats specification, version 1.0.
+MX_FORMATS: dict[str, dict[str, Any]] = {
+    "mxfp4": _small_float(ml_dtypes.float4_e2m1fn) | _MX,
+    "mxfp6": _small_float(ml_dtypes.float6_e2m3fn) | _MX,
+    "mxfp6-e3m2": _small_float(ml_dtypes.float6_e3m2fn) | _MX,
+    "mxfp8": _small_float(ml_dtypes.float8_e4m3fn) | _MX,
+    "mxfp8-e5m2": _small_float(ml_dtypes.float8_e5m2) | _MX,
+}
+# The small floats, codebooks and block types that have a short name, as the fields of a `Scheme`.
 NAMED_FORMATS: dict[str, dict[str, Any]] = {
     # Micikevicius et al. 2022, arXiv 2209.05433.
     "fp8-e4m3": _small_float(ml_dtypes.float8_e4m3fn),
     "fp8-e5m2": _small_float(ml_dtypes.float8_e5m2),
-    # The OCP Microscaling Formats specification, version 1.0.
-    "mxfp4": _small_float(ml_dtypes.float4_e2m1fn)
-    | {"granularity": "group", "group_size": 32, "power_of_two": "exponent"},
+    **MX_FORMATS,
+    "nvfp4": _small_float(ml_dtypes.float4_e2m1fn)
+    | {"group_size": 16, "scale_format": "fp8-e4m3", "outer_format": "float32"},
     "nf4": {"bits": 4, "levels": _NF4, "granularity": "group", "group_size": 64},
     "binary": {"bits": 1, "levels": (-1.0, 1.0), "scale_rule": "absmean"},
     "ternary": {"bits": 2, "levels": (-1.0, 0.0, 1.0), "scale_rule": "absmean"},
     **{f"pot{bits}": _powers_of_two(bits) for bits in (3, 4, 5)},
+    **GGML_FORMATS,
+    **{name.upper(): fields for name, fields in GGML_FORMATS.items()},
 }

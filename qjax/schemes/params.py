@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
 from qjax.promotion import lifted
-from qjax.schemes import scaling
+from qjax.schemes import scale_formats, scaling
 from qjax.schemes.estimators import Estimator, Rounded, lsq, straight_through
 from qjax.schemes.rounding import divide, divide_wide, round_values
 from qjax.schemes.scheme import Scheme
@@ -27,6 +27,7 @@ class QuantParams:
 
     They broadcast against the tensor (a vector lies along its last axis), or have the shape
     `[groups, channels]`. The zero point is a whole number held as a float, so that it can take gradients.
+    `Scheme` says what it is under `mirrored` and `offset`.
     """
 
     scheme: Scheme
@@ -62,8 +63,7 @@ class QuantParams:
     @property
     def range(self) -> tuple[Array, Array]:
         """The lowest and the highest value that can be represented."""
-        lowest, highest = self.scheme.format.value_range
-        return (lowest - self.zero_point) * self.scale, (highest - self.zero_point) * self.scale
+        return scaling.ends(jnp, self.scheme, self.scale, self.zero_point)
 
     def _checked(self, key: Array | None) -> Array | None:
         if key is None and self.scheme.rounding == "stochastic":
@@ -86,9 +86,26 @@ class QuantParams:
 
 
 def _spread(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    zero_point = straight_through(jnp.round(params.zero_point), params.zero_point)
-    spread = partial(scaling.spread, params.scheme, shape=shape)
-    return spread(params.scale), spread(zero_point)
+    scheme, zero_point = params.scheme, params.zero_point
+    zero_point = zero_point if scheme.offset else straight_through(jnp.round(zero_point), zero_point)
+    scale, zero_point = scaling.signed(jnp, scheme, params.scale, zero_point)
+    return scaling.spread(scheme, scale, shape), scaling.spread(scheme, zero_point, shape)
+
+
+def _steps(scheme: Scheme, codes: Array, zero_point: Array) -> Array:
+    levels = scheme.format.decode(codes)
+    if scheme.offset:
+        return levels
+    if scheme.mirrored and scheme.uniform:  # under a file's negative scale, zero has a sign
+        return jnp.where(scaling.is_mirrored(scheme, zero_point), -(zero_point - levels), levels - zero_point)
+    return levels - zero_point
+
+
+def _values(scheme: Scheme, steps: Array, scale: Array, zero_point: Array) -> Array:
+    if not scheme.offset:
+        return steps * scale
+    offset = scale_formats.offsets(jnp, *lax.stop_gradient((scale, zero_point)))
+    return steps * scale - straight_through(offset, scale * zero_point)
 
 
 @jax.jit
@@ -106,13 +123,16 @@ def encode(params: QuantParams, x: Array, key: Array | None = None) -> Array:
                 divide_wide(x, scale) + zero_point.astype(jnp.float64), scheme.rounding, noise
             )
             return jnp.clip(shifted, scheme.qmin, scheme.qmax).astype(scheme.dtype)
-    return scheme.format.encode(divide(x, scale), zero_point, scheme.rounding, noise).astype(scheme.dtype)
+    scaled = divide(x, scale)
+    if scheme.offset:
+        scaled, zero_point = scaled + zero_point, jnp.zeros_like(zero_point)
+    return scheme.format.encode(scaled, zero_point, scheme.rounding, noise).astype(scheme.dtype)
 
 
 @jax.jit
 def decode(params: QuantParams, codes: Array) -> Array:
     scale, zero_point = _spread(params, codes.shape)
-    return (params.scheme.format.decode(codes) - zero_point) * scale
+    return _values(params.scheme, _steps(params.scheme, codes, zero_point), scale, zero_point)
 
 
 @jax.jit
@@ -121,7 +141,9 @@ def values_of(params: QuantParams, codes: Array) -> Array:
     values = decode(params, codes)
     # A scheme that rounds down would take a product that fell just short of its code to the code below.
     short = jnp.sign(codes.astype(jnp.int32) - encode(params, values).astype(jnp.int32))
-    return values + short.astype(values.dtype) * jnp.abs(values) * 2.0**-20
+    scale, zero_point = _spread(params, codes.shape)
+    size = jnp.abs(values) + scale * zero_point if params.scheme.offset else jnp.abs(values)
+    return values + short.astype(values.dtype) * jnp.sign(scale) * size * 2.0**-20
 
 
 def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator: Estimator = lsq) -> Array:
@@ -130,22 +152,28 @@ def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator
 
 
 def steps_of(params: QuantParams, codes: Array) -> Array:
-    """What `codes` stand for, in units of the scale."""
-    return params.scheme.format.decode(codes) - _spread(lax.stop_gradient(params), codes.shape)[1]
+    """What `codes` stand for, in units of the scale of `grid_of`, before any offset."""
+    return _steps(params.scheme, codes, _spread(lax.stop_gradient(params), codes.shape)[1])
+
+
+def values_of_steps(params: QuantParams, steps: Array) -> Array:
+    return _values(params.scheme, steps, *_spread(params, steps.shape))
 
 
 def steps_with_gradients(
     params: QuantParams, steps: Array, x: Array, estimator: Estimator, clips: bool = True
 ) -> Array:
-    """`steps * scale`, differentiable as if that were `x` quantized. Unless it `clips`, all is inside."""
+    """The steps' values, differentiable as if they were `x` quantized. Unless it `clips`, all is inside."""
     scale, zero_point = _spread(params, x.shape)
     fixed_scale, fixed_zero_point, fixed_x = lax.stop_gradient((scale, zero_point, x))
     scaled = fixed_x * (1 / fixed_scale)  # XLA would keep a quotient in memory until the backward pass
     lowest, highest = (bound - fixed_zero_point for bound in params.scheme.format.value_range)
     inside = (scaled >= lowest * (1 + _BOUND_TOLERANCE)) & (scaled <= highest * (1 + _BOUND_TOLERANCE))
     scale, zero_point = (_fence_gradient(jnp.broadcast_to(part, x.shape)) for part in (scale, zero_point))
+    values = _values(params.scheme, steps, fixed_scale, fixed_zero_point)
+    steps = steps - fixed_zero_point if params.scheme.offset else steps
     surrogate = estimator(Rounded(x, scale, zero_point, scaled, steps, inside | (not clips)))
-    return straight_through(steps * fixed_scale, _fence_gradient(surrogate))
+    return straight_through(values, _fence_gradient(surrogate))
 
 
 def _fence_gradient(x: Array) -> Array:
@@ -167,22 +195,35 @@ def make_valid(params: QuantParams, min_scale: Array | None = None) -> QuantPara
     """
     scheme = params.scheme
     magnitude = jnp.abs(params.scale)
-    scale = jnp.maximum(lax.stop_gradient(magnitude), scaling.MIN_SCALE)
+    # A block takes the largest that any of its channels asks for, and each of them has the gradient of all.
+    largest, total = (partial(scale_formats.across_columns, jnp, scheme, kind) for kind in ("max", "sum"))
+    scale = jnp.maximum(largest(lax.stop_gradient(magnitude)), scaling.MIN_SCALE)
     if scheme.power_of_two:
         scale = scaling.power_of_two(scale, nearest=True)
-    if min_scale is not None:
+    zero_point = largest(lax.stop_gradient(params.zero_point))
+    if not scheme.offset:
+        allowed = sorted(scaling.mirror_points(scheme)) if scheme.mirrored else scheme.format.code_range
+        zero_point = jnp.clip(jnp.round(zero_point), *allowed)
+    scale, zero_point = scaling.storable(jnp, scheme, scale, zero_point)
+    if min_scale is not None:  # only integer kernels ask for one, and they take no outer scales
         min_scale = lifted(min_scale, scale.ndim)
-        scale = jnp.maximum(scale, scaling.power_of_two(min_scale) if scheme.power_of_two else min_scale)
+        for own in scale_formats.formats_of(scheme):
+            min_scale = own.round(jnp, min_scale, up=True)
+        scale = largest(
+            jnp.maximum(scale, scaling.power_of_two(min_scale) if scheme.power_of_two else min_scale)
+        )
     if scheme.symmetric:
         zero_point = jnp.full_like(params.zero_point, scaling.centre(scheme))
     else:
-        whole = jnp.clip(jnp.round(params.zero_point), scheme.qmin, scheme.qmax)
-        zero_point = straight_through(whole, params.zero_point)
-    return QuantParams.tree_unflatten(scheme, (straight_through(scale, magnitude), zero_point))
+        zero_point = straight_through(zero_point, total(params.zero_point))
+    return QuantParams.tree_unflatten(scheme, (straight_through(scale, total(magnitude)), zero_point))
 
 
 def grid_of(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """A scale and a zero point for each value, such that it is `(level - zero_point) * scale`."""
+    """A scale and a zero point for each value, such that it is `(level - zero_point) * scale`.
+
+    A mirrored codebook's scale may be negative. With an offset, `decode` may differ in the last bits.
+    """
     return jax.tree.map(lambda part: jnp.broadcast_to(part, shape), _spread(params, shape))
 
 
@@ -194,5 +235,5 @@ def rescaled(params: QuantParams, factor: Array) -> QuantParams:
 def bounds(params: QuantParams) -> tuple[float, float]:
     """`params.range` over all channels. In NumPy, since each eager JAX call would be compiled."""
     scale, zero_point = np.asarray(params.scale, np.float64), np.asarray(params.zero_point)
-    lo, hi = ((end - zero_point) * scale for end in params.scheme.format.value_range)
+    lo, hi = scaling.ends(np, params.scheme, scale, zero_point)
     return float(lo.min()), float(hi.max())

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from qjax.errors import QjaxError
 from qjax.promotion import lifted
+from qjax.schemes import scale_formats
 from qjax.schemes.rounding import to_float32
 
 if TYPE_CHECKING:
@@ -50,11 +51,52 @@ def holds_zero(scheme: "Scheme") -> bool:
     return scheme.levels is None or 0 in scheme.levels
 
 
+def has_free_scales(scheme: "Scheme") -> bool:
+    """Whether each channel's scales may be any float32, and so can follow a factor exactly."""
+    return not (scheme.power_of_two or scheme.scale_format or scheme.group_columns > 1)
+
+
+def mirror_points(scheme: "Scheme") -> tuple[int, int]:
+    """Under a mirrored scheme, the zero point of a group that is left as it is, and of one turned round."""
+    middle = (scheme.qmin + scheme.qmax + 1) // 2
+    return (middle, middle - 1) if scheme.uniform else (0, 1)
+
+
+def is_mirrored(scheme: "Scheme", zero_point: Any) -> Any:
+    return zero_point == mirror_points(scheme)[1]
+
+
+def signed(xp: Any, scheme: "Scheme", scale: Any, zero_point: Any) -> tuple[Any, Any]:
+    """The pair for which a value is `(level - zero_point) * scale`. A codebook is mirrored by the sign."""
+    if not scheme.mirrored or scheme.uniform:
+        return scale, zero_point
+    return xp.where(is_mirrored(scheme, zero_point), -scale, scale), xp.zeros_like(zero_point)
+
+
+def ends(xp: Any, scheme: "Scheme", scale: Any, zero_point: Any) -> tuple[Any, Any]:
+    """The lowest and the highest value that can be represented."""
+    scale, zero_point = signed(xp, scheme, scale, zero_point)
+    first, last = ((end - zero_point) * scale for end in scheme.format.value_range)
+    return (xp.minimum(first, last), xp.maximum(first, last)) if scheme.mirrored else (first, last)
+
+
+def storable(xp: Any, scheme: "Scheme", scale: Any, zero_point: Any) -> tuple[Any, Any]:
+    """A float32 pair with the scale, and any offset, rounded to the scheme's scale format."""
+    if not scheme.scale_format:
+        return scale, zero_point
+    rounded = scale_formats.storable(xp, scheme, scale)
+    if scheme.offset:
+        offset = scale_formats.storable(xp, scheme, xp.abs(xp.maximum(zero_point, 0)) * scale, zero=True)
+        zero_point = scale_formats.quotient(xp, offset, rounded)
+    return rounded, zero_point
+
+
 def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
     """Float32 `(scale, zero_point)` for a range, which is first widened to hold zero.
 
     Asymmetric: scale = (hi - lo) / (qmax - qmin), zero_point = qmin + round(-lo / scale).
     Symmetric: scale = max(|lo|, |hi|) / (the codes on the shorter side of the zero point).
+    Mirrored: scale = max(|lo|, |hi|) / (the longer side), which is turned towards the larger bound.
 
     Bounds are float32 and the arithmetic float64, as in Arm NN: a range ±r puts the zero point on a tie
     that the last bit decides. Concrete bounds go through NumPy, which divides as written.
@@ -63,7 +105,8 @@ def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
         bounds = [lax.stop_gradient(jnp.asarray(bound, jnp.float32)) for bound in (lo, hi)]
         with jax.enable_x64(True):
             scale, zero_point = _fit(jnp, scheme, *(bound.astype(jnp.float64) for bound in bounds))
-            return to_float32(scale), zero_point
+            scale = to_float32(scale)
+        return storable(jnp, scheme, scale, zero_point)
     # MindSpore Lite, whose order of rounding `zero_point_first` selects, keeps its bounds in float64.
     with np.errstate(over="ignore"):
         low, high = (
@@ -74,15 +117,30 @@ def fit(scheme: "Scheme", lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
     if np.greater(low, high).any():
         raise QjaxError(f"A range's minimum must not exceed its maximum, but got ({lo}, {hi}).")
     scale, zero_point = _fit(np, scheme, low.astype(np.float64), high.astype(np.float64))
-    return jax.device_put((scale.astype(np.float32), zero_point))
+    largest = math.prod(own.largest for own in scale_formats.formats_of(scheme))
+    if scheme.scale_format and (scale * (np.maximum(zero_point, 1) if scheme.offset else 1) > largest).any():
+        raise QjaxError(
+            f"The scales of {scheme.name} end at {largest:g}, which is too little for values from "
+            f"{low.min():g} to {high.max():g}. Use a scheme with float32 scales."
+        )
+    return jax.device_put(storable(np, scheme, scale.astype(np.float32), zero_point))
 
 
 def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
     """The scale in float64, and the zero point in float32."""
     lo, hi = xp.minimum(lo, 0), xp.maximum(hi, 0)
-    # Zeros fit any scale, unless there is no level for them.
-    hi = xp.where(hi == lo, 1 if holds_zero(scheme) else _NEGLIGIBLE, hi)
+    if scheme.group_columns > 1:
+        lo, hi = (scale_formats.across_columns(xp, scheme, *pair) for pair in (("min", lo), ("max", hi)))
+    if not scheme.scale_format:  # there zeros take the least scale, so that they do not set an outer one
+        # Zeros fit any scale, unless there is no level for them.
+        hi = xp.where(hi == lo, 1 if holds_zero(scheme) else _NEGLIGIBLE, hi)
     lowest, highest = scheme.format.value_range
+    if scheme.mirrored:
+        plain, mirrored = mirror_points(scheme)
+        below, above = plain - lowest, highest - plain
+        scale = xp.asarray(xp.maximum(xp.maximum(-lo, hi) / max(below, above), MIN_SCALE))
+        turned = hi > -lo if below >= above else hi < -lo
+        return scale, xp.where(turned, np.float32(mirrored), np.float32(plain))
     if scheme.symmetric and scheme.zero_point_first:
         scale = 2 * xp.maximum(-lo, hi) / (highest - lowest)
     elif scheme.symmetric:
@@ -103,6 +161,8 @@ def _fit(xp: Any, scheme: "Scheme", lo: Any, hi: Any) -> tuple[Any, Any]:
 
     if scheme.symmetric:
         zero_point = xp.zeros_like(scale) + centre(scheme)
+    elif scheme.offset:
+        zero_point = -lo / scale
     elif scheme.zero_point_first:
         zero_point = xp.clip(half_away(lowest - lo / scale), lowest, highest)
     else:
@@ -127,7 +187,7 @@ def blocks(scheme: "Scheme", x: Array, pad_mode: str = "edge") -> Array:
 
 def total_by_scale(scheme: "Scheme", x: Array) -> Array:
     """The sum over each set of values that share a scale."""
-    return blocks(scheme, x, "constant").sum(axis=0)
+    return scale_formats.across_columns(jnp, scheme, "sum", blocks(scheme, x, "constant").sum(axis=0))
 
 
 def spread(scheme: "Scheme", parameter: Array, shape: tuple[int, ...]) -> Array:

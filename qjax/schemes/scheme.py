@@ -17,6 +17,7 @@ from qjax.errors import QjaxError, unknown
 from qjax.schemes import scaling
 from qjax.schemes.number_formats import NAMED_FORMATS, Codebook, Grid, NumberFormat, OneBit
 from qjax.schemes.rounding import ROUNDINGS, Rounding, check_rounding
+from qjax.schemes.scale_formats import OFFSET_PRECISION, SCALE_FORMATS, formats_of
 from qjax.schemes.scale_rules import SCALE_RULES, ScaleRule, observe
 
 if TYPE_CHECKING:
@@ -52,10 +53,13 @@ def modified_fields(name: str) -> dict[str, Any]:
     for modifier in (part.strip() for part in name.split("/")[1:]):
         if group := re.fullmatch(r"group(\d+)", modifier):
             fields |= {"granularity": "group", "group_size": int(group[1])}
+        elif block := re.fullmatch(r"block(\d+)(?:x(\d+))?", modifier):
+            rows, columns = int(block[1]), int(block[2] or block[1])
+            fields |= {"granularity": "group", "group_size": rows, "group_columns": columns}
         elif modifier in _MODIFIERS:
             fields |= _MODIFIERS[modifier]
         else:
-            raise unknown(f"part of the scheme {name!r}:", modifier, [*_MODIFIERS, "group128"])
+            raise unknown(f"part of the scheme {name!r}:", modifier, [*_MODIFIERS, "group128", "block128"])
     return fields
 
 
@@ -91,6 +95,15 @@ class Scheme:
         scale_rule: "absmax", "absmean", or a function from the values that share a scale, as
             `[values, *the scale's shape]`, to their reach or their bounds `(lo, hi)`. It takes the place of
             the recipe's range pass.
+        group_columns: how many neighbouring channels of a weight share each group's scale, as a block.
+        scale_format: what scales are rounded to and stored as: "float16", "fp8-e4m3", or "uint2" to "uint8".
+        outer_format: that of a second scale, by which those are multiplied; it may also be "float32". One is
+            shared by each run of `outer_groups` groups in a channel, or else by the whole tensor or token.
+        mirrored: lets each group turn the levels round, so that their longer side faces its largest value.
+            A file holds that as the sign of the scale. Here it is the zero point: the middle of a grid or
+            one less, and 0 or 1 for a codebook.
+        offset: values are `code * scale - offset`, where the offset is stored as the scales are. The zero
+            point is `offset / scale`, and need not be whole.
 
     Subclass it and override `params` to derive scales in another way.
     """
@@ -108,17 +121,25 @@ class Scheme:
     limits: tuple[int, int] | None = None
     levels: tuple[float, ...] | None = None
     scale_rule: ScaleRule | None = None
+    group_columns: int = 1
+    scale_format: str | None = None
+    outer_format: str | None = None
+    outer_groups: int | None = None
+    mirrored: bool = False
+    offset: bool = False
 
     def __post_init__(self) -> None:
-        for field in ("bits", "group_size"):
+        for field in ("bits", "group_size", "group_columns", "outer_groups"):
             if isinstance(getattr(self, field), np.integer):  # as from a sweep over np.arange
                 object.__setattr__(self, field, int(getattr(self, field)))
         if not isinstance(self.bits, int) or not 1 + (self.levels is None) <= self.bits <= 16:
             hint = " Scheme.parse reads a short name." if isinstance(self.bits, str) else ""
             hint = " One bit is for two levels, as in 'binary'." if self.bits == 1 else hint
             raise QjaxError(f"A scheme has 2 to 16 bits, not {self.bits!r}.{hint}")
-        if self.group_size is not None and not (isinstance(self.group_size, int) and self.group_size > 0):
-            raise QjaxError(f"A scheme needs a whole, positive group_size, not {self.group_size!r}.")
+        for field in ("group_size", "group_columns", "outer_groups"):
+            size = getattr(self, field)
+            if (size is not None or field == "group_columns") and not (isinstance(size, int) and size > 0):
+                raise QjaxError(f"A scheme needs a whole, positive {field}, not {size!r}.")
         if self.granularity not in get_args(Granularity):
             raise unknown("granularity", self.granularity, get_args(Granularity))
         check_rounding(self.rounding)
@@ -136,6 +157,40 @@ class Scheme:
             self._check_limits(self.limits)
         if self.levels is not None:
             self._check_levels(tuple(float(level) for level in self.levels))
+        self._check_scales()
+
+    def _check_scales(self) -> None:
+        if self.group_size is None:
+            object.__setattr__(self, "group_columns", 1)
+        if self.scale_format not in (None, *(inner := [name for name in SCALE_FORMATS if name != "float32"])):
+            raise unknown("scale_format", self.scale_format, inner)
+        if self.outer_format not in (None, *SCALE_FORMATS):
+            raise unknown("outer_format", self.outer_format, SCALE_FORMATS)
+        if self.mirrored or self.offset:
+            object.__setattr__(self, "symmetric", False)
+        precision = sum(own.precision for own in formats_of(self))
+        faults = {
+            "blocks cannot have a scale_rule": self.group_columns > 1 and self.scale_rule,
+            "powers of two cannot have a scale_format": self.power_of_two and self.scale_format,
+            "an outer_format needs a scale_format": self.outer_format and not self.scale_format,
+            "outer_groups needs an outer_format": self.outer_groups and not self.outer_format,
+            "mirrored needs a scale_format with a sign, and a codebook or an even number of codes": (
+                self.mirrored
+                and (
+                    (self.scale_format or "uint").startswith("uint")
+                    or (self.levels is None and (self.qmax - self.qmin) % 2 == 0)
+                )
+            ),
+            "an offset needs codes that start at 0, with no codebook and no mirroring": (
+                self.offset and (self.signed or self.qmin or self.levels or self.mirrored)
+            ),
+            # Then a value is rounded only once, whether or not a backend fuses the product with the sum.
+            "an offset needs a scale_format whose products with the codes are exact in float32": (
+                self.offset and not 0 < precision <= min(OFFSET_PRECISION, 24 - self.bits)
+            ),
+        }
+        for fault in (fault for fault, found in faults.items() if found):
+            raise QjaxError(f"In a scheme, {fault}.")
 
     def _check_limits(self, limits: tuple[int, int]) -> None:
         if np.shape(limits) != (2,):
@@ -195,8 +250,8 @@ class Scheme:
 
     @property
     def uniform(self) -> bool:
-        """Whether codes are evenly spaced."""
-        return isinstance(self.format, Grid)
+        """Whether codes are evenly spaced about a whole zero point."""
+        return isinstance(self.format, Grid) and not self.offset
 
     @property
     def dynamic(self) -> bool:
@@ -225,7 +280,7 @@ class Scheme:
     def observe(self, x: ArrayLike) -> tuple[Array, Array]:
         """The bounds of `x` at this granularity: `()`, `[channels]`, `[groups, channels]` or `[..., 1]`.
 
-        They are its extremes, unless there is a `scale_rule`.
+        They are its extremes, unless there is a `scale_rule`. It is `params` that joins a block's channels.
         """
         return observe(self, jnp.asarray(x, jnp.float32))
 
@@ -233,6 +288,10 @@ class Scheme:
     def name(self) -> str:
         """The short name that `parse` reads, or a description where there is none."""
         scope = [] if self.granularity == "auto" else [f"{self.granularity}{self.group_size or ''}"]
+        if self.group_columns > 1:
+            scope = [
+                f"block{self.group_size}" + f"x{self.group_columns}" * (self.group_columns != self.group_size)
+            ]
         parts = [*scope, *["pow2"] * (self.power_of_two is True)]
         parts += [
             _rule_name(rule) for rule in (self.rounding, self.scale_rule) if rule not in (None, "half_even")
@@ -254,9 +313,19 @@ class Scheme:
                     return name
         grid = f"[{self.qmin}..{self.qmax}]{'' if self.symmetric else '-asym'}"
         base = (
-            f"{'int' if self.signed else 'uint'}{self.bits}{grid}" if self.uniform else f"codebook{self.bits}"
+            f"{'int' if self.signed else 'uint'}{self.bits}{grid}"
+            if isinstance(self.format, Grid)
+            else f"codebook{self.bits}"
         )
-        return "/".join([base, *parts, *["zero_point_first"] * self.zero_point_first])
+        parts += [f"{self._scales} scales"] if self.scale_format else []
+        flags = (flag for flag in ("mirrored", "offset", "zero_point_first") if getattr(self, flag))
+        return "/".join([base, *parts, *flags])
+
+    @property
+    def _scales(self) -> str:
+        if self.outer_format:
+            return f"{self.scale_format} x {self.outer_format} per {self.outer_groups or 'tensor'}"
+        return self.scale_format or ("powers of two" if self.power_of_two else "any")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name})"
@@ -270,7 +339,7 @@ class Scheme:
             "scale per": f"{self.granularity} {self.group_size or ''}".replace(
                 "auto", "weight channel, else tensor"
             ),
-            "scales": "powers of two" if self.power_of_two else "any",
+            "scales": self._scales,
             "rounding": _rule_name(self.rounding),
         }
         return html_table(repr(self), list(cells), [list(cells.values())])

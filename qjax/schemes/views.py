@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax.schemes.number_formats import NAMED_FORMATS, Codebook
+from qjax.schemes.number_formats import MX_FORMATS, Codebook
 from qjax.schemes.params import QuantParams, encode
 from qjax.schemes.rounding import Rounding, is_nearest, round_values
 from qjax.schemes.scaling import MIN_SCALE
@@ -75,9 +75,9 @@ class View(NamedTuple):
 @lru_cache(maxsize=256)
 def multiples(scheme: Scheme) -> np.ndarray | None:
     """The least whole numbers within 16 bits that a codebook's levels are in proportion to, if any."""
-    if not isinstance(scheme.format, Codebook) or not scheme.symmetric:
+    if not isinstance(scheme.format, Codebook) or not scheme.symmetric or scheme.outer_format:
         return None
-    if scheme.power_of_two and scheme.levels == NAMED_FORMATS["mxfp4"]["levels"]:
+    if scheme.power_of_two and any(scheme.levels == own["levels"] for own in MX_FORMATS.values()):
         return None  # an MX format is defined by its products in float
     levels = _levels(scheme)
     shares, largest = levels / np.abs(levels).max(), np.arange(1, _LARGEST + 1)
@@ -90,7 +90,7 @@ def multiples(scheme: Scheme) -> np.ndarray | None:
 
 def is_whole(scheme: Scheme) -> bool:
     """Whether integer kernels can read its codes."""
-    return scheme.uniform or multiples(scheme) is not None
+    return (scheme.uniform and not scheme.outer_format) or multiples(scheme) is not None
 
 
 @lru_cache(maxsize=256)
