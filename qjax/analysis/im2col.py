@@ -1,6 +1,7 @@
 """Any layer as one matrix product per group: `rows [groups, n, terms] @ [groups, terms, out]`."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,11 +17,14 @@ def group_count(layer: Node) -> int:
 
 def as_matrices(layer: Node, weight: np.ndarray) -> np.ndarray:
     """A weight, or anything of its shape, as `[groups, terms, outputs / groups]`."""
-    groups = group_count(layer)
-    return np.asarray(weight).reshape(-1, groups, weight.shape[-1] // groups).swapaxes(0, 1)
+    return in_groups(np.asarray(weight), group_count(layer))
 
 
-def from_matrices(matrices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def in_groups(weight: Any, groups: int) -> Any:
+    return weight.reshape(-1, groups, weight.shape[-1] // groups).swapaxes(0, 1)
+
+
+def from_matrices(matrices: Any, shape: tuple[int, ...]) -> Any:
     return matrices.swapaxes(0, 1).reshape(shape)
 
 
@@ -38,6 +42,8 @@ def input_rows(
         views = np.moveaxis(views[tuple(slice(None, None, step) for step in steps)], x.ndim - 1, -1)
     else:
         views = x.reshape(-1, weight_shape[-2])
+        if limit is None or limit >= len(views):
+            return views[None]
     positions = views.shape[: -1 - len(window)]
     chosen = np.arange(math.prod(positions))
     if limit is not None and limit < len(chosen):

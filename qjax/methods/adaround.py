@@ -17,8 +17,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from qjax.batching.rows import Arrays
 from qjax.graph.graph import Node
-from qjax.methods.blocks import BlockWalk, Cut, Piece, blocks, changeable, is_layer
+from qjax.methods.blocks import Cut, Piece, blocks, changeable, is_layer
 from qjax.methods.method import Method
+from qjax.methods.walk import BlockWalk
 from qjax.progress import track
 from qjax.promotion import lifted
 from qjax.ranges.task import Task

@@ -8,8 +8,9 @@ from pydantic import PositiveInt
 
 from qjax.analysis.im2col import as_matrices, input_rows
 from qjax.graph.graph import Node, unique_name
-from qjax.methods.blocks import BlockWalk, changeable, layers
+from qjax.methods.blocks import changeable, layers
 from qjax.methods.method import Method
+from qjax.methods.walk import BlockWalk
 from qjax.ranges.task import Task
 from qjax.readings.model import Model, infer_specs
 from qjax.readings.simulated import SimulatedModel
@@ -51,7 +52,7 @@ class BiasCorrection(Method):
 
 def with_biases(model: Model, names: Container[str]) -> Model:
     """The model with a bias of zero in each of the named layers that has none."""
-    specs, params, nodes = infer_specs(model), dict(model.params), []
+    specs, params, nodes = infer_specs(model), dict(model.stored), []
     for node in model.graph.nodes:
         if node.name in names and len(node.inputs) == 2:
             bias = unique_name(f"{node.name}:bias", specs)

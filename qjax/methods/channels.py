@@ -1,12 +1,20 @@
-"""Finds the sets of tensors whose channels can be rescaled without changing what a model computes."""
+"""Finds the tensors whose channels can be rescaled without changing what a model computes, and does so."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from qjax.graph.graph import Graph, Node
+import jax
+import numpy as np
+from jax import Array
+
+from qjax.graph.deferred import derived
+from qjax.graph.graph import Graph, Node, claim_name
 from qjax.graph.loops import Scan, Steps
 from qjax.graph.op import is_scale_free
 from qjax.methods.blocks import is_layer
+from qjax.ops.batch_norm import BatchNorm
+from qjax.ops.layer_norm import LayerNorm
 from qjax.readings.model import Model, infer_specs
 
 
@@ -81,3 +89,66 @@ def readers(graph: Graph, tensor: str, through: Callable[[Node], bool]) -> Itera
         yield None
     for node in (node for node in graph.consumers(tensor) if tensor in node.inputs):
         yield from readers(graph, node.output, through) if through(node) else [node]
+
+
+def is_dense_layer(model: Model, node: Node) -> bool:
+    """Whether it is one whose weight can be changed."""
+    reads_data = node.op.kind == "dense" and not model.graph.is_constant(node.inputs[0])
+    return reads_data and is_own(model, node.inputs[1])
+
+
+def dense_readers(model: Model, tensor: str) -> list[Node]:
+    """The dense layers that read a tensor, if nothing else does."""
+    found = list(readers(model.graph, tensor, lambda reader: reader.op.kind == "requantize"))
+    layers = [reader for reader in found if reader and is_dense_layer(model, reader)]
+    return layers if layers == found else []
+
+
+def norm_vectors(model: Model, node: Node) -> tuple[str, ...]:
+    """A norm's gamma and beta, if dividing them divides its result."""
+    fits = isinstance(node.op, LayerNorm | BatchNorm) and node.clip in (None, (0, np.inf))
+    return node.inputs[1:3] if fits and all(is_own(model, name) for name in node.inputs[1:3]) else ()
+
+
+def scalable_by(model: Model, tensor: str) -> tuple[str, ...]:
+    """Weights whose last axes divide a tensor's channels, and no other tensor's: a norm's or a layer's."""
+    graph = model.graph
+    if (node := graph.producers.get(tensor)) is None or not is_scale_free(node.clip):
+        return ()
+    if is_dense_layer(model, node) and all(is_own(model, name) for name in node.inputs[2:]):
+        return node.inputs[1:]
+    if node.op.kind != "multiply":
+        return norm_vectors(model, node)
+    specs = infer_specs(model)
+    whole = (name for name in node.inputs if specs[name].shape[-1:] == specs[tensor].shape[-1:])
+    return next(filter(None, (scalable_by(model, name) for name in whole if graph.uses(name) == 1)), ())
+
+
+def with_scales_moved(
+    model: Model, scale: np.ndarray, sources: Sequence[str], weights: Sequence[str]
+) -> Model:
+    """The channels of `sources` divided by `scale`, and the rows of `weights` multiplied by it."""
+    stored = {name: derived(partial(_divided, scale), model.stored[name]) for name in sources}
+    stored |= {
+        name: derived(partial(_multiplied, scale), model.stored[name], by_column=True) for name in weights
+    }
+    origins = tuple(origin for origin in model.graph.origins if origin.tensor not in stored)
+    return Model(model.graph.replace(origins=origins), model.stored | stored)
+
+
+# In NumPy, since JAX would compile a program for each shape.
+def _divided(scale: np.ndarray, weight: Array) -> Array:
+    return jax.device_put(np.asarray(weight) / scale)
+
+
+def _multiplied(scale: np.ndarray, weight: Array) -> Array:
+    return jax.device_put(np.asarray(weight) * scale[:, None])
+
+
+def scaling_node(name: str, x: str, width: int, taken: set[str]) -> tuple[Node, dict[str, Array]]:
+    """A node that passes `x` on until its gamma is changed, and its vectors."""
+    start = {"gamma": 1, "beta": 0, "mean": 0, "variance": 1}
+    vectors = {
+        claim_name(f"{name}.{part}", taken): np.full(width, v, np.float32) for part, v in start.items()
+    }
+    return Node(name, BatchNorm(0.0), (x, *vectors), name), jax.device_put(vectors)

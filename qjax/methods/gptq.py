@@ -1,41 +1,46 @@
 """GPTQ (Frantar et al. 2022, arXiv 2210.17323), for dense layers and every kind of convolution."""
 
-from typing import NamedTuple
+import math
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
-from jax import Array
+from jax import Array, lax
 from pydantic import PositiveFloat, PositiveInt
 
-from qjax.analysis.im2col import as_matrices, from_matrices, input_rows
+from qjax.analysis.im2col import from_matrices, group_count, in_groups, input_rows
 from qjax.errors import QjaxError
 from qjax.graph.graph import Node
-from qjax.methods.blocks import BlockWalk, changeable, layers
+from qjax.kernels.dot import matmul
+from qjax.methods.blocks import changeable, layers
 from qjax.methods.method import Method
+from qjax.methods.snapshots import Snapshots
+from qjax.methods.walk import BlockWalk
 from qjax.ranges.search import best_for_weight
 from qjax.ranges.task import Task
 from qjax.readings.simulated import SimulatedModel
-from qjax.schemes import QuantParams, scaling
-from qjax.schemes.params import fake_quantize, make_valid
+from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes.params import decode, fake_quantize, grid_of, rescaled
 
 # More positions than this add little to a Hessian, and early layers have millions.
 _MAX_ROWS = 2**16
 # Errors reach the terms beyond a block of this many in one matrix product.
-_BLOCK = 128
+_BLOCK = 64
 _SCALE_FACTORS = np.geomspace(1.25, 0.4, 15, dtype=np.float32)
 _SHRINK = 0.5
 
 
-class _Moments(NamedTuple):
-    """Means over a layer's positions, by group. x is the quantized input and e = (float x - x) · W."""
+class _Sums(NamedTuple):
+    """Over a layer's positions, by group. x is the quantized input less `origin`, and d is its error."""
 
-    count: int  # type: ignore[assignment]
-    hessian: np.ndarray  # xᵀx [groups, terms, terms]
-    cross: np.ndarray  # xᵀe [groups, terms, outputs]
-    inputs: np.ndarray  # x [groups, 1, terms]
-    errors: np.ndarray  # e [groups, 1, outputs]
+    count: Any
+    hessian: Any  # xᵀx [groups, terms, terms]
+    cross: list[Any]  # xᵀd · W [groups, terms, outputs], for each weight that reads x
+    inputs: Any  # x [groups, 1, terms]
+    drift: Any  # d, likewise
+    origin: Any
 
 
 class GPTQ(Method):
@@ -59,133 +64,156 @@ class GPTQ(Method):
     search_scales: bool = True
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
-        walk = BlockWalk(sim, task, self.samples)
-        quantized = [layer for layer in layers(sim.graph) if layer.inputs[1] in walk.qparams]
-        quantized = changeable(sim.graph, quantized, self.name)
+        walk, graph = BlockWalk(sim, task, self.samples), sim.graph
+        # Codes that suit a head would not suit the embedding that shares them.
+        quantized = [n for n in layers(graph) if n.inputs[1] in walk.qparams and graph.uses(n.inputs[1]) == 1]
+        quantized, snapshots = changeable(graph, quantized, self.name), Snapshots(walk, task.streams)
         # In a loop these reach the layer's own input, with an error that rounding them here will replace.
         pending = {layer.inputs[1] for layer in quantized}
-        for layer in walk.layers(quantized, "GPTQ"):
-            with np.errstate(over="ignore", invalid="ignore"):  # what is not finite is refused by name
-                self._round_layer(walk, layer, pending, task.seed)
-            pending.remove(layer.inputs[1])
+        for siblings in walk.siblings(quantized, "GPTQ"):
+            snapshots.save_if_due()
+            self._round_layers(walk, siblings, pending, task.seed)
+            pending -= {layer.inputs[1] for layer in siblings}
         return walk.result()
 
-    def _round_layer(self, walk: BlockWalk, layer: Node, pending: set[str], seed: int) -> None:
-        _, name, *bias = layer.inputs
-        shape, params = walk.constants[name].shape, walk.qparams[name]
-        original = as_matrices(layer, np.asarray(walk.reference[name]))
-        seen = _measure(walk, layer, original, pending, seed)
-
-        order = np.argsort(np.diagonal(seen.hessian, axis1=1, axis2=2), axis=1)[..., None]
-        factor = _cholesky(layer, seen, order[..., 0], self.damping)
-
-        def sort(matrices: np.ndarray) -> np.ndarray:
-            return np.take_along_axis(matrices, order, axis=1)
-
-        def unsort(matrices: np.ndarray) -> np.ndarray:
-            return from_matrices(np.take_along_axis(matrices, np.argsort(order, axis=1), axis=1), shape)
-
-        weights = sort(original)
-        if self.refit:
-            for weight, lower, cross in zip(weights, factor, sort(seen.cross), strict=True):
-                weight += scipy.linalg.cho_solve((lower, True), cross, check_finite=False)
-        fixed = (
-            layer.name in walk.plan.accumulator_limits or name in walk.plan.pinned or params.scheme.scale_rule
-        )
-        if self.search_scales and not fixed:
-            cost = np.broadcast_to(np.diagonal(factor, axis1=1, axis2=2)[..., None] ** 2, weights.shape)
-            params = _best_scales(params, unsort(weights), unsort(cost))
-        scale, zero_point = (
-            sort(as_matrices(layer, np.broadcast_to(scaling.spread(params.scheme, part, shape), shape)))
-            for part in jax.device_get((params.scale, params.zero_point))
-        )
-        scheme = params.scheme
-        levels = np.asarray(scheme.format.decode(np.arange(scheme.qmin, scheme.qmax + 1)))  # type: ignore[arg-type]
-        codes = unsort(_round_in_turn(weights, factor, scale, zero_point, levels)) + scheme.qmin
-        walk.set_codes(layer, params, codes.astype(scheme.dtype))
-        if bias:
-            change = original - as_matrices(layer, np.asarray(walk.constants[name]))
-            shift = (seen.errors + seen.inputs @ change).reshape(-1)
-            walk.set(layer, bias[0], np.asarray(walk.reference[bias[0]]) + shift)
+    def _round_layers(self, walk: BlockWalk, siblings: list[Node], pending: set[str], seed: int) -> None:
+        weights = [walk.reference[layer.inputs[1]] for layer in siblings]
+        sums, plan = _measure(walk, siblings[0], weights, pending, seed), walk.plan
+        for layer, weight, cross in zip(siblings, weights, sums.cross, strict=True):
+            _, name, *bias = layer.inputs
+            params, own = walk.qparams[name], sums._replace(cross=[cross])
+            fixed = layer.name in plan.accumulator_limits or name in plan.pinned or params.scheme.scale_rule
+            options = self.damping, self.refit, self.search_scales and not fixed, bool(bias)
+            params, codes, shift, is_finite = _solve(params, weight, own, *options)
+            if not is_finite:
+                raise QjaxError(
+                    f"The inputs of {layer.name!r} overflow float32 in GPTQ. Check the calibration data."
+                )
+            walk.set_codes(layer, params, codes)
+            if bias:
+                walk.set(layer, bias[0], np.asarray(walk.reference[bias[0]]) + np.asarray(shift))
 
 
-def _measure(walk: BlockWalk, layer: Node, weights: np.ndarray, pending: set[str], seed: int) -> _Moments:
-    shape, (groups, terms, outputs) = walk.constants[layer.inputs[1]].shape, weights.shape
-    hessian, cross = np.zeros((groups, terms, terms), np.float32), np.zeros_like(weights)
-    input_sum, drift_sum = np.zeros((2, groups, 1, terms), np.float32)
-    count, origin, centred = 0, np.zeros_like(input_sum), len(layer.inputs) > 2
+def _measure(walk: BlockWalk, layer: Node, weights: list[Array], pending: set[str], seed: int) -> _Sums:
+    shape, groups = weights[0].shape, group_count(layer)
+    terms, zeros = math.prod(shape[:-1]), partial(np.zeros, dtype=np.float32)
+    cross = [zeros((groups, terms, weight.shape[-1] // groups)) for weight in weights]
+    sums = _Sums(zeros(()), zeros((groups, terms, terms)), cross, *zeros((3, groups, 1, terms)))
+    size = 0
     for index, (*pair, share) in enumerate(walk.inputs(layer, pending)):
         limit = max(round(max(_MAX_ROWS, 8 * terms) * share), 1)
         exact, x = (input_rows(layer, shape, side, limit, seed + index) for side in pair)
-        drift = exact - x
-        if centred and not count:  # sums about a point near the mean survive centring in float32
-            origin = x.mean(axis=1, keepdims=True)
-        x = x - origin
-        count += x.shape[1]
-        input_sum += x.sum(axis=1, keepdims=True)
-        drift_sum += drift.sum(axis=1, keepdims=True)
-        hessian += x.mT @ x
-        cross += x.mT @ (drift @ weights) if outputs < terms else (x.mT @ drift) @ weights
-    mean, errors = input_sum / count, drift_sum / count @ weights
-    hessian /= count
-    cross /= count
-    if centred:
-        hessian -= mean.mT * mean
-        cross -= mean.mT * errors
-    return _Moments(count, hessian, cross, mean + origin, errors)
-
-
-def _cholesky(layer: Node, seen: _Moments, order: np.ndarray, damping: float) -> np.ndarray:
-    """L with `L Lᵀ` the damped Hessian, its terms in `order`."""
-    if not np.isfinite(seen.hessian).all() or not np.isfinite(seen.cross).all():
-        raise QjaxError(
-            f"The inputs of {layer.name!r} overflow float32 in GPTQ. Check the calibration data's scale."
-        )
-    factors = []
-    for unsorted, terms in zip(seen.hessian, order, strict=True):
-        hessian = unsorted[terms][:, terms]
-        energy = np.maximum(np.diagonal(hessian), 0)
-        # Correlations measured on few positions are partly chance, so they are trusted less.
-        shrunk = energy * (1 + _SHRINK * len(terms) / seen.count)
-        added = damping * (float(energy.mean()) if energy.mean() > scaling.MIN_SCALE / damping else 1.0)
-        while True:
-            np.fill_diagonal(hessian, shrunk + added)
-            try:
-                factors.append(scipy.linalg.cholesky(hessian, lower=True, check_finite=False))
-                break
-            except np.linalg.LinAlgError:
-                added *= 10
-    return np.stack(factors)
+        if len(layer.inputs) > 2 and not index:  # sums about a point near the mean survive centring
+            with np.errstate(over="ignore", invalid="ignore"):  # what is not finite is refused by name
+                sums = sums._replace(origin=x.mean(axis=1, keepdims=True))
+        # Parts of other lengths are cut and padded to the first one's, and so compile nothing.
+        for start in range(0, x.shape[1], size := size or x.shape[1]):
+            count = min(size, x.shape[1] - start)
+            rows = (side[:, start : start + count] for side in (exact, x))
+            padded = (
+                np.pad(own, ((0, 0), (0, size - count), (0, 0))) if count < size else own for own in rows
+            )
+            sums = jax.block_until_ready(_added(sums, *padded, count, weights))
+    return sums
 
 
 @jax.jit
+def _added(sums: _Sums, exact: Array, x: Array, count: Array, weights: list[Array]) -> _Sums:
+    drift, matrices = exact - x, [in_groups(weight, len(x)) for weight in weights]
+    x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 1) < count, x - sums.origin, 0)
+    if 2 * sum(matrix.shape[-1] for matrix in matrices) < x.shape[-1]:
+        cross = [matmul(x.mT, matmul(drift, matrix)) for matrix in matrices]
+    else:
+        both = matmul(x.mT, drift)
+        cross = [matmul(both, matrix) for matrix in matrices]
+    totals = x.sum(axis=1, keepdims=True), drift.sum(axis=1, keepdims=True), jnp.zeros_like(sums.origin)
+    return jax.tree.map(jnp.add, sums, _Sums(jnp.float32(count), matmul(x.mT, x), cross, *totals))
+
+
+@partial(jax.jit, static_argnames=("refit", "search", "centred"))
+def _solve(
+    params: QuantParams, weight: Array, sums: _Sums, damping: float, refit: bool, search: bool, centred: bool
+) -> tuple[QuantParams, Array, Array, Array]:
+    """The parameters, the codes, the mean error that is left for a bias, and whether the sums were finite."""
+    matrices = partial(in_groups, groups=len(sums.hessian))
+    hessian, cross, mean = sums.hessian / sums.count, sums.cross[0] / sums.count, sums.inputs / sums.count
+    errors = matmul(sums.drift / sums.count, matrices(weight))
+    if centred:
+        hessian, cross = hessian - mean.mT * mean, cross - mean.mT * errors
+    order = jnp.argsort(jnp.diagonal(hessian, axis1=1, axis2=2), axis=1)
+
+    def sort(x: Array, order: Array = order) -> Array:
+        return jax.vmap(partial(jnp.take, axis=0, mode="clip"))(x, order)
+
+    def unsort(x: Array) -> Array:
+        return from_matrices(sort(x, jnp.argsort(order, axis=1)), weight.shape)
+
+    factor = jax.vmap(_cholesky, (0, None, None))(sort(sort(hessian).mT), sums.count, damping)
+    wanted = sort(matrices(weight))
+    if refit:
+        wanted += jax.scipy.linalg.cho_solve((factor, True), sort(cross))
+    if search:
+        cost = jnp.broadcast_to(jnp.diagonal(factor, axis1=1, axis2=2)[..., None] ** 2, wanted.shape)
+        params = _best_scales(params, unsort(wanted), unsort(cost))
+    grid = (sort(matrices(part)) for part in grid_of(params, weight.shape))
+    codes = unsort(jax.vmap(partial(_round_in_turn, params.scheme))(wanted, factor, *grid))
+    shift = errors + matmul(mean + sums.origin, matrices(weight - decode(params, codes)))
+    return params, codes, shift.reshape(-1), jnp.isfinite(hessian).all() & jnp.isfinite(cross).all()
+
+
+def _cholesky(hessian: Array, count: Array, damping: float) -> Array:
+    """L with `L Lᵀ` the damped Hessian."""
+    energy, diagonal = jnp.maximum(jnp.diagonal(hessian), 0), jnp.eye(len(hessian), dtype=bool)
+    # Correlations measured on few positions are partly chance, so they are trusted less.
+    shrunk = energy * (1 + _SHRINK * len(energy) / count)
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return lax.linalg.cholesky(jnp.where(diagonal, (shrunk + state[1])[None], hessian)), state[1] * 10
+
+    def failed(state: tuple[Array, Array]) -> Array:
+        return ~jnp.isfinite(state[0]).all() & jnp.isfinite(state[1])
+
+    added = damping * jnp.where(energy.mean() * damping > scaling.MIN_SCALE, energy.mean(), 1)
+    start = jnp.full_like(hessian, jnp.nan), jnp.maximum(added, scaling.MIN_SCALE)
+    return lax.while_loop(failed, attempt, start)[0]
+
+
 def _best_scales(params: QuantParams, weight: Array, cost: Array) -> QuantParams:
-    def scaled(factor: Array) -> QuantParams:
-        return make_valid(QuantParams(params.scheme, params.scale * factor, params.zero_point))
-
     def errors(factor: Array) -> Array:
-        return cost * jnp.square(fake_quantize(scaled(factor), weight) - weight)
+        return cost * jnp.square(fake_quantize(rescaled(params, factor), weight) - weight)
 
-    return scaled(best_for_weight(params.scheme, jnp.append(1.0, _SCALE_FACTORS), errors))
+    return rescaled(params, best_for_weight(params.scheme, jnp.append(1.0, _SCALE_FACTORS), errors))
 
 
-def _round_in_turn(
-    weights: np.ndarray, factor: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, levels: np.ndarray
-) -> np.ndarray:
-    """Each weight's index into `levels`, from the last term to the first.
+def _round_in_turn(scheme: Scheme, weights: Array, factor: Array, scale: Array, zero_point: Array) -> Array:
+    """The codes of `weights [terms, outputs]`, from the last term to the first.
 
     `q[k] = nearest(w[k] + Σ_{j > k} L[j, k] / L[k, k] · (w[j] - q[j]))`. This is GPTQ's update in the form
     of Chee et al. 2023 (arXiv 2307.13304), which needs no inverse.
     """
-    feedback = (factor / np.diagonal(factor, axis1=1, axis2=2)[:, None]).mT
-    boundaries = (levels[1:] + levels[:-1]) / 2
-    errors, indices = np.zeros_like(weights), np.zeros(weights.shape, np.int32)
-    for stop in range(weights.shape[1], 0, -_BLOCK):
-        start = max(stop - _BLOCK, 0)
-        wanted = weights[:, start:stop] + feedback[:, start:stop, stop:] @ errors[:, stop:]
-        near = np.ascontiguousarray(feedback[:, start:stop, start:stop])
-        for k in reversed(range(start, stop)):
-            value = wanted[:, k - start] + (near[:, k - start, None] @ errors[:, start:stop])[:, 0]
-            indices[:, k] = np.searchsorted(boundaries, value / scale[:, k] + zero_point[:, k])
-            errors[:, k] = weights[:, k] - (levels[indices[:, k]] - zero_point[:, k]) * scale[:, k]
-    return indices
+    terms, outputs = weights.shape
+    blocks = -(-terms // _BLOCK)
+    size = -(-terms // blocks)
+    spare = blocks * size - terms
+
+    def in_blocks(x: Array) -> Array:
+        return jnp.pad(x, ((spare, 0), (0, 0)), "edge").reshape(blocks, size, -1)
+
+    def round_term(errors: Array, term: tuple[Array, ...]) -> tuple[Array, Array]:
+        index, near, wanted, weight, scale, zero_point = term
+        value = (wanted + matmul(near, errors)) / scale + zero_point
+        codes = scheme.format.encode(value, jnp.float32(0), "half_even", None).astype(scheme.dtype)
+        return errors.at[index].set(weight - (scheme.format.decode(codes) - zero_point) * scale), codes
+
+    def round_block(errors: Array, block: tuple[Array, ...]) -> tuple[Array, Array]:
+        start, feedback, weights, *grid = block
+        near = lax.dynamic_slice_in_dim(feedback, start, size, axis=1)
+        own = jnp.arange(size), near, weights + matmul(feedback, errors), weights, *grid
+        found, codes = lax.scan(round_term, jnp.zeros_like(weights), own, reverse=True)
+        return lax.dynamic_update_slice_in_dim(errors, found, start, axis=0), codes
+
+    # The terms that pad the first block come last, so that their errors reach nothing.
+    feedback = jnp.pad((factor / jnp.diagonal(factor)[None]).T, ((0, 0), (spare, 0)))
+    parts = size * jnp.arange(blocks), *map(in_blocks, (feedback, weights, scale, zero_point))
+    codes = lax.scan(round_block, jnp.zeros((blocks * size, outputs), weights.dtype), parts, reverse=True)[1]
+    return codes.reshape(-1, outputs)[spare:]

@@ -1,25 +1,27 @@
 """SmoothQuant (Xiao et al. 2022, arXiv 2211.10438)."""
 
 from collections.abc import Mapping
-from functools import partial
 
-import jax
 import numpy as np
 from pydantic import Field
 
 from qjax.batching.masked_tokens import find_padding, padding_at, without_padding
 from qjax.graph.graph import Node, claim_name
 from qjax.methods.blocks import changeable
-from qjax.methods.channels import is_own, readers
+from qjax.methods.channels import (
+    dense_readers,
+    is_dense_layer,
+    norm_vectors,
+    scaling_node,
+    with_scales_moved,
+)
 from qjax.methods.method import Method
-from qjax.ops.batch_norm import BatchNorm
-from qjax.ops.layer_norm import LayerNorm
 from qjax.passes.tidy import rebuild
 from qjax.ranges.statistics import Statistics, channel_extremes
 from qjax.ranges.task import Task
 from qjax.readings.model import Model
 from qjax.readings.place import Settings
-from qjax.readings.reading import compute
+from qjax.readings.stepwise import activations
 from qjax.schemes import Scheme
 
 # A channel that is quiet on the calibration data may not be so on other data, so it counts as at least
@@ -47,23 +49,18 @@ class Smooth(Method):
     alpha: float | None = Field(default=None, ge=0, le=1)
 
     def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
-        graph, params = model.graph, dict(model.params)
+        graph, params = model.graph, {}
         taken, nodes = graph.names(), []
         scaled: dict[str, str] = {}
-        fresh = partial(claim_name, taken=taken)
 
         for node in graph.nodes:
-            if _is_smoothable(model, node) and settings[node.name].reads and settings[node.name].weights:
+            if is_dense_layer(model, node) and settings[node.name].reads and settings[node.name].weights:
                 x, source = node.inputs[0], graph.producers.get(node.inputs[0])
                 if x not in scaled and not (source and _smoothed_layers(model, source)):
-                    name = scaled[x] = fresh(f"{source.name if source else x}:smooth")
-                    start = {"gamma": 1, "beta": 0, "mean": 0, "variance": 1}
-                    vectors = {fresh(f"{name}.{part}"): value for part, value in start.items()}
-                    width = len(params[node.inputs[1]])
-                    params |= {
-                        key: jax.device_put(np.full(width, v, np.float32)) for key, v in vectors.items()
-                    }
-                    nodes.append(Node(name, BatchNorm(0.0), (x, *vectors), name))
+                    name = scaled[x] = claim_name(f"{source.name if source else x}:smooth", taken)
+                    scaling, vectors = scaling_node(name, x, model.stored[node.inputs[1]].shape[0], taken)
+                    nodes.append(scaling)
+                    params |= vectors
                 node = node.replace(inputs=(scaled.get(x, x), *node.inputs[1:]))
             nodes.append(node)
         return rebuild(model, nodes, params)
@@ -82,45 +79,43 @@ class Smooth(Method):
             if node.output not in task.plan.pinned
         }
         seen = channel_extremes(task, tuple(node.output for node in found))
-        params = {name: np.asarray(value) for name, value in model.params.items()}
-        changed, samples = set(), _sample(task, found) if found and self.alpha is None else {}
+        samples = _sample(task, found) if found and self.alpha is None else {}
         for node, layers in found.items():
             weights = [layer.inputs[1] for layer in layers]
-            rows = np.max([np.abs(params[name]).max(axis=1) for name in weights], axis=0)
+            rows = np.max([np.abs(np.asarray(model.stored[name])).max(axis=1) for name in weights], axis=0)
             own, alpha = seen[node.output], self.alpha
             if alpha is None:
                 alpha = _best_alpha(task, layers, own, samples[node.output], rows)
-            scale = _scale(own.lo, own.hi, rows, alpha)
-            params |= {name: params[name] / scale for name in node.inputs[1:3]}
-            params |= {name: params[name] * scale[:, None] for name in weights}
-            changed |= {*node.inputs[1:3], *weights}
-        origins = tuple(origin for origin in model.graph.origins if origin.tensor not in changed)
-        return Model(model.graph.replace(origins=origins), jax.device_put(params))
+            scale = balancing_scale(own.lo, own.hi, rows, alpha)
+            model = with_scales_moved(model, scale, node.inputs[1:3], weights)
+        return model
 
 
 def _sample(task: Task, found: Mapping[Node, list[Node]]) -> dict[str, np.ndarray]:
     """What each node gives on one batch, as rows `[positions, channels]`."""
     inputs = task.data.sample(task.data.batch_size).inputs
-    values = compute(task.model, inputs, tuple(node.output for node in found))
+    values = dict(activations(task.model, inputs, [node.output for node in found]))
     padding = find_padding(task.model, inputs)
     real = (
-        without_padding(np.asarray(x), padding_at(task.model, layers[0], padding))
-        for layers, x in zip(found.values(), values, strict=True)
+        without_padding(np.asarray(values[node.output]), padding_at(task.model, layers[0], padding))
+        for node, layers in found.items()
     )
     return {node.output: x.reshape(-1, x.shape[-1]) for node, x in zip(found, real, strict=True)}
 
 
-def _scale(lo: np.ndarray, hi: np.ndarray, rows: np.ndarray, alpha: float) -> np.ndarray:
+def balancing_scale(lo: np.ndarray, hi: np.ndarray, rows: np.ndarray, alpha: float) -> np.ndarray:
     return _relative(np.maximum(-lo, hi)) ** alpha / _relative(rows) ** (1 - alpha)
 
 
 def _best_alpha(task: Task, layers: list[Node], seen: Statistics, x: np.ndarray, rows: np.ndarray) -> float:
     alphas = _ALPHAS.tolist()
-    noise = np.array([_rounding(task, layers, seen, x, _scale(seen.lo, seen.hi, rows, a)) for a in alphas])
+    noise = np.array(
+        [_rounding(task, layers, seen, x, balancing_scale(seen.lo, seen.hi, rows, a)) for a in alphas]
+    )
     static = [layer.inputs[1] for layer in layers if task.plan.scheme(layer.inputs[0])]
     if static and len(x) > 1:
         gains = np.sum(
-            [np.square(np.asarray(task.model.params[name])).sum(axis=1) for name in static], axis=0
+            [np.square(np.asarray(task.model.stored[name])).sum(axis=1) for name in static], axis=0
         )
         first, second = np.array_split(x, 2)
         noise += (_clipping(first, second, rows, gains) + _clipping(second, first, rows, gains)) / 2
@@ -136,7 +131,7 @@ def _clipping(fitted: np.ndarray, unseen: np.ndarray, rows: np.ndarray, gains: n
     positions, channels = np.nonzero((unseen < lo) | (unseen > hi))
     beyond = unseen[positions, channels]
     for alpha in _ALPHAS.tolist():
-        scale = _scale(lo, hi, rows, alpha)
+        scale = balancing_scale(lo, hi, rows, alpha)
         kept = np.clip(beyond, (lo / scale).min() * scale[channels], (hi / scale).max() * scale[channels])
         noise.append(np.square(beyond - kept, dtype=np.float64) @ gains[channels] / len(unseen))
     return np.array(noise)
@@ -147,7 +142,7 @@ def _rounding(task: Task, layers: list[Node], seen: Statistics, x: np.ndarray, s
     x, total = x / scale, 0.0
     power = np.square(x, dtype=np.float64).sum(axis=1).mean()
     for layer in layers:
-        weight = np.asarray(task.model.params[layer.inputs[1]]) * scale[:, None]
+        weight = np.asarray(task.model.stored[layer.inputs[1]]) * scale[:, None]
         if tokens := task.plan.dynamic.get(layer.name):
             steps = _squared_steps(tokens, x.T)
         else:
@@ -173,15 +168,6 @@ def _relative(reach: np.ndarray) -> np.ndarray:
     return np.maximum(reach / typical, _FLOOR).astype(np.float32)
 
 
-def _is_smoothable(model: Model, node: Node) -> bool:
-    is_layer = node.op.kind == "dense" and not model.graph.is_constant(node.inputs[0])
-    return is_layer and is_own(model, node.inputs[1])
-
-
 def _smoothed_layers(model: Model, node: Node) -> list[Node]:
     """The layers that read a norm, if a scale can move from its gamma and beta into all of them."""
-    if not isinstance(node.op, LayerNorm | BatchNorm) or node.clip not in (None, (0, np.inf)):
-        return []
-    found = list(readers(model.graph, node.output, lambda reader: reader.op.kind == "requantize"))
-    layers = [reader for reader in found if reader and _is_smoothable(model, reader)]
-    return layers if layers == found and all(is_own(model, name) for name in node.inputs[1:3]) else []
+    return dense_readers(model, node.output) if norm_vectors(model, node) else []

@@ -33,6 +33,33 @@ PRESETS: dict[str, dict[str, Any]] = {
         "ranges": "mse",
         "methods": ("smooth",),
     },
+    # For decoders. Weights alone, in the block types of llama.cpp.
+    "gguf-q8_0": {"target": "gguf", "weights": "q8_0", "activations": None, "ranges": "minmax"},
+    "gguf-q4_0": {
+        "target": "gguf",
+        "weights": "q4_0",
+        "activations": None,
+        "ranges": "minmax",
+        "overrides": {"lm_head": {"weights": "q8_0"}},
+        "methods": ({"gptq": {"samples": 64}},),
+    },
+    "decoder-w8a8": {
+        "activations": None,
+        "product_inputs": "uint8",
+        "cache": "uint8",
+        "select": {"skip": ("matmul",)},
+        "ranges": "mse",
+        "methods": ("rotate",),
+    },
+    "decoder-w4a4": {
+        "weights": "int4",
+        "activations": None,
+        "product_inputs": "uint4/token",
+        "cache": "uint4/token",
+        "edge_bits": 8,
+        "ranges": "minmax",
+        "methods": ("rotate", {"gptq": {"samples": 32}}),
+    },
     # The network quantizer of Arm NN 20.08.
     "armnn": {
         "weights": "QAsymmU8/tensor",

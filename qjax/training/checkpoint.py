@@ -36,12 +36,22 @@ def checkpointing(folder: Path | None) -> Iterator[None]:
         _folders.reset(token)
 
 
+def next_folder() -> Path | None:
+    """That of the next loop, if there is one."""
+    folders = _folders.get()
+    return None if folders is None else next(folders)
+
+
+def next_save(started: float) -> float:
+    """When a save is due again, after one that began at this time."""
+    return time.monotonic() + max(INTERVAL_SECONDS, WORK_PER_SAVE * (time.monotonic() - started))
+
+
 class Checkpoints:
     """Those of one loop. Outside `checkpointing` it does nothing."""
 
     def __init__(self) -> None:
-        folders = _folders.get()
-        self._active, self._folder = folders is not None, folders and next(folders)
+        self._active, self._folder = _folders.get() is not None, next_folder()
         self._due = time.monotonic() + INTERVAL_SECONDS
 
     def restore(self, state: Any) -> tuple[int, Any]:
@@ -79,7 +89,7 @@ class Checkpoints:
             return
         for _, folder in older:
             shutil.rmtree(folder, ignore_errors=True)
-        self._due = time.monotonic() + max(INTERVAL_SECONDS, WORK_PER_SAVE * (time.monotonic() - started))
+        self._due = next_save(started)
 
     def _saved(self) -> list[tuple[int, Path]]:
         """orbax gives a folder its name only once it is complete."""

@@ -13,17 +13,15 @@ ROUNDING_ALONE = {"gptq": {"refit": False, "search_scales": False}}
 
 def test_rounding_equals_the_papers_update_by_the_inverse_hessian():
     rng = np.random.default_rng(0)
-    x, weights = rng.normal(size=(300, 150)) + rng.normal(size=(300, 1)), rng.normal(0, 3, (150, 4))
-    hessian, remaining, expected = x.T @ x, weights.copy(), np.zeros((150, 4))
-    for k in reversed(range(150)):
+    x, weights = rng.normal(size=(300, 151)) + rng.normal(size=(300, 1)), rng.normal(0, 3, (151, 4))
+    hessian, remaining, expected = x.T @ x, weights.copy(), np.zeros((151, 4))
+    for k in reversed(range(151)):
         inverse = np.linalg.inv(hessian[: k + 1, : k + 1])
         expected[k] = np.clip(np.round(remaining[k]), -7, 7)
         remaining[: k + 1] -= np.outer(inverse[k] / inverse[k, k], remaining[k] - expected[k])
-    ones = np.ones((1, 150, 4))
-    found = _round_in_turn(
-        weights[None], np.linalg.cholesky(hessian)[None], ones, 0 * ones, np.arange(-7.0, 8)
-    )
-    np.testing.assert_array_equal(found[0] - 7, expected)
+    ones, factor = np.ones((151, 4), np.float32), np.float32(np.linalg.cholesky(hessian))
+    found = _round_in_turn(qjax.Scheme.parse("int4"), np.float32(weights), factor, ones, 0 * ones)
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize(

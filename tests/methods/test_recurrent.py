@@ -8,8 +8,9 @@ from jax import lax
 
 import qjax
 from qjax.batching.batches import Batches
-from qjax.methods.blocks import BlockWalk, layers
+from qjax.methods.blocks import layers
 from qjax.methods.channels import find_links
+from qjax.methods.walk import BlockWalk
 from qjax.pipeline import prepare
 from qjax.ranges.fisher import influence
 
