@@ -17,6 +17,7 @@ from qjax.ranges.task import AnyRangePass, RangePass
 from qjax.recipe.presets import preset_fields
 from qjax.recipe.select import Kinds, Select
 from qjax.schemes import Scheme
+from qjax.schemes.scheme import modified_fields
 from qjax.targets import get_target
 from qjax.training.estimators import NamedEstimator
 from qjax.training.settings import Train
@@ -149,6 +150,10 @@ def _plain(value: Any) -> Any:
             return (
                 value if "name" not in vars(type(value)) else {value.name: fields} if fields else value.name
             )
+        for name, scheme in value if isinstance(value, Train) else ():
+            # A gradient's name that says nothing of rounding would be read as stochastic.
+            if isinstance(scheme, Scheme) and isinstance(short := fields[name], str):
+                fields[name] = short if "rounding" in modified_fields(short) else f"{short}/{scheme.rounding}"
         return fields
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}

@@ -1,6 +1,6 @@
 """The options of learning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -13,6 +13,7 @@ from pydantic import (
     PlainValidator,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
 )
 
 from qjax.errors import QjaxError, unknown
@@ -50,9 +51,16 @@ def _named(what: str, known: Any) -> BeforeValidator:
 
 def _gradient_scheme(choice: Any) -> Scheme | None:
     """Per tensor, and rounded at random, unless the name says otherwise."""
-    if choice is None or isinstance(choice, Scheme):
-        return choice
-    scheme = Scheme.parse(choice).replace(**{"rounding": "stochastic"} | modified_fields(choice))
+    if choice is None:
+        return None
+    if isinstance(choice, Mapping):  # as a config holds a scheme that has no name
+        if extra := choice.keys() - (known := vars(Scheme())):
+            raise unknown("Scheme key", min(extra), known)
+        scheme = TypeAdapter(Scheme).validate_python({"rounding": "stochastic", **choice})
+    else:
+        scheme = Scheme.parse(choice)
+    if isinstance(choice, str):
+        scheme = scheme.replace(**{"rounding": "stochastic"} | modified_fields(choice))
     if scheme.granularity in ("token", "filter"):
         raise QjaxError(f"A gradient has scales per tensor, per channel or per group, and not {choice!r}.")
     return scheme
