@@ -13,8 +13,8 @@ from qjax.graph.target import Codes
 from qjax.promotion import lifted
 from qjax.readings.plan import Plan, multiplies_codes
 from qjax.schemes import QuantParams, Scheme
-from qjax.schemes.estimators import straight_through
-from qjax.schemes.params import decode, encode
+from qjax.schemes.estimators import Estimator, lsq
+from qjax.schemes.params import encode, steps_of, steps_with_gradients
 from qjax.schemes.views import reading
 from qjax.schemes.widths import finer
 
@@ -48,22 +48,28 @@ def execute_dynamic(
     return lax.optimization_barrier(node.clipped(y + lifted(bias[0], y.ndim) if bias else y))
 
 
-def round_tokens(scheme: Scheme, x: Array, bits: Array | float | None = None) -> Array:
+def round_tokens(
+    scheme: Scheme,
+    x: Array,
+    bits: Array | float | None = None,
+    estimator: Estimator = lsq,
+    key: Array | None = None,
+) -> Array:
     """Fake quantization of `x [..., channels]` with scales found from `x` itself, so that nothing clips."""
     channels = x.shape[-1]
     size = min(scheme.group_size or channels, channels)
     if scheme.scale_rule and (short := channels % size):  # padding would count in a mean
-        return jnp.concatenate(
-            [round_tokens(scheme, part) for part in (x[..., :-short], x[..., -short:])], -1
-        )
-    padded = jnp.pad(lax.stop_gradient(x), [*((0, 0),) * (x.ndim - 1), (0, -channels % size)])
+        keys = (None, None) if key is None else jax.random.split(key)
+        parts = zip((x[..., :-short], x[..., -short:]), keys, strict=True)
+        return jnp.concatenate([round_tokens(scheme, part, bits, estimator, own) for part, own in parts], -1)
+    padded = jnp.pad(x, [*((0, 0),) * (x.ndim - 1), (0, -channels % size)])
     groups = padded.reshape(*x.shape[:-1], -1, size)
-    params = _token_params(scheme.replace(granularity="token", group_size=None), groups)
-    codes = encode(params, groups)
-    rounded = decode(params, codes)
+    params = _token_params(scheme.replace(granularity="token", group_size=None), lax.stop_gradient(groups))
+    steps = steps_of(params, encode(params, groups, key))
     if bits is not None:
-        rounded = finer(params, groups, scheme.format.decode(codes) - params.zero_point, bits) * params.scale
-    return straight_through(rounded.reshape(padded.shape)[..., :channels], x)
+        steps = finer(params, groups, steps, bits)
+    rounded = steps_with_gradients(params, steps, groups, estimator, clips=False)
+    return rounded.reshape(padded.shape)[..., :channels]
 
 
 def _on_a_grid(params: QuantParams, codes: Array) -> tuple[QuantParams, Array]:

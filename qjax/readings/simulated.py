@@ -265,6 +265,7 @@ class _Simulation:
         ]
         # A tensor's key goes by its name, and that of a product's backward pass by its node's in a tuple.
         users: list[Any] = [*random, *((name,) for name in self.products)]
+        users += [(name, "tokens") for name, own in self.plan.dynamic.items() if own.rounding == "stochastic"]
         self.keys = {} if key is None else {user: jax.random.fold_in(key, i) for i, user in enumerate(users)}
         self.loops = enclosing_loops(sim.graph.nodes) if self.keys else {}
         self.stored = encoding.encode_constants(self.plan, self.qparams, floats, self.keys)
@@ -304,9 +305,12 @@ class _Simulation:
 
     def dynamic(self, node: Node, values: Tensors, stored: Tensors, step: Sequence[Array]) -> Array:
         x, weight = node.inputs[:2]
-        tokens = round_tokens(self.plan.dynamic[node.name], values[x], self.rules.bits)
+        key = self.key((node.name, "tokens"), step)
+        tokens = round_tokens(
+            self.plan.dynamic[node.name], values[x], self.rules.bits, self.rules.estimator, key
+        )
         real = node.clipped(self.surrogate(node, values | {x: tokens}, step))
-        if not self.plan.exact:
+        if not self.plan.exact or key is not None:  # the integer form does not round at random
             return real
         known = lax.stop_gradient((values, self.qparams.get(weight), stored[weight]))
         return straight_through(execute_dynamic(self.plan, node, *known), real)

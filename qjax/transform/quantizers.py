@@ -33,7 +33,7 @@ class State(NamedTuple):
         step: how many times the function has been called.
         bounds: `(lo, hi)` by quantizer: a moving average, or where a learned range started. A weight's are in
             units of its root mean square, so that its range keeps up as it grows.
-        fault: the step at which a value first was not finite, and the index of its quantizer; or -1 and -1.
+        fault: the step at which a value first was not finite, and which one that was; or -1 and -1.
     """
 
     step: Array
@@ -80,8 +80,9 @@ class Quantizers:
     def round(self, own: Quantizer, x: Array, key: Array, bounds: Bounds | None = None) -> Array:
         """The values that the integer model will have, with the estimator's gradients."""
         bits = None if self.settings.widths is None else value_at(self.settings.widths, self.state.step)
+        estimator = estimator_at(self.settings.estimator, self.state.step)
         if own.scheme.dynamic and not own.is_weight:
-            return round_tokens(own.scheme, x, bits)
+            return round_tokens(own.scheme, x, bits, estimator, key)
         params = self.params(own, x, bounds)
         if not own.is_weight and self.rule(own) == "learned":
             # The input's gradient now waits for the scale's, which XLA would keep in memory to the end.
@@ -90,7 +91,6 @@ class Quantizers:
         steps = steps_of(params, encode(params, x, key)) if own.is_weight else _quick_steps(params, x, key)
         if bits is not None:
             steps = finer(lax.stop_gradient(params), x, steps, bits)
-        estimator = estimator_at(self.settings.estimator, self.state.step)
         # A range that follows the weights has nothing to learn from those beyond it, and they must stay free.
         return steps_with_gradients(params, steps, x, estimator, clips=self.rule(own) != "derived")
 
