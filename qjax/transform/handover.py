@@ -17,9 +17,11 @@ from qjax.ranges.task import Task
 from qjax.readings.model import Model, constant_values
 from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
+from qjax.recipe.checks import check_biases
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.params import decode, encode, fake_quantize, values_of
 from qjax.schemes.rounding import is_nearest
+from qjax.targets.free_axes import with_example_sizes
 from qjax.transform.quantizers import Quantizers
 from qjax.transform.sites import Site, find_sites
 
@@ -77,7 +79,9 @@ def hand_over(
         else {}
     )
     sim = task.simulate({name: own for name, own in found.items() if name in task.schemes} | ranges | learned)
-    return finished(sim, task.model, seed)
+    check_biases(sim, recipe.bias_bits)
+    sim = finished(sim, task.model, seed)
+    return sim if data is None else with_example_sizes(sim, data.example.inputs)
 
 
 def _weight_names(task: Task) -> dict[str, str]:

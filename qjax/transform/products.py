@@ -101,8 +101,10 @@ class Interpreter:
                 return self.run(callee, inputs)
         leaves = frozenset[str]().union(*(x.leaves for x in inputs if not is_live))
         results = [Value(y, is_live, leaves) for y in _bind(equation, *(x.array for x in inputs))]
-        if leaves and name == "convert_element_type" and inputs[0].array.dtype == jnp.float32:
-            return [replace(results[0], master=inputs[0].array)]
+        if leaves and name == "convert_element_type" and jnp.issubdtype(results[0].array.dtype, jnp.floating):
+            source = inputs[0]
+            is_master = source.master is None and source.array.dtype == jnp.float32
+            return [replace(results[0], master=source.array if is_master else source.master)]
         if leaves and name in _MOVING and inputs[0].master is not None:
             return [replace(results[0], master=_bind(equation, inputs[0].master)[0])]
         return results

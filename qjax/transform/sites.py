@@ -1,6 +1,7 @@
 """The quantizers that a recipe puts on a model's products, and how a training function meets them."""
 
 from collections import Counter
+from math import inf
 from typing import NamedTuple
 
 from qjax.graph.graph import Graph
@@ -86,3 +87,14 @@ class Matcher:
     @property
     def missed(self) -> list[str]:
         return [site.node for site in self.sites if (site.x or site.w) and not self.visits[site.node]]
+
+    @property
+    def surplus(self) -> list[str]:
+        """Products of two activations go by order alone, so none may run more often than the layer before."""
+        found, allowed = [], max((self.visits[site.node] for site in self.sites if site.size), default=inf)
+        for site in self.sites:
+            if site.size:
+                allowed = self.visits[site.node] or allowed
+            elif (site.x or site.w) and self.visits[site.node] > allowed:
+                found.append(site.node)
+        return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import jax
@@ -10,13 +11,14 @@ import numpy as np
 from jax import Array, lax
 
 from qjax.devices import check_devices, cpu_barrier
-from qjax.errors import QjaxError
-from qjax.graph.weights import frozen_by, statistics
+from qjax.errors import QjaxError, warn
+from qjax.graph.weights import matches
 from qjax.importers.jaxpr.weights import weight_positions
 from qjax.pipeline import prepare
 from qjax.readings.model import Model
 from qjax.readings.simulated import SimulatedModel
 from qjax.recipe import Recipe
+from qjax.recipe.checks import leftover_weights
 from qjax.schemes import Scheme
 from qjax.schemes.estimators import straight_through
 from qjax.training.backward import other_axes, regrouped
@@ -25,6 +27,7 @@ from qjax.training.schedules import value_at
 from qjax.training.settings import Train
 from qjax.training.variables import Offsets, range_offsets
 from qjax.transform.calls import traced_call
+from qjax.transform.checks import check_codes_stay, check_recipe, fixed_leaves, untrained_narrow
 from qjax.transform.handover import hand_over
 from qjax.transform.products import Interpreter, Product, Value
 from qjax.transform.quantizers import Bounds, Quantizers, State
@@ -45,13 +48,18 @@ class Training:
     def __init__(self, model: Model, recipe: Recipe | None = None, seed: int = 0) -> None:
         recipe = Recipe() if recipe is None else recipe
         prepare(model, recipe, seed)  # which checks all three
-        if recipe.methods:
-            raise QjaxError("Methods change weights after training, and would undo it. Remove them here.")
+        check_recipe(recipe)
         self._settings, self._seed = recipe.train or Train(), seed
         self._recipe = _narrow_where_read(recipe).replace(train=None)
-        self._sites = find_sites(prepare(model, self._recipe))
+        task = prepare(model, self._recipe)
+        self._sites = find_sites(task)
+        check_codes_stay(task, self._sites)
         self._quantizers = {own.name: own for site in self._sites for own in (site.x, site.w) if own}
-        self._fixed = _fixed_leaves(model, self._settings)
+        self._leaves = {origin.leaf for origin in model.graph.origins}
+        self._fixed = fixed_leaves(model.graph, self._settings.freeze)
+        floats = leftover_weights(self._recipe, task.model, task.plan)
+        for message in filter(None, (floats, untrained_narrow(task, self._sites))):
+            warn(message)
 
     def init(self, fn: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> tuple[Offsets, State]:
         """The ranges, for the optimizer, and the state, from one call of `fn(params, *args, **kwargs)`."""
@@ -62,7 +70,7 @@ class Training:
             raise QjaxError(f"On these inputs, {broken[0]!r} is not finite before any training.")
         kept = (own for own in self._quantizers.values() if quantizers.rule(own) != "derived")
         state = state._replace(bounds={own.name: seen[own.name] for own in kept})
-        learned = (own for own in self._quantizers.values() if quantizers.rule(own) == "learned")
+        learned = self._learned(quantizers)
         return range_offsets({own.name: own.scheme.params(*seen[own.name]) for own in learned}), state
 
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., tuple[Any, State]]:
@@ -83,17 +91,22 @@ class Training:
     def trainable(self, params: Any) -> Any:
         """A pytree like `params`, false at batch norms' statistics and frozen weights, for `optax.masked`."""
         leaves, tree = jax.tree.flatten(params)
-        free = {position for name, position in weight_positions(params).items() if name not in self._fixed}
+        positions = weight_positions(params)
+        if self._fixed and self._leaves.isdisjoint(positions):
+            raise QjaxError(
+                f"This pytree has none of the model's paths, such as {min(self._leaves)!r}. Pass the one "
+                "that was traced, and take the part of the mask that you need."
+            )
+        free = {position for name, position in positions.items() if not self._is_fixed(name)}
         return jax.tree.unflatten(tree, [position in free for position in range(len(leaves))])
 
     def check(self, state: State) -> None:
         """Raises if training has diverged, naming the step and the first tensor that was not finite."""
-        step, index = np.asarray(state.fault).reshape(-1, 2).max(axis=0)
-        if step >= 0:
-            name = [*map(repr, self._quantizers), "the function's output"][index]
-            raise QjaxError(
-                f"Training diverged at step {step}: {name} is not finite. Lower the learning rate."
-            )
+        # Under `vmap` there is one for each run.
+        if faults := [fault for fault in np.asarray(state.fault).reshape(-1, 2).tolist() if fault[0] >= 0]:
+            step, index = min(faults)
+            names = (what for name in self._quantizers for what in (repr(name), f"the range of {name!r}"))
+            raise _diverged(step, [*names, "the function's output"][index])
 
     def finish(self, model: Model, ranges: Offsets, state: State, calibration: Any = None) -> SimulatedModel:
         """The simulation of the trained network, with the learned ranges and the same weight codes.
@@ -104,6 +117,9 @@ class Training:
         """
         quantizers = self._at(ranges, state)
         self.check(state)
+        for name in self._quantizers:  # no call has seen the last update
+            if not _is_finite_range(ranges, name):
+                raise _diverged(int(state.step), f"the range of {name!r}")
         narrowest = min((own.scheme.bits for own in self._quantizers.values()), default=16)
         if (widths := self._settings.widths) is not None and (
             bits := value_at(widths, state.step)
@@ -119,7 +135,24 @@ class Training:
         if not isinstance(state, State) or not isinstance(ranges, dict):
             raise QjaxError("Pass the ranges and then the state, as Training.init returned them.")
         check_devices(ranges, state)
-        return Quantizers(self._settings, ranges, state)
+        quantizers = Quantizers(self._settings, ranges, state)
+        # A range that is missing would stay at its start, and one too many would never be used.
+        if {*ranges.get("scales", [""])} != {own.name for own in self._learned(quantizers)}:
+            raise QjaxError("These are not the ranges of this Training. Pass those that its init returned.")
+        return quantizers
+
+    def _is_fixed(self, path: str) -> bool:
+        """A parameter that tracing computed into another has no place in the graph, but has its path."""
+        return path in self._fixed or any(matches(path, glob) for glob in self._settings.freeze)
+
+    def _learned(self, quantizers: Quantizers) -> list[Quantizer]:
+        """A frozen weight's range stays where it started, and so its codes do."""
+        frozen = {site.w for site in self._sites if site.leaves and site.leaves <= self._fixed}
+        return [
+            own
+            for own in self._quantizers.values()
+            if quantizers.rule(own) == "learned" and own not in frozen
+        ]
 
     def _call(
         self, fn: Any, given: Any, quantizers: Quantizers, starting: bool = False
@@ -133,7 +166,7 @@ class Training:
 
         def run(arrays: list[Any]) -> tuple[list[Any], dict[str, Bounds]]:
             inputs = [
-                Value(lax.stop_gradient(x) if paths[i] in self._fixed else x, leaves=frozenset([paths[i]]))
+                Value(lax.stop_gradient(x) if self._is_fixed(paths[i]) else x, leaves=frozenset([paths[i]]))
                 if i in paths
                 else Value(x, live=i >= call.parameters and not _is_key(x))
                 for i, x in zip(call.positions, arrays, strict=True)
@@ -146,8 +179,13 @@ class Training:
         if match.missed:
             raise QjaxError(
                 f"The function never runs the layers {match.missed!r:.200} where they can be quantized. It "
-                "must take the pytree that the model was traced with, and a layer cannot be reached inside a "
-                "while_loop, a shard_map or a function with a derivative rule of its own."
+                "must take the pytree that the model was traced with, and then the examples. A layer cannot "
+                "be reached inside a while_loop, a shard_map or a function with a derivative rule of its own."
+            )
+        if match.surplus:
+            raise QjaxError(
+                f"The function has more products of two activations than the model, so {match.surplus[0]!r} "
+                "cannot be told from the others. Compute a loss or a teacher outside the wrapped function."
             )
         outputs = call.finish(results, write_back=not starting)
         floats = [
@@ -155,7 +193,9 @@ class Training:
             for y in jax.tree.leaves(outputs)
             if isinstance(y, Array) and jnp.issubdtype(y.dtype, jnp.floating)
         ]
-        total = sum((lax.stop_gradient(y).astype(jnp.float32).sum() for y in floats), jnp.float32(0))
+        # Minus infinity is what masked logits are made of.
+        sound = jnp.array([(y.astype(jnp.float32) < jnp.inf).all() for y in floats], bool).all()
+        total = jnp.where(sound, jnp.float32(0), jnp.nan)
         return outputs, seen | {"": (total, total)}
 
     def _product(
@@ -188,7 +228,8 @@ class Training:
             )
 
             def look(x: Array) -> Array:
-                rule, bounds = quantizers.rule(own), (0.0, 0.0)
+                rule = quantizers.rule(own)
+                bounds: tuple[Any, Any] = 0.0, 0.0
                 if rule != "derived" and (starting or rule == "average"):
                     bounds = quantizers.start(own, x) if starting else own.scheme.observe(x)
                 # XLA's minimum may drop a NaN; a sum never does.
@@ -216,12 +257,21 @@ class Training:
             for name, own in self._quantizers.items()
             if quantizers.rule(own) == "average"
         }
-        broken = jnp.stack(
-            [~jnp.isfinite(seen[name][1] - seen[name][0]).all() for name in (*self._quantizers, "")]
-        )
+        finite = {name: jnp.isfinite(hi - lo).all() for name, (lo, hi) in seen.items()}
+        pairs = ((finite[name], _is_finite_range(quantizers.offsets, name)) for name in self._quantizers)
+        broken = ~jnp.stack([*chain(*pairs), finite[""]])
         fault = jnp.stack([state.step, jnp.argmax(broken).astype(jnp.int32)])
         is_first = broken.any() & (state.fault[0] < 0)
         return State(state.step + 1, state.bounds | averages, jnp.where(is_first, fault, state.fault))
+
+
+def _diverged(step: int, what: str) -> QjaxError:
+    return QjaxError(f"Training diverged at step {step}: {what} is not finite. Lower the learning rate.")
+
+
+def _is_finite_range(ranges: Offsets, name: str) -> Array:
+    scale, zero_point = (ranges[kind].get(name, 0.0) for kind in ("scales", "zero_points"))
+    return jnp.isfinite(jnp.exp(scale)).all() & jnp.isfinite(zero_point).all()
 
 
 @jax.jit  # without it, JAX fails on a NumPy array that `vmap` has mapped
@@ -241,9 +291,3 @@ def _narrow_where_read(recipe: Recipe) -> Recipe:
         return recipe
     reads = scheme if recipe.product_inputs == "auto" else recipe.product_inputs
     return recipe.replace(activations="auto", product_inputs=reads)
-
-
-def _fixed_leaves(model: Model, settings: Train) -> frozenset[str]:
-    """The paths of the batch norms' statistics, and of all that `freeze` matches by path or by layer."""
-    fixed = statistics(model.graph) | frozen_by(model.graph, settings.freeze)
-    return frozenset(origin.leaf for origin in model.graph.origins if origin.tensor in fixed)
