@@ -146,7 +146,10 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     for method in recipe.methods:
         extended = method.restructure(without_rules(prepared), node_settings(recipe, prepared)[0], target)
         prepared = with_rules(extended, prepared)
-    prepared, plan = place(prepared, *node_settings(recipe, prepared), target)
+    nodes, inputs = node_settings(recipe, prepared)
+    if target.weights_only:
+        nodes = target.weights_only.settle(prepared, nodes, settled_schemes(recipe, prepared))
+    prepared, plan = place(prepared, nodes, inputs, target)
     quantized = {name: bounds for name, bounds in recipe.input_ranges.items() if name in plan.schemes}
     if twice := quantized.keys() & recipe.tensor_ranges.keys():
         raise QjaxError(f"{sorted(twice)} has a range in both input_ranges and tensor_ranges. Keep one.")
@@ -203,5 +206,7 @@ def finished(sim: SimulatedModel, original: Model, seed: int) -> SimulatedModel:
     for index, (name, weight) in enumerate(sorted(weights.items())):
         if (own := qparams.get(read_as.get(name, name))) and own.scheme.rounding == "stochastic":
             weights[name] = own.fake_quantize(loaded(weight), jax.random.fold_in(jax.random.key(seed), index))
+    if only := sim.plan.target.weights_only:
+        weights = only.as_stored(sim.plan, weights)
     params = {"weights": weights, "ranges": {name: qparams[name] for name in sim.plan.schemes}}
     return SimulatedModel(sim.plan, params, original.stored)

@@ -1,7 +1,7 @@
 """`qjax verify`: an exported file in its real runtime, beside the integer model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -10,7 +10,7 @@ from qjax.cli.shared import Shapes, pins, start_jax, stderr, stdout
 
 
 def verify(
-    file: Annotated[Path, Argument(help="A quantized .onnx or .tflite file.")],
+    file: Annotated[Path, Argument(help="A quantized .onnx or .tflite file, or a .gguf file.")],
     data: Annotated[
         str | None, Option(help="Inputs, such as an .npz file. By default, seeded random ones.")
     ] = None,
@@ -20,14 +20,18 @@ def verify(
     ] = None,
     shapes: Shapes = None,
 ) -> None:
-    """Run a file in ONNX Runtime or LiteRT beside the integer model. Exits with 1 on a true mismatch."""
+    """Run a file beside the integer model, or compare a GGUF file's weights. Exits with 1 on a mismatch."""
     start_jax()
     import qjax
+    from qjax.errors import QjaxError
     from qjax.passes.pinning import pin_shapes
     from qjax.progress import show_progress
     from qjax.verification.verify import imported
 
-    integer = imported(file) if model is None else qjax.load(model)
+    is_gguf = file.suffix.lower() == ".gguf"
+    if is_gguf and (data or shapes):
+        raise QjaxError(f"Only the weights of {file} are compared. Leave out --data and --shape.")
+    integer: Any = qjax.load(model) if model else None if is_gguf else imported(file)
     if shapes:  # Only now: the runtime takes the file as it is, with its free axes.
         integer = integer._with_graph(pin_shapes(integer.graph, pins(shapes)["shapes"]))
     inputs = None if data is None else qjax.data.load(data, inputs=integer)

@@ -153,20 +153,34 @@ class Runtime:
 
     Attributes:
         writer: "module:function", which writes such a file from `(model, path, **options)`.
-        session: "module:class" of the `qjax.targets.sessions.Session` that runs one.
+        session: "module:class" of the `qjax.targets.sessions.Session` that runs one, unless the runtime
+            has arithmetic of its own that qjax does not reproduce.
         extra, modules: qjax's extra that installs it, and the modules that come with that.
     """
 
     name: str
     suffix: str
     writer: str
-    session: str
+    session: str | None
     extra: str
     modules: tuple[str, ...]
 
     def check_installed(self) -> None:
         for module in self.modules:
             require(module, self.extra)
+
+
+class WeightsOnly(NamedTuple):
+    """How a target whose files hold nothing but weights takes part in `quantize`.
+
+    Attributes:
+        settle: `(model, settings by node, the nodes and fields that the recipe singles out)` to the settings
+            in force. It refuses what a file cannot hold.
+        as_stored: `(plan, weights)` to the weights, with those in float rounded as a file rounds them.
+    """
+
+    settle: Callable[..., Any]
+    as_stored: Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,6 +199,7 @@ class Target:
         unrestricted: whether it may use what no runtime has: integer division and casts, scales that are
             found on each call, and the nodes that methods add.
         runtime: what runs its exported files, if it has a file format.
+        weights_only: set if "auto" leaves activations in float.
     """
 
     name: str
@@ -200,6 +215,7 @@ class Target:
     unrestricted: bool = False
     integer_kinds: frozenset[str] | None = None
     runtime: Runtime | None = None
+    weights_only: WeightsOnly | None = None
 
     def lists(self, op: Any) -> bool:
         return self.integer_kinds is None or op.kind in self.integer_kinds

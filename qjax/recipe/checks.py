@@ -20,6 +20,8 @@ _NAMES_SHOWN = 5
 
 def leftover_weights(recipe: Recipe, model: Model, plan: Plan) -> str | None:
     """A warning, unless every weight in float is so at the user's word."""
+    if plan.target.weights_only:  # which has warned of its own choices
+        return None
     graph, specs = plan.graph, infer_specs(model)
     if recipe.weights is None or recipe.constants is None or not (left := float_weights(plan, specs)):
         return None

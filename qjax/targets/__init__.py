@@ -3,10 +3,11 @@
 from qjax.errors import unknown
 from qjax.graph.target import Target
 from qjax.targets.generic import GENERIC
+from qjax.targets.gguf import GGUF
 from qjax.targets.litert import LITERT
 from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
 
-TARGETS = {target.name: target for target in (GENERIC, LITERT, ONNXRUNTIME, ONNXRUNTIME_INT8)}
+TARGETS = {target.name: target for target in (GENERIC, LITERT, ONNXRUNTIME, ONNXRUNTIME_INT8, GGUF)}
 # By the suffix of their files.
 RUNTIMES = {target.runtime.suffix: target.runtime for target in TARGETS.values() if target.runtime}
 

@@ -73,7 +73,8 @@ class Verification:
 def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel | None = None) -> Verification:
     """Runs an .onnx file in ONNX Runtime, or a .tflite file in LiteRT, and compares every output value.
 
-    The file is judged as it runs with ONNX Runtime's default options.
+    The file is judged as it runs with ONNX Runtime's default options. Of a .gguf file, the weights are
+    compared, and no data is needed.
 
     Args:
         data: real-valued inputs, in any form that `quantize` takes. By default, seeded random ones.
@@ -83,6 +84,8 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     if suffix not in RUNTIMES:
         raise unknown(f"format to verify {str(path)!r} in:", suffix, sorted(RUNTIMES))
     file = checked_file(path, "model")
+    if (runner := RUNTIMES[suffix].session) is None:
+        return resolve_name(f"qjax.verification{suffix}:verify")(file, data, model)
     if model is None and not isinstance(model := imported(file), IntegerModel):
         raise QjaxError(
             f"{file} loads as a float model, and verify compares a file with an IntegerModel. "
@@ -96,7 +99,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     given = None if data is None else batches_for(model, data, "data")
     if model.plan.target.runtime is RUNTIMES[suffix]:  # only then does the rewrite change no value
         model = on_plain_grids(model)
-    session: Session = resolve_name(RUNTIMES[suffix].session)(file)
+    session: Session = resolve_name(runner)(file)
     if len(session.input_dtypes) != len(model.inputs):
         raise QjaxError(f"{file} is not this model's file: it has {len(session.input_dtypes)} inputs.")
 

@@ -11,7 +11,7 @@ from qjax.graph.op import OPS, FloatOp, ForwardingOp
 from qjax.importers.builder import Builder
 from qjax.targets import TARGETS
 
-RUNTIME_TARGETS = [target for target in TARGETS.values() if target.runtime]
+RUNTIME_TARGETS = [target for target in TARGETS.values() if target.runtime and not target.weights_only]
 # These have an integer form of their own, which no runtime reproduces.
 LEFT_IN_FLOAT = {"batch_norm", "divide", "layer_norm", "rms_norm"}
 
@@ -41,5 +41,5 @@ def test_an_op_that_is_not_listed_stays_in_float(monkeypatch):
         return qjax.quantize(model, qjax.Recipe(target=target, ranges="minmax"), x).plan.float_ops
 
     assert reasons("generic") == reasons(replace(TARGETS["generic"], name="own")) == {}
-    for name in TARGETS.keys() - {"generic"}:
+    for name in (target.name for target in RUNTIME_TARGETS):
         assert reasons(name) == {"mirror": f"mirror has no integer form in the {name} target"}

@@ -10,6 +10,7 @@ from qjax.graph.deferred import any_deferred
 from qjax.importers.canonical import canonicalize
 from qjax.importers.hub import bert, gpt2, llama, resnet, timm, vit
 from qjax.importers.hub.checkpoint import Checkpoint
+from qjax.importers.hub.decoder_source import with_decoder_source
 from qjax.importers.hub.labels import read_labels, with_labels
 from qjax.readings.model import Model
 
@@ -19,6 +20,7 @@ __all__ = ["preprocessing", "read"]
 class Architecture(NamedTuple):
     build: Callable[[Checkpoint], Model]
     preprocessing: Callable[[Checkpoint], dict[str, Any]] = lambda _: {}
+    family: llama.Family | None = None
 
 
 # By the config's "architecture" (timm), or the first of its "architectures" (transformers).
@@ -34,7 +36,7 @@ ARCHITECTURES = {
     },
     **{f"GPT2{head}": Architecture(partial(gpt2.build, head)) for head in get_args(gpt2.Head)},
     **{
-        f"{name}{head}": Architecture(partial(llama.build, family, head))
+        f"{name}{head}": Architecture(partial(llama.build, family, head), family=family)
         for name, family in llama.FAMILIES.items()
         for head in get_args(llama.Head)
     },
@@ -50,6 +52,8 @@ def read(source: str | os.PathLike[str]) -> Model:
     model = _architecture(checkpoint).build(checkpoint)
     # The decoders are written in whole ops, and looking for patterns would load their weights.
     model = model if any_deferred(model.stored) else canonicalize(model, keep_layout=True)
+    if family := _architecture(checkpoint).family:
+        model = with_decoder_source(model, family, checkpoint)
     return with_labels(model, read_labels(checkpoint))
 
 

@@ -41,12 +41,15 @@ def are_placeholders(names: ClassNames) -> bool:
 
 
 def with_labels(model: Model, names: ClassNames) -> Model:
-    if are_placeholders(names):
-        return model
+    return model if are_placeholders(names) else with_metadata(model, (LABELS_KEY, json.dumps(names)))
+
+
+def with_metadata(model: Model, *entries: tuple[str, str | bytes]) -> Model:
     graph = model.graph
     inputs = tuple(Port(spec.name, spec.dtype) for spec in graph.inputs)
     outputs = tuple(Port(name, "float32") for name in graph.outputs)
-    interface = Interface("hub", inputs, outputs, metadata=((LABELS_KEY, json.dumps(names)),))
+    earlier = graph.interface.metadata if graph.interface else ()
+    interface = Interface("hub", inputs, outputs, metadata=(*earlier, *entries))
     return Model(graph.replace(interface=interface), model.stored)
 
 

@@ -27,6 +27,8 @@ class Rotation(NamedTuple):
     window: int
     base: float
     scaling: str
+    stretch: float = 1.0  # the scaling's factor
+    original: float | None = None  # the window from before it
 
 
 def read_rotation(checkpoint: Checkpoint, head_size: int, base: float, window: int) -> Rotation:
@@ -61,9 +63,8 @@ def read_rotation(checkpoint: Checkpoint, head_size: int, base: float, window: i
     if scaling in ("default", "dynamic"):  # which only sets in past the window
         return Rotation(plain, 1.0, window, base, "default")
     if scaling == "linear":
-        return Rotation(
-            plain / np.float32(number("factor")), 1.0, int(window * number("factor")), base, scaling
-        )
+        stretch = number("factor")
+        return Rotation(plain / np.float32(stretch), 1.0, int(window * stretch), base, scaling, stretch)
     original = number(_ORIGINAL, window) if _ORIGINAL not in config else checkpoint.setting(_ORIGINAL, 1)
     stretch, factor = number("factor", window / original if scaling == "yarn" else None), 1.0
     if scaling == "llama3":  # Grattafiori et al. 2024, arXiv 2407.21783
@@ -84,6 +85,5 @@ def read_rotation(checkpoint: Checkpoint, head_size: int, base: float, window: i
         has_both = options.get("mscale") and options.get("mscale_all_dim")
         usual = gain(number("mscale")) / gain(number("mscale_all_dim")) if has_both else gain(1)
         factor, window = number("attention_factor", usual), max(window, int(original * stretch))
-    return Rotation(
-        (plain * (1 - slowed + slowed / stretch)).astype(np.float32), factor, window, base, scaling
-    )
+    frequencies = (plain * (1 - slowed + slowed / stretch)).astype(np.float32)
+    return Rotation(frequencies, factor, window, base, scaling, stretch, original)

@@ -49,6 +49,7 @@ class Tokenizer(NamedTuple):
     truncation_side: str
     padding_side: str
     pad_id: int | None
+    editable: Any  # the `tokenizers.Tokenizer` that it was compiled from
 
     def encode(self, texts: list[Any], length: int | None = None) -> list[Any]:
         """The encoding of each text or pair, of at most `length` tokens."""
@@ -114,6 +115,7 @@ def _finished(library: ModuleType, tokenizer: Any, settings: Settings) -> Tokeni
         truncation_side=sides[0],
         padding_side=sides[1],
         pad_id=compiled.token_to_id(_content(pad)) if pad else None,
+        editable=tokenizer,
     )
 
 
