@@ -51,8 +51,8 @@ def load(
             return pin_reading(model_file.read(checked_file(path, "model"), as_float), shapes, constants)
         if _suffix(path) == ".gguf":
             raise QjaxError(
-                f"qjax writes and verifies GGUF files, but does not load them. In place of {source}, load the "
-                "checkpoint that it was made from, or the model saved as .safetensors."
+                f"qjax writes and verifies GGUF files, but does not load them. In place of {source}, load "
+                "the checkpoint that it was made from, or the model saved as .safetensors."
             )
         # An importer's package is named after its files' suffix. It needs an optional package too.
         read = resolve_name(f"qjax.importers{_suffix(path)}.reader:read")

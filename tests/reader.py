@@ -9,6 +9,7 @@ from PIL import Image
 
 import qjax
 from qjax import nn
+from tests.formats.gguf.checkpoints import write_checkpoint
 
 STORED_RUN = Path(__file__).parent / "fixtures" / "format-1" / "run"
 MODEL_FILES = {
@@ -37,6 +38,7 @@ def bring(folder):
         )
         for name in names:
             qjax.save(in_float, folder / name)
+    write_checkpoint(folder / "my-llama")
     (folder / "cifar10").mkdir()
     for name in DATA_FILES:
         np.savez(folder / name, x=images, label=rng.integers(0, 10, len(images)))

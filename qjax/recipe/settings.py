@@ -74,7 +74,9 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
             return widened(chosen, recipe.edge_bits) if at_edge and field not in own else chosen
 
         weights = scheme("weights", target.weights, name in edge_weights)
-        activations = scheme("activations", None if target.weights_only else target.activations, output_at_edge)
+        activations = scheme(
+            "activations", None if target.weights_only else target.activations, output_at_edge
+        )
         reads = scheme("product_inputs", None, name in edge_weights)
         if activations and activations.dynamic:
             activations, reads = None, reads or activations

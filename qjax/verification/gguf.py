@@ -58,7 +58,9 @@ def verify(file: Path, data: Any, model: Any) -> Verification:
     (entries, tensors), tally = read(file), _Tally()
     if model is None:
         _check_blocks(file, tensors, SIGNATURE.items() <= entries.items(), tally)
-        tally.cautions.append("The file is complete. Give the model that it was saved from to compare weights.")
+        tally.cautions.append(
+            "The file is complete. Give the model that it was saved from to compare weights."
+        )
     else:
         with blaming(f"Cannot compare {file} with this model"):
             _compare(Contents(model), entries, tensors, tally)
@@ -66,7 +68,15 @@ def verify(file: Path, data: Any, model: Any) -> Verification:
         tally.cautions.append("No data was run, since a GGUF file is verified by its weights.")
     compared = sum(int(tensor.n_elements) for tensor in tensors.values())
     return WeightVerification(
-        "GGUF", tally.mismatches, compared, tally.largest, tally.first, (), tally.rounded, {}, (*tally.cautions,)
+        "GGUF",
+        tally.mismatches,
+        compared,
+        tally.largest,
+        tally.first,
+        (),
+        tally.rounded,
+        {},
+        (*tally.cautions,),
     )
 
 
@@ -127,7 +137,9 @@ def _check_blocks(file: Path, tensors: dict[str, Any], is_ours: bool, tally: _Ta
     if unread:
         tally.cautions.append(f"The gguf package cannot read the tensors of type {', '.join(unread)}.")
     if not is_ours and any(tensor.tensor_type.name in BLOCKS for tensor in tensors.values()):
-        tally.cautions.append("qjax did not quantize this file, so its blocks were only checked to be finite.")
+        tally.cautions.append(
+            "qjax did not quantize this file, so its blocks were only checked to be finite."
+        )
 
 
 def _in_parts(tensor: Any) -> Iterator[np.ndarray]:

@@ -92,7 +92,9 @@ def _check_tensors(architecture: str, entries: dict[str, Any], tensors: dict[str
     optional = {f"{HEAD}.weight": table, f"{STRETCHES}.weight": (size // 2,)}
     for index in range(min(setting("block_count"), len(tensors))):
         needed |= {f"blk.{index}.{name}.weight": shape for name, shape in own.items()}
-        optional |= {f"blk.{index}.{name}.bias": own[name][:1] for name in BIASED[architecture] if name in own}
+        optional |= {
+            f"blk.{index}.{name}.bias": own[name][:1] for name in BIASED[architecture] if name in own
+        }
     if missing := [name for name in needed if name not in tensors]:
         raise ValueError(f"it lacks the tensor {missing[0]}")
     shapes = needed | optional
@@ -100,7 +102,9 @@ def _check_tensors(architecture: str, entries: dict[str, Any], tensors: dict[str
         if name not in shapes:
             raise ValueError(f"its architecture has no place for the tensor {name}")
         if shape_of(tensor) != shapes[name]:
-            raise ValueError(f"{name} has the shape {shape_of(tensor)}, but its header implies {shapes[name]}")
+            raise ValueError(
+                f"{name} has the shape {shape_of(tensor)}, but its header implies {shapes[name]}"
+            )
 
 
 def _check_tokenizer(entries: dict[str, Any], size: int) -> None:

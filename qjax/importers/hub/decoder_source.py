@@ -54,7 +54,9 @@ def _without_paths(message: str, checkpoint: Checkpoint) -> str:
 
 def _tokenizer(checkpoint: Checkpoint) -> TokenizerSource:
     if not any(map(checkpoint.has, ("tokenizer.json", "vocab.json", "vocab.txt"))):
-        return TokenizerSource(failure="Put tokenizer.json beside the model's config.json, and load it again.")
+        return TokenizerSource(
+            failure="Put tokenizer.json beside the model's config.json, and load it again."
+        )
     tokenizer = read_tokenizer(checkpoint)
     settings = checkpoint.optional_json("tokenizer_config.json")
     named = checkpoint.optional_json("special_tokens_map.json") | {k: v for k, v in settings.items() if v}
@@ -72,7 +74,9 @@ def _tokenizer(checkpoint: Checkpoint) -> TokenizerSource:
     try:
         saved = json.loads(tokenizer.editable.to_str())
         around, text = (list(encoding.ids) for encoding in tokenizer.encode(["", "a"]))
-        first = next((i for i, pair in enumerate(zip(around, text, strict=False)) if len(set(pair)) > 1), None)
+        first = next(
+            (i for i, pair in enumerate(zip(around, text, strict=False)) if len(set(pair)) > 1), None
+        )
         start = around[:first]
         templates = _templates(checkpoint, settings)
     except Exception as error:  # The library raises plain exceptions.

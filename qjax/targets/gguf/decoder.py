@@ -98,8 +98,8 @@ class Decoder:
             )
         if source.sliding and source.sliding < source.window:
             raise QjaxError(
-                f"llama.cpp would not apply this model's sliding_window of {source.sliding} tokens. For texts "
-                f"no longer than that, set max_position_embeddings to {source.sliding} in its config.json."
+                f"llama.cpp would not apply this model's sliding_window of {source.sliding} tokens. For "
+                f"shorter texts, set max_position_embeddings to {source.sliding} in its config.json."
             )
         self._rotary, self.stretches = self._rotation()
         self.modules = {module.name: module for module in self._modules()}

@@ -69,7 +69,9 @@ def as_stored(plan: Plan, weights: Stored) -> Stored:
     """The weights, with the matrices that stay in float rounded to F16."""
     modules = (module for module in Decoder(plan.graph).modules.values() if module.float_type == "F16")
     floats = sources(plan.graph, (x for module in modules for x in module.weights if not plan.scheme(x)))
-    return weights | {name: derived(partial(_rounded, name), weights[name], by_column=True) for name in floats}
+    return weights | {
+        name: derived(partial(_rounded, name), weights[name], by_column=True) for name in floats
+    }
 
 
 def _rounded(name: str, weight: Array) -> Array:

@@ -87,7 +87,9 @@ def digests(graph: Graph) -> dict[str, int]:
     def digest(node: Node) -> int:
         op: Any = node.op
         # Without defaults, so that a stored model outlives a new field of an op.
-        fields = {f.name: value for f in dataclasses.fields(op) if (value := getattr(op, f.name)) != f.default}
+        fields = {
+            f.name: value for f in dataclasses.fields(op) if (value := getattr(op, f.name)) != f.default
+        }
         feeds = [
             (place, graph.producers[name].name if name in graph.producers else name)
             for place, name in enumerate(node.inputs)

@@ -39,7 +39,9 @@ def vocabulary(graph: Graph, size: int) -> tuple[Entries, list[str]]:
             f"The file has no tokenizer, so llama.cpp can give it token ids but no text. {source.failure}"
         ]
     model, cautions = source.saved["model"], list[str]()
-    unusual = [key for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix") if model.get(key)]
+    unusual = [
+        key for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix") if model.get(key)
+    ]
     if model["type"] != "BPE" or unusual or not (model.get("byte_level") or model.get("byte_fallback")):
         variant = f" with {unusual[0]}" if unusual else " without bytes" * (model["type"] == "BPE")
         raise _refusal(f"model, {model['type']}{variant}")

@@ -43,8 +43,8 @@ def write(model: Any, path: Path) -> None:
         file.write_padding(stream, stream.tell())
         if rounded:
             contents.cautions.append(
-                f"{len(rounded)} float weights, such as {next(iter(rounded))!r}, are rounded to F16 in {path}, "
-                "but not in the model. Quantize with target='gguf' to round both."
+                f"{len(rounded)} float weights, such as {next(iter(rounded))!r}, are rounded to F16 in "
+                f"{path}, but not in the model. Quantize with target='gguf' to round both."
             )
         for caution in contents.cautions:
             warn(caution)
