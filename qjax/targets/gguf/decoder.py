@@ -175,7 +175,7 @@ class Decoder:
             if np.asarray(weights[name]).any():
                 raise QjaxError(
                     f"{node.name!r} has a bias, which llama.cpp does not add in a {self.source.model_type} "
-                    "model. If a method or training gave it one, leave the method out or freeze the bias."
+                    "model. Leave out the method or training that gave it one, or use another format."
                 )
         return ()
 
