@@ -27,7 +27,7 @@ from qjax.readings.model import is_float
 from qjax.readings.reading import Tensors
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import QuantParams, scaling
-from qjax.schemes.params import decode, encode, fake_quantize, make_valid
+from qjax.schemes.params import decode, encode, fake_quantize, grid_of, make_valid
 from qjax.training.descent import Descent, Point
 from qjax.training.losses import logits_of
 from qjax.training.variables import Offsets, by_kind, free_ranges, moved_range, range_offsets
@@ -177,6 +177,7 @@ def _start(params: QuantParams, weight: Array, original: Array) -> tuple[_Choice
     scheme, nearest = params.scheme, encode(params, weight)
     value = decode(params, nearest)
     upward = jnp.where(weight == value, original, weight) > value
+    upward ^= grid_of(params, weight.shape)[0] < 0  # the values of a mirrored codebook fall as its codes rise
     code = nearest.astype(jnp.int32)
     other = jnp.clip(code + jnp.where(upward, 1, -1), scheme.qmin, scheme.qmax)
     share = jnp.where(other == code, 0, (weight - value) / (decode(params, other) - value))

@@ -77,7 +77,8 @@ def _search(task: Task, layer: Node, x: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _relative_noise(layer: Node, weight: np.ndarray, params: QuantParams, rows: np.ndarray) -> float:
     """The power that errors of scale² / 12 give the output, as a share of its own. `rows` have norm 1."""
-    noise = np.square(np.asarray(params.scale, np.float64)).mean() / 12 * weight.shape[-1] / len(rows)
+    step = np.diff(params.scheme.levels).mean() if params.scheme.levels and params.scheme.mirrored else 1
+    noise = np.square(np.asarray(params.scale, np.float64) * step).mean() / 12 * weight.shape[-1] / len(rows)
     signal = np.square(rows @ as_matrices(layer, weight), dtype=np.float64).sum()
     return noise / signal if signal else 0.0
 

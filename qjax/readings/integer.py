@@ -1,5 +1,6 @@
 """`IntegerModel`: integer tensors, run by jitted kernels."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ from qjax.readings.model import is_float
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading, Tensors, bind, over_batch, over_steps, unwrap
 from qjax.readings.tiles import in_tiles
-from qjax.schemes import QuantParams, scaling
+from qjax.schemes import QuantParams, scaling, stored_scales
 from qjax.schemes.bitstream import packed_size
 from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.params import decode
@@ -39,6 +40,7 @@ class IntegerModel(Reading):
         weights: each constant's codes by tensor name; biases in accumulator units; floats where unquantized.
             Narrow codes that no integer node reads are `Packed`; `numpy.asarray` unpacks them.
         scales, zero_points: those of the tensors in `plan.schemes`. Symmetric schemes store no zero point.
+            Scales are float32 here, whatever format a file holds them in.
         constants: multipliers, tables and offsets by node name.
     """
 
@@ -101,10 +103,8 @@ class IntegerModel(Reading):
     def nbytes(self) -> int:
         """The size of all that a saved file holds beside its header, with codes packed."""
         weights = sum(self.weight_bytes(name) for name in self.weights)
-        scales = sum(
-            x.size if has_byte_scales(self.plan, name) else x.nbytes for name, x in self.scales.items()
-        )
-        return weights + scales + sum(x.nbytes for x in jax.tree.leaves((self.zero_points, self.constants)))
+        rest = jax.tree.leaves(([parameter_layout(self, name) for name in self.scales], self.constants))
+        return weights + sum(math.prod(x.shape) * x.dtype.itemsize for x in rest)
 
     def weight_bytes(self, tensor: str) -> int:
         scheme, weight = self.plan.scheme(tensor), self.weights[tensor]
@@ -270,9 +270,12 @@ def assemble(plan: Plan, qparams: ParamsByTensor, weights: Tensors) -> IntegerMo
     )
 
 
-def has_byte_scales(plan: Plan, tensor: str) -> bool:
-    """Whether a file holds each of its scales as one byte: a constant's powers of two, as MXFP4's are."""
-    return bool(plan.schemes[tensor].power_of_two) and plan.graph.is_constant(tensor)
+def parameter_layout(model: IntegerModel, tensor: str) -> dict[str, Any]:
+    """By kind, the shapes and types in which a file holds a tensor's scales and zero points."""
+    if model.graph.is_constant(tensor):
+        return stored_scales.layout(model.plan.schemes[tensor], model.scales[tensor].shape)
+    held = {"scales": model.scales, "zero_points": model.zero_points}
+    return {kind: arrays[tensor] for kind, arrays in held.items() if tensor in arrays}
 
 
 def pack_weights(plan: Plan, weights: Tensors) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """A constant's scales and zero points at the size that their scheme gives them, as files hold them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+from jax import ShapeDtypeStruct
+from jax.typing import ArrayLike
 
 from qjax.errors import QjaxError
 from qjax.schemes import scale_formats, scaling
@@ -42,11 +44,23 @@ def numbers_of(params: QuantParams) -> tuple[list[np.ndarray], list[np.ndarray]]
     return typed(scales), typed(offsets)
 
 
-def stored(params: QuantParams, order: BitOrder) -> dict[str, np.ndarray]:
-    """The arrays that hold the parameters, by kind."""
-    scheme = params.scheme
-    scale, zero_point = (_one_per_block(scheme, np.asarray(x)) for x in (params.scale, params.zero_point))
-    arrays = {"zero_points": zero_point.astype(scheme.dtype)} if _has_zero_points(scheme) else {}
+def layout(scheme: Scheme, shape: Shape) -> dict[str, ShapeDtypeStruct]:
+    """By kind, the arrays that hold the parameters whose scales have this shape."""
+    shape = _block_shape(scheme, shape)
+    specs = {"scales": ShapeDtypeStruct(shape, np.uint8 if scheme.power_of_two else np.float32)}
+    for kinds in (_SCALES, _OFFSETS)[: 1 + scheme.offset]:
+        for kind, own, size in _levels(scheme, kinds, shape):
+            size = (packed_size(math.prod(size), own.bits),) if own.bits < 8 else size
+            specs[kind] = ShapeDtypeStruct(size, own.dtype if own.bits > 8 else np.uint8)
+    return specs | (
+        {"zero_points": ShapeDtypeStruct(shape, scheme.dtype)} if _has_zero_points(scheme) else {}
+    )
+
+
+def stored(scheme: Scheme, scale: ArrayLike, zero_point: ArrayLike, order: BitOrder) -> dict[str, np.ndarray]:
+    """The arrays of `layout`."""
+    scale, zero_point = (_one_per_block(scheme, np.asarray(x)) for x in (scale, zero_point))
+    arrays = {"zero_points": zero_point} if _has_zero_points(scheme) else {}
     if scheme.power_of_two:
         exponents = scaling.exponent_bytes(scale)
         _require(np.array_equal(scaling.from_exponent_bytes(exponents), scale), scheme)
@@ -56,7 +70,9 @@ def stored(params: QuantParams, order: BitOrder) -> dict[str, np.ndarray]:
     numbers = numbers_of(QuantParams.tree_unflatten(scheme, (scale, zero_point)))
     for kinds, parts in zip((_SCALES, _OFFSETS), numbers, strict=True):
         for kind, x, own in zip(kinds, parts, scale_formats.formats_of(scheme), strict=False):
-            arrays[kind] = pack(x, own.bits, order) if own.bits < 8 else x.view(_file_type(own))
+            arrays[kind] = (
+                pack(x, own.bits, order) if own.bits < 8 else x.view(np.uint8) if own.bits == 8 else x
+            )
     return arrays
 
 
@@ -65,14 +81,18 @@ def restored(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The scales of this shape that `stored` was given, and any zero points, as in an integer model."""
     own_shape = _block_shape(scheme, shape)
+    for kind, spec in layout(scheme, shape).items() if needs_shape(scheme) else ():
+        if (arrays[kind].shape, arrays[kind].dtype) != (spec.shape, spec.dtype):
+            raise QjaxError(f"the {kind} of a tensor do not fit {scheme.name}")
 
     def joined(kinds: tuple[str, str]) -> np.ndarray:
-        shapes, parts = (own_shape, scale_formats.outer_shape(scheme, own_shape)), []
-        for kind, size, own in zip(kinds, shapes, scale_formats.formats_of(scheme), strict=False):
-            x = arrays[kind]
-            x = unpack(x, own.bits, math.prod(size), own.dtype, order) if own.bits < 8 else x
-            if x.dtype != _file_type(own):
-                raise QjaxError(f"the {kind} of {scheme.name} are not {x.dtype}")
+        parts = []
+        for kind, own, size in _levels(scheme, kinds, own_shape):
+            x = (
+                unpack(arrays[kind], own.bits, math.prod(size), own.dtype, order)
+                if own.bits < 8
+                else arrays[kind]
+            )
             parts.append(x.view(own.dtype).astype(np.float32).reshape(size))
         return np.asarray(scale_formats.product(np, scheme, parts))
 
@@ -94,21 +114,18 @@ def restored(
     return scale[:, columns], None if zero_point is None else zero_point[:, columns]
 
 
-def stored_size(scheme: Scheme, shape: Shape) -> int:
-    """The bytes that `stored` gives for scales of this shape."""
-    shape = _block_shape(scheme, shape)
-    counts = math.prod(shape), math.prod(scale_formats.outer_shape(scheme, shape))
-    widths = [own.bits for own in scale_formats.formats_of(scheme)] or [8 if scheme.power_of_two else 32]
-    scales = sum(map(packed_size, counts, widths))
-    return scales * (1 + scheme.offset) + _has_zero_points(scheme) * counts[0] * scheme.dtype.itemsize
+def needs_shape(scheme: Scheme) -> bool:
+    """Whether `restored` must be told a shape other than that of the array of scales."""
+    return bool(scheme.scale_format) or scheme.group_columns > 1
+
+
+def _levels(scheme: Scheme, kinds: tuple[str, str], shape: Shape) -> Iterator[tuple[str, ScaleFormat, Shape]]:
+    shapes = shape, scale_formats.outer_shape(scheme, shape)
+    return zip(kinds, scale_formats.formats_of(scheme), shapes, strict=False)
 
 
 def _has_zero_points(scheme: Scheme) -> bool:
     return not (scheme.symmetric or scheme.mirrored or scheme.offset)
-
-
-def _file_type(own: ScaleFormat) -> np.dtype:
-    return np.dtype(own.dtype if own.bits > 8 else np.uint8)
 
 
 def _block_shape(scheme: Scheme, shape: Shape) -> Shape:
@@ -124,5 +141,6 @@ def _one_per_block(scheme: Scheme, x: np.ndarray) -> np.ndarray:
 
 def _require(fits: bool, scheme: Scheme) -> None:
     if not fits:
-        wanted = "powers of two as scales" if scheme.power_of_two else "scales and zero points of few bits"
-        raise QjaxError(f"{scheme.name} has {wanted}, but these are others. Make them with its `params`.")
+        raise QjaxError(
+            f"{scheme.name} cannot hold these scales and zero points. Make them with its `params`."
+        )

@@ -125,7 +125,13 @@ def _check_codes(model: IntegerModel) -> None:
         values = np.asarray(scale)
         is_valid = values.dtype == np.float32 and np.isfinite(values).all() and (values > 0).all()
         _require(is_valid, f"the scale of {name!r} is not a positive float32")
-    for name, codes in (*model.weights.items(), *model.zero_points.items()):
+    whole = {name: x for name, x in model.zero_points.items() if not plan.schemes[name].offset}
+    for name, x in model.zero_points.items():
+        _require(
+            name in whole or (x.dtype == np.float32 and np.isfinite(x).all()),
+            f"{name!r} has no finite offsets",
+        )
+    for name, codes in (*model.weights.items(), *whole.items()):
         if scheme := plan.scheme(name):
             _require(codes.dtype == scheme.dtype, f"{name!r} has {codes.dtype} codes, not {scheme.dtype}")
     for node, _ in encoding.biased_nodes(plan):

@@ -39,6 +39,8 @@ _RECORDS: dict[str, Any] = {
     "size": Size,
     "thresholds": Thresholds,
 }
+# Fields that are written only where they are used, so that other models' files stay as they were.
+_OPTIONAL = {Scheme: ("group_columns", "scale_format", "outer_format", "outer_groups", "mirrored", "offset")}
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 
 
@@ -103,7 +105,11 @@ def from_description(description: Any) -> Any:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: describe(getattr(record, field.name)) for field in dataclasses.fields(record)}
+    return {
+        field.name: describe(getattr(record, field.name))
+        for field in dataclasses.fields(record)
+        if field.name not in _OPTIONAL.get(type(record), ()) or getattr(record, field.name) != field.default
+    }
 
 
 def _is_storable(op: type[Op]) -> bool:

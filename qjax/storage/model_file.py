@@ -1,33 +1,33 @@
 """Our own file: one .safetensors for any of the three readings. docs/file-format.md specifies it."""
 
 import hashlib
+import itertools
 import json
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, QjaxWarning, unknown
 from qjax.files import atomic_write
-from qjax.limits import check_nodes
+from qjax.limits import check_nodes, check_tensor
 from qjax.ops.gradients import CustomGradient
 from qjax.passes.free_batch import output_axes
-from qjax.readings.integer import IntegerModel, has_byte_scales, pack_weights
+from qjax.readings.integer import IntegerModel, pack_weights, parameter_layout
 from qjax.readings.model import Model
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel
-from qjax.schemes import QuantParams
-from qjax.schemes.bitstream import BitOrder, pack, unpack
-from qjax.schemes.scaling import exponent_bytes, from_exponent_bytes
+from qjax.schemes import QuantParams, stored_scales
+from qjax.schemes.bitstream import BitOrder, pack, packed_size, unpack
 from qjax.storage.consistency import check_model
+from qjax.storage.container import Container
 from qjax.storage.dequantize import float_model
 from qjax.storage.description import describe, from_description
 from qjax.storage.own_schemes import with_plain_schemes
@@ -44,6 +44,7 @@ _READINGS = {"float": {"graph"}, "simulated": {"plan"}, "integer": {"plan", "pac
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
 Arrays = dict[str, np.ndarray]
+Groups = dict[str, dict[str, Any]]  # by kind and then by name
 
 
 def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
@@ -53,18 +54,18 @@ def write(model: Reading, path: Path, bit_order: BitOrder = "little") -> None:
         model = with_plain_schemes(model)
     description, groups = _take_apart(_without_code(model), bit_order)
     check_nodes(len(model.graph.nodes))
-    tensors = {
-        f"{group}/{name}": np.asarray(array, order="C")
-        for group, arrays in groups.items()
-        for name, array in arrays.items()
-    }
-    header = {"format": FORMAT, "sha256": _checksum(description, tensors), "model": description}
-    try:
-        content = safetensors.numpy.save(tensors, {_KEY: _json(header)})
-    except safetensors.SafetensorError as error:
-        raise QjaxError(f"Cannot write {path}: {error}.") from error
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(content)
+    specs = {f"{group}/{name}": x for group, arrays in groups.items() for name, x in arrays.items()}
+    made = _packed(model, groups, bit_order) if isinstance(model, IntegerModel) else ()
+
+    def metadata(checksum: str) -> dict[str, str]:
+        return {_KEY: _json({"format": FORMAT, "sha256": checksum, "model": description})}
+
+    with atomic_write(path) as temporary, temporary.open("w+b") as file:
+        container = Container(file, specs, metadata("0" * 64))
+        held = ((name, x) for name, x in specs.items() if not isinstance(x, jax.ShapeDtypeStruct))
+        for name, array in itertools.chain(held, made):
+            container.write(name, np.asarray(array))
+        container.write_header(metadata(_checksum(description, specs, container.chunks)))
 
 
 def read(path: Path, as_float: bool = False) -> Reading:
@@ -121,55 +122,61 @@ def _with_plain_options(plan: Plan) -> Plan:
     return plan.replace(train=options or None)
 
 
-def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
-    """The description, and the arrays by group and name."""
+def _take_apart(model: Reading, bit_order: BitOrder) -> tuple[dict[str, Any], Groups]:
+    """The description and the arrays. Of those that `_packed` will make, just the shapes and types."""
     if isinstance(model, Model):
-        return {"reading": "float", "graph": describe(model.graph)}, {"weights": model.params}
+        return {"reading": "float", "graph": describe(model.graph)}, {"weights": model.stored}
     if isinstance(model, SimulatedModel):
-        ranges = model.params["ranges"]
+        ranges = model.stored["ranges"]
         return {"reading": "simulated", "plan": describe(_with_plain_options(model.plan))}, {
-            "weights": model.params["weights"],
+            "weights": model.stored["weights"],
             "scales": {name: params.scale for name, params in ranges.items()},
             "zero_points": {name: params.zero_point for name, params in ranges.items()},
         }
     if not isinstance(model, IntegerModel):
         raise QjaxError(f"save takes a model from qjax and then a path, not a {type(model).__name__}.")
     packed = {
-        name: pack(np.asarray(codes), scheme.bits, bit_order)
+        name: jax.ShapeDtypeStruct((packed_size(codes.size, scheme.bits),), np.uint8)
         for name, codes in model.weights.items()
         if (scheme := model.plan.scheme(name)) and scheme.bits not in (8, 16)
     }
-    description = {
+    description: dict[str, Any] = {
         "reading": "integer",
         "plan": describe(model.plan),
         "packed": {name: list(model.weights[name].shape) for name in sorted(packed)},
         "bit_order": bit_order,
     }
     constants = {f"{node}/{key}": x for node, own in model.constants.items() for key, x in own.items()}
-    return description, {
-        "weights": model.weights | packed,
-        "scales": {name: _stored_scale(model, name) for name in model.scales},
-        "zero_points": model.zero_points,
-        "constants": constants,
-    }
+    groups: Groups = {"weights": model.weights | packed, "constants": constants}
+    for name in sorted(model.scales):
+        for kind, spec in parameter_layout(model, name).items():
+            groups.setdefault(kind, {})[name] = spec
+        if model.graph.is_constant(name) and stored_scales.needs_shape(model.plan.schemes[name]):
+            description.setdefault("scale_shapes", {})[name] = list(model.scales[name].shape)
+    return description, groups
 
 
-def _stored_scale(model: IntegerModel, tensor: str) -> np.ndarray:
-    scale = np.asarray(model.scales[tensor])
-    if not has_byte_scales(model.plan, tensor):
-        return scale
-    if not np.array_equal(from_exponent_bytes(exponents := exponent_bytes(scale)), scale):
-        raise QjaxError(f"The scheme of {tensor!r} has powers of two as scales, but its scales are others.")
-    return exponents
+def _packed(model: IntegerModel, groups: Groups, bit_order: BitOrder) -> Iterator[tuple[str, np.ndarray]]:
+    """Narrow codes and the constants' parameters as the file holds them, one tensor's at a time."""
+    for name, spec in groups["weights"].items():
+        if isinstance(spec, jax.ShapeDtypeStruct) and (scheme := model.plan.scheme(name)):
+            yield f"weights/{name}", pack(np.asarray(model.weights[name]), scheme.bits, bit_order)
+    for name in filter(model.graph.is_constant, model.scales):
+        scheme, zero_point = model.plan.schemes[name], model.zero_points.get(name, 0)
+        try:
+            arrays = stored_scales.stored(scheme, model.scales[name], zero_point, bit_order)
+        except QjaxError as error:
+            raise QjaxError(f"Tensor {name!r}: {error}") from None
+        yield from ((f"{kind}/{name}", array) for kind, array in arrays.items())
 
 
 def _put_together(description: dict[str, Any], tensors: Arrays) -> Model | SimulatedModel | IntegerModel:
-    groups: dict[str, Any] = {"weights": {}, "scales": {}, "zero_points": {}, "constants": {}}
+    groups: Groups = {kind: {} for kind in ("weights", "constants", *stored_scales.KINDS)}
     for key, array in tensors.items():
         group, name = key.split("/", 1)
         groups[group][name] = array
-    weights, scales, zero_points, flat_constants = groups.values()
-    if description.keys() != {"reading", *_READINGS[description["reading"]]}:
+    weights, scales, zero_points = groups["weights"], groups["scales"], groups["zero_points"]
+    if description.keys() - {"scale_shapes"} != {"reading", *_READINGS[description["reading"]]}:
         raise ValueError(f"the {description['reading']} reading does not have the keys {list(description)}")
     if description["reading"] == "float":
         return jax.device_put(Model(from_description(description["graph"]), weights))
@@ -186,13 +193,16 @@ def _put_together(description: dict[str, Any], tensors: Arrays) -> Model | Simul
         scheme = plan.scheme(name)
         codes = unpack(weights[name], scheme.bits, math.prod(shape), scheme.dtype, description["bit_order"])
         weights[name] = codes.reshape(shape)
-    scales |= {
-        name: from_exponent_bytes(scale)
-        for name, scale in scales.items()
-        if scale.dtype == np.uint8 and has_byte_scales(plan, name)
-    }
+    for name in filter(plan.graph.is_constant, list(scales)):
+        shape = tuple(description.get("scale_shapes", {}).get(name, scales[name].shape))
+        check_tensor(f"The scale of {name!r}", shape)
+        arrays = {kind: groups[kind][name] for kind in stored_scales.KINDS if name in groups[kind]}
+        scales[name], zero_point = stored_scales.restored(
+            plan.schemes[name], arrays, shape, description["bit_order"]
+        )
+        zero_points |= {} if zero_point is None else {name: zero_point}
     constants: dict[str, Any] = {node: {} for node in plan.integer_nodes}
-    for key, array in flat_constants.items():
+    for key, array in groups["constants"].items():
         node, name = key.rsplit("/", 1)
         constants[node][name] = array
     return jax.device_put(IntegerModel(plan, pack_weights(plan, weights), scales, zero_points, constants))
@@ -245,9 +255,15 @@ def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
-def _checksum(description: dict[str, Any], tensors: Arrays) -> str:
+def _checksum(
+    description: dict[str, Any],
+    tensors: Mapping[str, Any],
+    chunks: Callable[[str], Iterable[bytes]] | None = None,
+) -> str:
+    """With `chunks` to give each tensor's bytes, only the shapes and types of `tensors` are read."""
     digest = hashlib.sha256(_json(description).encode())
     for name, array in sorted(tensors.items()):
         digest.update(_json([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
+        for chunk in chunks(name) if chunks else [array.reshape(-1).view(np.uint8).data]:
+            digest.update(chunk)
     return digest.hexdigest()

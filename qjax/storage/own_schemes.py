@@ -11,6 +11,7 @@ from qjax.errors import QjaxError, QjaxWarning
 from qjax.readings.integer import IntegerModel
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import Scheme
+from qjax.schemes.number_formats import Grid
 from qjax.schemes.packed import unpacked
 from qjax.schemes.rounding import Thresholds
 
@@ -52,7 +53,7 @@ def with_plain_schemes(model: SimulatedModel | IntegerModel) -> SimulatedModel |
         },
     )
     if isinstance(model, SimulatedModel):
-        return SimulatedModel(plain, model.params)
+        return SimulatedModel(plain, model.stored)
     weights = dict(model.weights)
     for name, codes in model.weights.items():
         own, stored = plan.scheme(name), plain.scheme(name)
@@ -69,7 +70,7 @@ def _plain(tensor: str, own: Scheme, rounds_again: bool) -> Scheme:
     if plain.format == own.format:
         return plain
     values = np.unique(np.asarray(own.format.decode(jnp.arange(own.qmin, own.qmax + 1))))
-    if own.uniform:
+    if isinstance(own.format, Grid):
         plain = plain.replace(limits=(own.qmin, own.qmax), levels=None)
     else:
         plain = plain.replace(limits=None, levels=tuple(values.tolist()))

@@ -19,6 +19,7 @@ from qjax.graph.weights import sources
 from qjax.readings.model import is_float
 from qjax.readings.simulated import Rules, SimulatedModel
 from qjax.schemes import QuantParams, scaling
+from qjax.schemes.params import make_valid
 
 # "weights", "scales" and "zero_points", each by tensor name. The trainer adds "bounds", which are no
 # offsets: the lower and the upper end of each range that follows a moving average.
@@ -58,7 +59,7 @@ def range_offsets(ranges: Mapping[str, QuantParams]) -> Offsets:
         "zero_points": {
             name: jnp.zeros_like(params.zero_point)
             for name, params in ranges.items()
-            if not params.scheme.symmetric and name not in one_sided
+            if not (params.scheme.symmetric or params.scheme.mirrored) and name not in one_sided
         },
     }
 
@@ -76,7 +77,8 @@ def moved(start: SimulatedModel, offsets: Offsets) -> SimulatedModel:
     ranges = {name: moved_range(name, params, offsets) for name, params in start.params["ranges"].items()}
     for name, params in start.params["ranges"].items():
         if keep_codes and name in weights and name in offsets["scales"] and not params.scheme.power_of_two:
-            growth = ranges[name].scale / params.scale
+            reached = ranges[name] if scaling.has_free_scales(params.scheme) else make_valid(ranges[name])
+            growth = reached.scale / params.scale
             weights[name] *= scaling.spread(params.scheme, growth, weights[name].shape)
     ranges |= {name: start.plan.schemes[name].params(*ends) for name, ends in offsets["bounds"].items()}
     ranges |= {name: ranges[source] for name, source in start.plan.tied.items()}

@@ -108,7 +108,9 @@ def _can_fold(scheme: Scheme, factors: np.ndarray) -> bool:
         scheme.format.decode(jax.numpy.arange(scheme.qmin, scheme.qmax + 1))
     ) - scaling.centre(scheme)
     mirrors = not scheme.symmetric or np.array_equal(levels, -levels[::-1])
-    return bool((factors == 1).all() or (not scheme.power_of_two and (mirrors or (factors >= 0).all())))
+    return bool(
+        (factors == 1).all() or (scaling.has_free_scales(scheme) and (mirrors or (factors >= 0).all()))
+    )
 
 
 def _scaled(params: QuantParams, factors: np.ndarray, scheme: Scheme) -> QuantParams:
