@@ -117,7 +117,7 @@ def _compare(contents: Contents, entries: dict[str, Any], tensors: dict[str, Any
 
 def _check_blocks(file: Path, tensors: dict[str, Any], is_ours: bool, tally: _Tally) -> None:
     """Other writers make blocks that no scheme of ours has, such as those with a scale of zero."""
-    unread = {}
+    unread: dict[str, None] = {}
     for name, tensor in track(tensors.items(), "Verifying", len(tensors)):
         kind = tensor.tensor_type.name
         for rows in _in_parts(tensor):

@@ -58,7 +58,8 @@ class Contents:
                 "A .gguf file holds the IntegerModel from qjax.lower, or a float Model, "
                 f"not a {type(model).__name__}."
             )
-        self._model, self._schemes = model, {} if isinstance(model, Model) else model.plan.schemes
+        self._model: Any = model
+        self._schemes = {} if isinstance(model, Model) else model.plan.schemes
         if isinstance(model, IntegerModel):
             live = [*model.plan.dynamic, *(x for x in self._schemes if not model.graph.is_constant(x))]
             if live:

@@ -40,7 +40,7 @@ def settle(
                     f"{name!r}. Leave `{field}` out, or use target='generic'."
                 )
     vocabulary(model.graph, decoder.settings(weights)[f"{decoder.architecture}.vocab_size"])
-    replaced = defaultdict(list)
+    replaced: dict[tuple[str, int, str], list[str]] = defaultdict(list)
     for module in decoder.modules.values():
         decoder.biases(module, weights)
         if module.is_norm:
