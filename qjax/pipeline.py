@@ -21,6 +21,7 @@ from qjax.passes.fold import fold_batch_norm
 from qjax.passes.fuse import fuse_activations
 from qjax.passes.rules import with_rules, without_rules
 from qjax.passes.stacked_products import stacked_products_to_convolutions
+from qjax.passes.tables import embeddings_to_lookups
 from qjax.passes.tidy import embed_indices
 from qjax.ranges.known import pinned_ranges
 from qjax.ranges.ruled import ruled_ranges
@@ -34,6 +35,7 @@ from qjax.readings.stepwise import hollow
 from qjax.recipe import Recipe
 from qjax.recipe.checks import check_biases, leftover_weights
 from qjax.recipe.settings import accumulator_limits, matching, node_settings, settled_schemes
+from qjax.recipe.tables import weighted_embeddings
 from qjax.targets import get_target
 from qjax.targets.free_axes import with_example_sizes
 from qjax.training.losses import objective
@@ -140,6 +142,7 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     prepared = stacked_products_to_convolutions(prepared) if recipe.weights else prepared
     prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared
     prepared = fuse_activations(prepared) if recipe.fuse_activations else prepared
+    prepared = embeddings_to_lookups(prepared, weighted_embeddings(recipe, prepared))
     for rewrite in (*target.rewrites, embed_indices):
         prepared = rewrite(prepared)
     check_finite(prepared.stored, "After folding (is a variance negative?), weight")

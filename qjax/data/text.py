@@ -12,11 +12,10 @@ from qjax.errors import QjaxError, warn
 from qjax.importers.hub.checkpoint import Checkpoint
 from qjax.importers.hub.labels import ClassNames, read_labels
 from qjax.importers.hub.tokenizer import read_tokenizer, text_limits
-from qjax.importers.hub.transformer import IDS, MASK
+from qjax.importers.hub.transformer import IDS, MASK, SEGMENTS
 
 PLAIN_SUFFIXES = (".txt", ".raw", ".tokens", ".md")
 SUFFIXES = (*table.SUFFIXES, *PLAIN_SUFFIXES)
-SEGMENTS = "token_type_ids"
 
 _SHORTEST_BUCKET = 32
 

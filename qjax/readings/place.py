@@ -194,8 +194,8 @@ def _tied_tables(graph: Graph, settings: Mapping[str, Settings]) -> dict[str, Sc
     tables = {}
     for table in {node.inputs[0] for node in graph.live_nodes if isinstance(node.op, Lookup)}:
         readers = graph.consumers(table)
-        # A bias bounds its weight's scale, and so needs a weight of its own.
-        if all(isinstance(node.op, Lookup | Dense) and len(node.inputs) == 2 for node in readers):
+        biases = sum(len(node.inputs) > 2 for node in readers)  # each bounds its weight's scale
+        if biases < 2 and all(isinstance(node.op, Lookup | Dense) for node in readers):
             schemes = [settings[node.name].weights for node in readers if node.name in settings]
             if len(schemes) == graph.uses(table) > 1:
                 tables[table] = max(schemes, key=lambda scheme: scheme.bits if scheme else 32)

@@ -82,7 +82,7 @@ class Recipe(Options):
             each head. "auto" and None leave them as other inputs of products are.
         constants: constant operands that are not weights. "auto" is the activations' scheme with at least
             8 bits, and leaves batch norm's vectors as they are; any other scheme quantizes those too.
-            "weights" is the weights' scheme, per tensor.
+            "weights" is the weights' scheme, per tensor. A scheme with groups is for embedding tables alone.
         ranges: a range pass, its name, or `{name: options}`.
         input_ranges: `{input: (lo, hi)}`. These win over any pass.
         tensor_ranges: the same for any tensor, which goes by its own name or by that of its node.

@@ -20,6 +20,7 @@ from qjax.readings.place import Settings
 from qjax.readings.plan import Plan
 from qjax.recipe.recipe import Recipe
 from qjax.recipe.select import kinds_of
+from qjax.recipe.tables import with_tables
 from qjax.schemes import Scheme
 from qjax.targets import get_target
 
@@ -43,7 +44,7 @@ def _overridden(recipe: Recipe, graph: Graph) -> dict[str, dict[str, Any]]:
         own, fed = (graph.producers[x].name if x in graph.producers else x for x in (tensor, source))
         if "activations" in fields.get(own, {}):
             fields[fed] = {"activations": fields[own]["activations"]} | fields.get(fed, {})
-    return fields
+    return with_tables(fields, recipe, graph)
 
 
 def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], dict[str, Settings]]:

@@ -18,11 +18,25 @@ from qjax.ops import (
 )
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.indexing import CumulativeSum, GatherElements, TopIndices
+from qjax.ops.lookup import Lookup
 from qjax.ops.resize import Resize
+from qjax.ops.rotary import Rotary
+from qjax.ops.tokens import RoundTokens
+from qjax.schemes import Scheme
 
 rng = np.random.default_rng(0)
 IMAGE = (3, 5, 6, 4)
 MASK = np.array([True, False, True, True])
+
+
+class Whole(tuple):
+    """The shape of an input that holds ids or positions."""
+
+
+def drawn(shape, rng):
+    if isinstance(shape, Whole):
+        return rng.integers(-3, 50, shape, np.int32)
+    return rng.normal(0.3, 1, shape).astype(np.float32)
 
 
 def weight(*shape):
@@ -86,4 +100,10 @@ CASES = [
     (division.Quotient(), IMAGE, np.float32([0.3, -0.7, 1.1, 2])),
     (division.Remainder(), IMAGE, np.float32([0.3, -0.7, 1.1, 2])),
     (division.WholeMean((1,)), IMAGE),
+]
+DECODER_CASES = [
+    (Lookup(), weight(4, 40), Whole((3, 5))),
+    (Rotary((1.0, 0.013), 0.7), IMAGE, Whole((3, 5))),
+    (softmax.TopSoftmax(count=2), IMAGE),
+    (RoundTokens(Scheme.parse("int4/token"), -2), IMAGE),
 ]

@@ -7,8 +7,10 @@ from qjax.graph.op import OPS, FloatOp
 from qjax.importers.builder import Builder
 from qjax.ops.elementwise import FUNCTIONS, Elementwise
 from qjax.readings.model import constant_values
-from tests.ops.cases import CASES
+from tests.ops import cases
 from tests.twin import differing_nodes
+
+CASES = cases.CASES + cases.DECODER_CASES
 
 
 def test_every_op_has_a_case():
@@ -31,9 +33,8 @@ def readings():
             # What is cast to integers stays in float, and so cannot be shared with the other cases.
             names.append(f"input{position}{operand}{op.kind * (op.kind == 'cast')}")
             if names[-1] not in inputs:
-                inputs[builder.input(names[-1], (None, *operand[1:]))] = rng.normal(0.3, 1, operand).astype(
-                    "f"
-                )
+                x = cases.drawn(operand, rng)
+                inputs[builder.input(names[-1], (None, *operand[1:]), x.dtype)] = x
         outputs.append(builder.add(op, *names))
     model = builder.build(*outputs)
     sim = qjax.quantize(model, qjax.Recipe(activations="uint12", ranges="minmax"), inputs)

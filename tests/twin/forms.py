@@ -21,6 +21,16 @@ def wrapped(indices, size):
     return np.clip(np.where(indices < 0, indices + size, indices), 0, size - 1)
 
 
+def sine(angles):
+    """With 14 fractional bits, of an angle in 2^32 parts of a turn. It is linear between 1,024 points."""
+    point, share = angles // 2**22 % 1024, angles // 2**10 % 4096
+    below, above = (
+        round_float(np.sin(at.astype(float) * math.tau / 1024) * 2**14, "half_even")
+        for at in (point, point + 1)
+    )
+    return round_fraction(below * (4096 - share) + above * share, 4096, "half_up")
+
+
 class Twin(Tensors):
     # Products
 
@@ -72,6 +82,13 @@ class Twin(Tensors):
 
     def prelu(self, op, x, slope):
         return np.where(self.steps(x) >= 0, self.rescaled(x), self.multiply(op, x, slope))
+
+    def rotary(self, op, x, positions):
+        turns = round_float(np.array(op.frequencies) / math.tau * 2**32, "half_even")
+        angles = whole(self.plain(positions))[:, :, None, None] * turns
+        cos, sin, (first, second) = sine(angles + 2**30), sine(angles), np.split(self.steps(x), 2, -1)
+        total = np.concatenate([first * cos - second * sin, first * sin + second * cos], -1)
+        return self.rescale(total, self.scale(x) * np.float32(op.factor) / 2**14)
 
     def elementwise(self, op, x):
         return self.from_real(evaluate(op.steps, self.real(x).astype(np.float64)))
@@ -125,8 +142,16 @@ class Twin(Tensors):
         return self.layer_norm(op, x, *vectors, centred=False)
 
     def softmax(self, op, x, mask=None):
+        return self.shares(op, x, True if mask is None else self.plain(mask))
+
+    def top_softmax(self, op, x):
+        kept = np.zeros(self.steps(x).shape, bool)
+        np.put_along_axis(kept, self.ranked(-self.steps(x), op), True, op.axis)
+        return self.shares(op, x, kept)
+
+    def shares(self, op, x, kept):
         steps = self.steps(x)
-        kept = np.broadcast_to(True if mask is None else self.plain(mask), steps.shape)
+        kept = np.broadcast_to(kept, steps.shape)
         highest = np.where(kept, steps, -BEYOND_ANY_CODE).max(op.axis, keepdims=True)
         distance = np.where(kept, highest - steps, 0).astype(np.float64)
         low, high = (
@@ -183,9 +208,11 @@ class Twin(Tensors):
     def argmax(self, op, x):
         return (np.argmin if op.minimum else np.argmax)(self.steps(x), op.axis, keepdims=op.keepdims)
 
+    def ranked(self, keys, op):
+        return np.argsort(keys, op.axis, kind="stable").take(range(op.count), op.axis)
+
     def top_indices(self, op, x):
-        order = np.argsort(-self.steps(x) if op.largest else self.steps(x), op.axis, kind="stable")
-        return order.take(range(op.count), op.axis)
+        return self.ranked(-self.steps(x) if op.largest else self.steps(x), op)
 
     def gather(self, op, x, indices):
         values = self.rescaled(x)
@@ -193,6 +220,10 @@ class Twin(Tensors):
 
     def embedding(self, op, table, ids):
         return self.gather(op, table, ids)
+
+    def lookup(self, op, table, ids):
+        rows = self.rescaled(table).T
+        return rows[wrapped(self.plain(ids), len(rows))]
 
     def gather_elements(self, op, x, indices):
         values = self.rescaled(x)

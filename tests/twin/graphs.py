@@ -12,8 +12,10 @@ from qjax.ops import arithmetic, discrete, indexing, layer_norm, movement, norma
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul
 from qjax.ops.elementwise import Elementwise
+from qjax.ops.lookup import Lookup
 from qjax.ops.requantize import Requantize, Where
 from qjax.ops.resize import COORDINATES, NEAREST, Resize
+from qjax.ops.rotary import Rotary
 from tests.random_graphs import RandomGraph
 
 INTEGER_LAYERS = (
@@ -21,6 +23,7 @@ INTEGER_LAYERS = (
     "norm_in_pieces", "softmax", "masked_softmax", "relu", "activation", "add", "subtract", "multiply",
     "divide", "maximum", "minimum", "prelu", "concat", "where", "requantize", "max_pool", "average_pool",
     "sum", "extremes", "nearest", "linear", "pad", "filled", "moved", "gather", "embedding", "argmax", "top",
+    "lookup", "rotary", "router",
 )  # fmt: skip
 FLOAT_LAYERS = ("power", "log_softmax", "instance_norm", "response_norm", "cumulative_sum", "compared")
 ACTIVATIONS = (
@@ -241,6 +244,18 @@ class _Branching(RandomGraph):
     def embedding(self, x):
         ids = self.input("ids", self.rng.integers(-9, 12, (BATCH, 4, 4), np.int32))
         return self.node(movement.Embedding(), self.weight(9, 4), ids)
+
+    def lookup(self, x):
+        ids = self.input("tokens", self.rng.integers(-9, 12, (BATCH, 4, 4), np.int32))
+        return self.node(Lookup(), self.weight(5, 9), ids)
+
+    def rotary(self, x):
+        x = self.node(movement.Slice((*[(None, None, None)] * 3, (0, 4, None))), x)
+        positions = self.input("positions", self.rng.integers(0, 2**17, self.shape(x)[:2], np.int32))
+        return self.node(Rotary((1.0, 0.0031), self.pick(1.0, 0.3)), x, positions)
+
+    def router(self, x):
+        return self.node(softmax.TopSoftmax(self.axis(), self.pick(2, 3)), x)
 
     def argmax(self, x):
         indices = self.node(discrete.ArgMax(self.axis(), self.flag(), self.flag()), x)

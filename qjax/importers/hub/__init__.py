@@ -27,9 +27,9 @@ ARCHITECTURES = {
         name: Architecture(partial(resnet.build, layout), timm.preprocessing)
         for name, layout in resnet.LAYOUTS.items()
     },
-    **{f"Bert{head}": Architecture(partial(bert.build_bert, head)) for head in get_args(bert.Head)},
     **{
-        f"DistilBert{head}": Architecture(partial(bert.build_distilbert, head))
+        f"{name}{head}": Architecture(partial(bert.build, family, head))
+        for name, family in bert.FAMILIES.items()
         for head in get_args(bert.Head)
     },
     **{f"GPT2{head}": Architecture(partial(gpt2.build, head)) for head in get_args(gpt2.Head)},

@@ -78,6 +78,19 @@ class Checkpoint:
             )
         return value
 
+    def index(self, key: str, default: int) -> int:
+        """A whole number of the config that may be zero."""
+        value = self.config.get(key, default)
+        return 0 if value == 0 else self.setting(key, default)
+
+    def check_size(self, weight: str, size: int, key: str, stated: Any) -> None:
+        """Refuses a weight with an axis of `size` where the config's `key` makes that `stated`."""
+        if size != stated:
+            raise QjaxError(
+                f"The weights of {self.name} do not fit its config: {key} is {stated!r:.40}, "
+                f"but {weight!r} has {size}."
+            )
+
     def check_settings(self, **implemented: Any) -> None:
         """Refuses options that change the arithmetic but not the weights."""
         for key, value in implemented.items():

@@ -55,6 +55,12 @@ class Tensor(NamedTuple):
         )
         return values.reshape(stop - start, *self.shape[1:])
 
+    def matrices(self, count: int) -> list["Tensor"]:
+        """Its rows, whatever axes they stand on, dealt in order to `count` matrices."""
+        shape = math.prod(self.shape[:-1]) // count, self.shape[-1]
+        step = math.prod(shape) * self.dtype.itemsize
+        return [self._replace(offset=self.offset + index * step, shape=shape) for index in range(count)]
+
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:

@@ -31,7 +31,7 @@ ACTIVATIONS = {
     "swish": Elementwise.of("silu"),
     "tanh": Elementwise.of("tanh"),
 }
-IDS, MASK = "input_ids", "attention_mask"
+IDS, MASK, SEGMENTS = "input_ids", "attention_mask", "token_type_ids"
 LOGITS, HIDDEN = "logits", "last_hidden_state"
 
 # Checkpoints converted from TensorFlow keep its names for a norm's weights.
@@ -80,6 +80,12 @@ class Transformer(Builder):
         """A weight, or else the one that it is tied to: a checkpoint may store either alone."""
         return self.take(name if self.stored_as(name) or not self.stored_as(tied) else tied, rank)
 
+    def check_sizes(self, name: str, *keys: str) -> None:
+        """Refuses a config whose `keys`, one for each axis of a stored weight, give it another shape."""
+        stored = self.stored_as(name) or name
+        for key, size in zip(keys, self.checkpoint.weights[stored].shape, strict=True):
+            self.checkpoint.check_size(stored, size, key, self.checkpoint.config.get(key, size))
+
     def weight(self, name: str, rank: int) -> str:
         return self.constant(name, self.take(name, rank))
 
@@ -115,10 +121,10 @@ class Transformer(Builder):
         token = self.add(Slice(((None, None, None), (0, 1, None))), x, name="first_token")
         return self.add(Reshape((-1, self.specs[x].shape[-1])), token, name="first_token.flat")
 
-    def finish(self, output: str, unused: tuple[str, ...] = ()) -> Model:
-        """`unused` are the endings of stored weights that play no part in this output."""
+    def finish(self, *outputs: str, unused: tuple[str, ...] = ()) -> Model:
+        """`unused` are the endings of stored weights that play no part in these outputs."""
         self.checkpoint.check_all_taken(ignored_suffixes=unused)
-        return self.build(output)
+        return self.build(*outputs)
 
     def rows(self, x: str) -> tuple[Any, Any]:
         """The batch size and the number of tokens of a tensor `[batch, tokens, width]`."""
@@ -154,9 +160,9 @@ class TextTransformer(Transformer):
     def rows(self, x: str) -> tuple[Any, Any]:
         return Size.of(IDS, 0), Size.of(IDS, 1)
 
-    def text_inputs(self, window: int) -> tuple[str, str]:
+    def text_inputs(self, window: int, *others: str) -> tuple[str, str]:
         """Declares the inputs. Gives the index of each column, and the keys to attend to as booleans."""
-        for name in (IDS, MASK):
+        for name in (IDS, MASK, *others):
             self.input(name, (None, "length"), "int32", example=(2, min(window, 16)))
         batch, length = self.rows(IDS)
         # An exported file has no check of `tokens`. Past the window its shapes no longer match instead.
@@ -181,7 +187,9 @@ class TextTransformer(Transformer):
 
     def embed_tokens(self, name: str, head: str) -> str:
         tied = head if self.checkpoint.setting("tie_word_embeddings", True) else name
-        return self.embed(name, self.take_either(f"{name}.weight", f"{tied}.weight", rank=2), IDS)
+        table, stated = self.take_either(f"{name}.weight", f"{tied}.weight", rank=2), self.checkpoint.config
+        self.checkpoint.check_size(name, len(table), "vocab_size", stated.get("vocab_size", len(table)))
+        return self.embed(name, table, IDS)
 
     def vocabulary_head(self, name: str, x: str, tokens: str, *bias: str) -> str:
         """A score for each token, by the table of the embedding `tokens` if the head is tied to it.
