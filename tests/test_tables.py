@@ -33,6 +33,7 @@ def names(model, *kinds):
 @pytest.mark.parametrize("name", ["llama-biases", "mixtral"])
 def test_a_decoder_runs_on_integers_alone_and_stores_a_tied_table_once(name, tmp_path):
     model = qjax.load(stored.write(tmp_path, CASES[name]))
+    model = model.replace(params=model.params)  # In memory, it compiles a few programs and not one a node.
     sim = qjax.quantize(model, Recipe.preset("transformer-integer"), TEXT)
     qjax.save(qjax.lower(sim), tmp_path / "integer.safetensors")
     integer = qjax.load(tmp_path / "integer.safetensors")

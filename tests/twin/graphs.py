@@ -251,7 +251,7 @@ class _Branching(RandomGraph):
 
     def rotary(self, x):
         x = self.node(movement.Slice((*[(None, None, None)] * 3, (0, 4, None))), x)
-        positions = self.input("positions", self.rng.integers(0, 2**17, self.shape(x)[:2], np.int32))
+        positions = self.input("positions", self.rng.integers(0, 2**17, (BATCH, self.shape(x)[1]), np.int32))
         return self.node(Rotary((1.0, 0.0031), self.pick(1.0, 0.3)), x, positions)
 
     def router(self, x):
