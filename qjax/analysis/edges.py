@@ -39,7 +39,8 @@ def edge_nodes(graph: Graph, target: Target) -> tuple[set[str], set[str]]:
     ]
     outside = (head - {node.name for node in layers}) | tail
     feeding = _owners(graph, target, [*(node.inputs[0] for node in layers), *graph.outputs])
-    return {node.name for node in layers}, outside | {node.name for node in feeding}
+    tables = (node for node in graph.live_nodes if node.op.kind == "lookup")
+    return {node.name for node in (*layers, *tables)}, outside | {node.name for node in feeding}
 
 
 def _owners(graph: Graph, target: Target, tensors: Iterable[str]) -> Iterable[Node]:

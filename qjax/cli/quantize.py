@@ -1,19 +1,24 @@
 """`qjax quantize`: one model and one recipe, with no config."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from qjax.cli.shared import Constants, Device, Shapes, Signature, pins, start_jax, stdout
+from qjax.cli.shared import Constants, Device, Shapes, Signature, pins, say, start_jax, stderr, stdout
 from qjax.errors import QjaxError, unknown
+
+_TEXT_LENGTH, _TEXT_EXAMPLES = 512, 64
 
 
 def quantize(
     model: Annotated[str, Argument(help="A float model: .onnx, .tflite, .safetensors or hf:NAME.")],
-    out: Annotated[Path, Option("--out", "-o", help="The .safetensors, .onnx or .tflite to write.")],
-    preset: Annotated[str | None, Option(help="armnn, mindspore, mindspore-weights, w8a16, ...")] = None,
+    out: Annotated[Path, Option("--out", "-o", help="A .safetensors, .onnx, .tflite or .gguf file.")],
+    preset: Annotated[str | None, Option(help="w8a16, gguf-q4_0, armnn, mindspore, ...")] = None,
     weights: Annotated[str | None, Option(help="A scheme such as int4/group128, or float.")] = None,
     activations: Annotated[str | None, Option(help="A scheme such as QSymmS16, or float.")] = None,
     ranges: Annotated[
@@ -24,6 +29,13 @@ def quantize(
     ] = None,
     tokenizer: Annotated[
         str | None, Option(help="For text: hf:NAME or a folder. A hub model brings its own.")
+    ] = None,
+    length: Annotated[
+        int | None, Option(min=1, help="The tokens in each example of text. For the Llama family, 512.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        Option(min=1, help="The most examples to calibrate on, spread evenly. For the Llama family, 64."),
     ] = None,
     input_range: Annotated[
         list[str] | None,
@@ -54,9 +66,10 @@ def quantize(
     bounds = [_parse_range("--input-range", text) for text in input_range or ()]
     pinned = [_parse_range("--tensor-range", text) for text in tensor_range or ()]
     kinds = [(name.strip(), kind) for name, _, kind in (text.rpartition("=") for text in output_kind or ())]
+    if calibration is None and (length or limit):
+        raise QjaxError("--length and --limit are options of --calibration. Give that, or leave them out.")
     start_jax(device)
     import qjax
-    from qjax.data.source import described
     from qjax.experiment.config_file import parse_override, set_key
     from qjax.formats import EXPORT_TARGETS
 
@@ -67,10 +80,9 @@ def quantize(
         for field, value in flags.items()
         if value is not None
     }
-    changes |= {
-        "preserve_type": preserve_type,
-        "target": target or EXPORT_TARGETS.get(out.suffix.lower()[1:], "generic"),
-    }
+    changes["preserve_type"] = preserve_type
+    if target := target or EXPORT_TARGETS.get(out.suffix.lower()[1:]):
+        changes["target"] = target
     for text in fields or ():
         set_key(changes, *parse_override(text))
     recipe = _recipe(preset, changes, calibrated=calibration is not None)
@@ -83,22 +95,56 @@ def quantize(
         input_ranges=recipe.input_ranges | _by_name("--input-range", "inputs", bounds, source.inputs),
         tensor_ranges=recipe.tensor_ranges | _by_name("--tensor-range", "nodes", pinned, source.nodes),
     )
-    data = None
-    if calibration is not None:
-        # A hub model says how its text and its image files are read. Arrays are taken as they are.
-        steps: Any = None if os.path.isdir(os.path.expanduser(calibration)) else {}
-        chosen = described({"path": calibration, "tokenizer": tokenizer, "preprocess": steps})
-        data = chosen.open(source.graph, model)
-    integer = qjax.lower(qjax.quantize(source, recipe, data))
-    _check_output(out, force)
-    qjax.save(integer, out, **options)
+    data = None if calibration is None else _calibration(calibration, model, source, tokenizer, length, limit)
+    with _resumable(out, source, recipe, data):
+        integer = qjax.lower(qjax.quantize(source, recipe, data))
+        _check_output(out, force)
+        qjax.save(integer, out, **options)
     stdout.print(f"Wrote {out} ({out.stat().st_size:,} bytes)")
-    if integer.float_ops:
+    if integer.float_ops and not integer.plan.target.weights_only:
         count = f"{len(integer.float_ops)} of {len(integer.graph.live_nodes)}"
         stdout.print(f"{count} nodes compute in float. `qjax inspect` says why.")
     if left := integer.float_weights:
         size = sum(map(integer.weight_bytes, left))
         stdout.print(f"{len(left)} weights of {size:,} bytes stay in float.")
+
+
+def _calibration(
+    path: str, name: str, model: Any, tokenizer: str | None, length: int | None, limit: int | None
+) -> Any:
+    from qjax.data.source import described
+    from qjax.data.text import PLAIN_SUFFIXES
+    from qjax.graph.deferred import any_deferred
+    from qjax.importers.hub.checkpoint import Checkpoint
+    from qjax.importers.hub.tokenizer import text_limits
+
+    if any_deferred(model.stored) and Path(path).suffix.lower() in PLAIN_SUFFIXES:
+        # The attention of a whole window of such a model would not fit in memory.
+        length = length or min(text_limits(Checkpoint(name)).window or _TEXT_LENGTH, _TEXT_LENGTH)
+        limit = limit or _TEXT_EXAMPLES
+    # A hub model says how its text and its image files are read. Arrays are taken as they are.
+    steps: Any = None if os.path.isdir(os.path.expanduser(path)) else {}
+    chosen = described({"path": path, "tokenizer": tokenizer, "preprocess": steps, "length": length})
+    data = chosen.open(model.graph, name)
+    return data[:: max(len(data) // limit, 1)][:limit] if limit else data
+
+
+@contextmanager
+def _resumable(out: Path, model: Any, recipe: Any, data: Any) -> Iterator[None]:
+    """Keeps the work on a large model beside the output, until that is written."""
+    from qjax.experiment import fingerprint
+    from qjax.graph.deferred import any_deferred
+    from qjax.progress import show_progress
+    from qjax.training.checkpoint import checkpointing
+
+    folder = out.with_name(f".{out.name}.partial")
+    key = None
+    if any_deferred(model.stored) and recipe.methods and data is not None:
+        given = fingerprint.of_code(), fingerprint.of_model(model), recipe.to_config(), data.fingerprint()
+        key = fingerprint.of_values(*given)
+    with show_progress(stderr), checkpointing(folder / key if key else None):
+        yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_output(out: Path, force: bool) -> None:
@@ -135,6 +181,13 @@ def _recipe(preset: str | None, changes: dict[str, Any], calibrated: bool) -> An
         recipe = recipe.replace(ranges="minmax")
     if "ranges" not in recipe.model_fields_set and not calibrated:
         recipe = recipe.replace(ranges="propagate")
+    is_weights_alone = recipe.activations is None and recipe.product_inputs in (None, "auto")
+    if not calibrated and is_weights_alone and recipe.methods and "methods" not in changes:
+        say(
+            f"Without --calibration, {preset} rounds each weight to its nearest code, which loses more.",
+            "warning",
+        )
+        recipe = recipe.replace(methods=())
     data_free = isinstance(recipe.ranges, Static | Propagate)
     if calibrated and data_free:
         raise QjaxError(f"--ranges {changes['ranges']} reads no data. Leave out either it or --calibration.")

@@ -33,12 +33,12 @@ def observe(scheme: Scheme, weight: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.min(lows, axis=0), np.max(highs, axis=0)
 
 
-def _of_columns(params: QuantParams, columns: slice) -> QuantParams:
+def of_columns(params: QuantParams, columns: slice) -> QuantParams:
     return jax.tree.map(lambda x: x[..., columns] if x.ndim and x.shape[-1] > 1 else x, params)
 
 
 def codes_of(params: QuantParams, weight: Deferred) -> Array:
-    parts = [encode(_of_columns(params, at), weight.read(at)).block_until_ready() for at in weight.parts()]
+    parts = [encode(of_columns(params, at), weight.read(at)).block_until_ready() for at in weight.parts()]
     return jnp.concatenate(parts, -1)
 
 
@@ -49,7 +49,7 @@ def packed(scheme: Scheme, codes: Array) -> Array | Packed:
 def from_codes(params: QuantParams, codes: Array) -> Deferred:
     """A weight that rounds to these codes, and is held as those."""
     held = packed(params.scheme, codes)
-    return Deferred(codes.shape, lambda at: values_of(_of_columns(params, at), unpacked(held)[..., at]))
+    return Deferred(codes.shape, lambda at: values_of(of_columns(params, at), unpacked(held)[..., at]))
 
 
 def apart(plan: Plan, constants: Mapping[str, Any]) -> tuple[list[str], Plan]:

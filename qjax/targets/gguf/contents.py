@@ -11,7 +11,7 @@ from qjax.errors import QjaxError
 from qjax.graph.deferred import Deferred
 from qjax.readings.integer import IntegerModel
 from qjax.readings.model import Model, stored_constants
-from qjax.readings.streamed import _of_columns
+from qjax.readings.streamed import of_columns
 from qjax.schemes import QuantParams
 from qjax.schemes.packed import Packed
 from qjax.targets.gguf.decoder import BLOCKS, HEAD, STRETCHES, TABLE, Decoder, Module
@@ -105,7 +105,7 @@ class Contents:
             step = max(PART_VALUES // math.prod(weight.shape[:-1]) // unit, 1) * unit
             for columns in (slice(at, at + step) for at in range(0, width, step)):
                 data = np.atleast_2d(_columns(weight, columns))
-                yield Part(name, params and _of_columns(params, columns), data)
+                yield Part(name, params and of_columns(params, columns), data)
 
 
 def _columns(weight: Any, columns: slice) -> np.ndarray:
