@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from qjax.experiment.report import Report as Report
     from qjax.formats import load as load
     from qjax.formats import save as save
+    from qjax.generation.generate import generate as generate
     from qjax.importers.jaxpr import read_back as read_back
     from qjax.importers.jaxpr import trace as trace
     from qjax.metrics.evaluation import evaluate as evaluate
@@ -47,6 +48,7 @@ _MODULE_OF = {
     "data_parallel": "sharding",
     "evaluate": "metrics.evaluation",
     "diagnose": "diagnosis.result",
+    "generate": "generation.generate",
     "load": "formats",
     "lora": "adapters",
     "lower": "readings.lowering",

@@ -22,6 +22,7 @@ from qjax.graph.interpreter import interpret
 from qjax.graph.loops import Scan, flattened, schedule
 from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.ops.movement import Identity
+from qjax.ops.tokens import RoundTokens
 from qjax.passes.tidy import rebuild
 from qjax.progress import track
 from qjax.ranges.task import Task
@@ -118,6 +119,8 @@ class Piece:
         owners = dict(self.owners)
 
         def apply(node: Node, tensors: Mapping[str, Array]) -> Array:
+            if ranges is not None and isinstance(node.op, RoundTokens):
+                return node.op.rounded(tensors[node.inputs[0]])
             if ranges is None or node.output not in owners:
                 return node.apply(tensors)
             return quantizer(node.inputs[0], ranges[owners[node.output]], tensors[node.inputs[0]])

@@ -22,10 +22,10 @@ from qjax.metrics.counted import Tokens, by_place, is_by_token, powers
 Outputs = tuple[np.ndarray, ...]
 Metric = str | Callable[[Any, np.ndarray | None], Any]
 
-NAMES = ("accuracy", "top-5", "agreement", "sqnr", "mse", "mae", "perplexity")
+NAMES = ("accuracy", "top-5", "agreement", "sqnr", "mse", "mae", "perplexity", "kl")
 SHARES = ("accuracy", "top-5", "agreement")
 NEED_LABELS = ("accuracy", "top-5")
-AGAINST_FLOAT = ("agreement", "sqnr")
+AGAINST_FLOAT = ("agreement", "sqnr", "kl")
 
 # A user's metric sees all the outputs at once, up to this size.
 HELD_BYTES = 2**28
@@ -181,6 +181,8 @@ def tally(metric: Metric, graph: Graph) -> Tally:
         return _Perplexity(_surprisals)
     if metric in ("mse", "mae"):
         return Tally(partial(_error, np.square if metric == "mse" else np.abs))
+    if metric == "kl":
+        return _Decisions(_divergence, graph.results[0], kind_of(graph, graph.results[0]))
     measure = _agreement if metric == "agreement" else partial(_top, 1 if metric == "accuracy" else 5)
     return _Decisions(measure, graph.results[0], kind_of(graph, graph.results[0]))
 
@@ -296,6 +298,33 @@ def _next_token_loss(logits: Array, ids: Array) -> Array:
     # The ids are shifted rather than the logits, which would be copied.
     following = jnp.take_along_axis(logits, jnp.roll(ids, -1, axis=1)[..., None], axis=-1)[..., 0]
     return (jax.nn.logsumexp(logits, axis=-1) - following)[:, :-1]
+
+
+def _divergence(kind: str | None, seen: Seen) -> np.ndarray:
+    """`KL(float ‖ ours) = Σ p·(log p - log q)` in nats, over the classes of each token or example."""
+    if seen.outputs[0].dtype.kind != "f" or kind == "indices":
+        raise QjaxError("The metric 'kl' needs scores, but the model gives class indices. Use 'agreement'.")
+    is_lone = _is_lone(seen.outputs[0], seen.labels)
+    pair = [_class_scores(x, seen.labels, kind) for x in (seen.floats[0], seen.outputs[0])]
+    theirs, ours = (x.reshape(-1, x.shape[-1]) for x in pair)
+    if kind is None and not is_lone and theirs.min() >= 0 and np.allclose(theirs.sum(-1), 1, atol=1e-3):
+        raise QjaxError(
+            "The scores of the output add up to 1: are they probabilities or logits? Say which with "
+            "model.declare('probabilities'), or with output_kinds in a recipe or a config."
+        )
+
+    def log_shares(x: np.ndarray) -> np.ndarray:
+        x = x.astype(np.float64)
+        if kind == "probabilities":
+            x = np.log(np.maximum(np.stack([1 - x[:, 1], x[:, 1]], -1) if is_lone else x, 0))
+        return special.log_softmax(x, axis=-1)
+
+    values, step = np.empty(len(ours)), _VALUES_AT_ONCE // ours.shape[1] + 1
+    for rows in (slice(start, start + step) for start in range(0, len(ours), step)):
+        with np.errstate(divide="ignore", invalid="ignore"):
+            p, q = log_shares(theirs[rows]), log_shares(ours[rows])
+            values[rows] = (np.exp(p) * (p - q)).sum(axis=-1, where=p != -np.inf)
+    return _means(values.reshape(pair[0].shape[:-1]), seen)
 
 
 def _powers(seen: Seen) -> np.ndarray:

@@ -3,6 +3,7 @@
 import hashlib
 from typing import Any
 
+import jax
 import numpy as np
 
 from qjax import sharding
@@ -12,15 +13,17 @@ from qjax.batching.sequences import Runner, Sequences, batches_for
 from qjax.data.dataset import labelled_for
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, blaming, warn
+from qjax.graph.deferred import any_deferred
 from qjax.metrics import definitions
 from qjax.metrics.counted import Tokens, by_example
 from qjax.metrics.definitions import AGAINST_FLOAT, NEED_LABELS, SHARES, Metric, Outputs, Seen, tally
 from qjax.progress import track
 from qjax.readings.integer import IntegerModel
-from qjax.readings.lowering import by_width
+from qjax.readings.lowering import by_width, lower
 from qjax.readings.model import Model
 from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel
+from qjax.readings.stepwise import activations, hollow
 
 # The float model's outputs are kept up to this size. The rest are computed again for each recipe.
 KEPT_BYTES = 2**29
@@ -33,9 +36,9 @@ def evaluate(
 
     Args:
         data: real-valued inputs and any labels, in any form that `quantize` takes.
-        metric: "accuracy", "top-5", "mse", "mae", "perplexity", "agreement" or "sqnr"; or a function
-            `(outputs, labels)` that returns a number, or one for each example.
-        reference: the float model. "agreement" and "sqnr" need it, and so do "mse" and "mae" without labels.
+        metric: "accuracy", "top-5", "mse", "mae", "perplexity", "agreement", "sqnr" or "kl"; or a
+            function `(outputs, labels)` that returns a number, or one for each example.
+        reference: the float model, for "agreement", "sqnr" and "kl", and for "mse" and "mae" without labels.
     """
     for given in (model, model if reference is None else reference):
         if not isinstance(given, Reading):
@@ -57,6 +60,8 @@ def evaluate(
         raise QjaxError(
             f"The model has the state {list(states[0])}. Name it in the reference too, with with_state."
         )
+    if isinstance(model, SimulatedModel) and model.plan.exact and any_deferred(model.stored["weights"]):
+        model = lower(model)  # the same bits, with no weight held in float
     ours, theirs = Runner(_runnable(model)), Runner(_runnable(reference)) if reference and relative else None
     for batch in track(batches, "Evaluating", batches.count):
         floats = () if theirs is None else _outputs(theirs, batch)
@@ -148,10 +153,19 @@ class Evaluation:
 
 def _runnable(model: Any) -> Reading:
     """The model on every device, in a form that shares compilations with those like it."""
+    if _runs_in_turn(model):
+        check_devices(hollow(model))
+        return model
     check_devices(model)
     if isinstance(model, IntegerModel):
         model = IntegerModel(by_width(model.plan), *model.tree_flatten()[0])
     return sharding.replicate(model)
+
+
+def _runs_in_turn(model: Reading) -> bool:
+    """One program would load all the deferred weights, and keep them."""
+    is_plain = not model.graph.state and not model.graph.fixed_batch
+    return isinstance(model, Model) and is_plain and any_deferred(model.stored)
 
 
 def outputs_of(model: Reading, batch: Batch) -> Outputs:
@@ -160,7 +174,10 @@ def outputs_of(model: Reading, batch: Batch) -> Outputs:
 
 def _outputs(runner: Runner, batch: Batch) -> Outputs:
     """The real values of the results, a row for each example."""
-    return by_example(runner.model, batch, runner(batch))
+    if isinstance(model := runner.model, Model) and _runs_in_turn(model):
+        found = activations(model, jax.device_put(batch.inputs), model.outputs)
+        return by_example(model, batch, {name: np.asarray(x) for name, x in found})
+    return by_example(model, batch, runner(batch))
 
 
 def _seen(batch: Batch, outputs: Outputs, floats: Outputs) -> Seen:

@@ -12,7 +12,10 @@ from qjax.schemes.tokens import round_tokens
 
 @dataclass(frozen=True)
 class RoundTokens(FloatOp):
-    """Each vector along `axis`, such as one head's key for one token, rounded with scales of its own."""
+    """Each vector along `axis`, such as one head's key for one token, rounded with scales of its own.
+
+    Like any quantizer it leaves the float model as it is, which ranges, methods and checks compare with.
+    """
 
     kind = "round_tokens"
     along_axis = True
@@ -21,6 +24,9 @@ class RoundTokens(FloatOp):
     axis: int = -1
 
     def apply(self, x: Array) -> Array:
+        return x
+
+    def rounded(self, x: Array) -> Array:
         return jnp.moveaxis(round_tokens(self.scheme, jnp.moveaxis(x, self.axis, -1)), -1, self.axis)
 
     def static_range(self, *inputs: Range) -> Range:

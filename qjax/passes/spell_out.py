@@ -13,7 +13,7 @@ from qjax.ops.layer_norm import LayerNorm
 from qjax.ops.movement import Reshape
 from qjax.ops.pooling import Mean
 from qjax.passes.tidy import rebuild
-from qjax.readings.model import Model, constant_values, infer_specs
+from qjax.readings.model import Model, infer_specs, stored_constants
 from qjax.readings.reading import Tensors
 
 
@@ -43,7 +43,7 @@ def spell_out_norms(model: Model) -> Model:
 
 def batch_norm_to_depthwise(model: Model) -> Model:
     """LiteRT has no batch norm. A depthwise 1×1 convolution keeps a scale per channel and a wide offset."""
-    graph, specs, values = model.graph, infer_specs(model), constant_values(model)
+    graph, specs, values = model.graph, infer_specs(model), stored_constants(model)
     taken, nodes = graph.names(), []
     params: Tensors = {}
 

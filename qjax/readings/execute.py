@@ -12,6 +12,7 @@ from qjax.devices import cpu_barrier
 from qjax.graph.graph import Node
 from qjax.graph.op import AccumulatingOp
 from qjax.graph.target import Codes, Constants
+from qjax.ops.tokens import RoundTokens
 from qjax.readings.encoding import zero_point
 from qjax.readings.model import is_float
 from qjax.readings.plan import Plan
@@ -58,5 +59,7 @@ def _codes(plan: Plan, tensor: str, values: Any, zero_points: Tensors) -> Codes:
 def execute_float(node: Node, values: Mapping[str, Array]) -> Array:
     """The float form, fenced so that XLA compiles it alike whatever program it stands in."""
     inputs = lax.optimization_barrier({name: values[name] for name in node.inputs})
+    if isinstance(node.op, RoundTokens):
+        return lax.optimization_barrier(node.op.rounded(inputs[node.inputs[0]]))
     with jax.default_matmul_precision("highest"):
         return lax.optimization_barrier(node.apply({name: values[name] for name in node.reads} | inputs))

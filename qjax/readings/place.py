@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qjax.errors import QjaxError
-from qjax.graph.attention import attentions
+from qjax.graph.attention import cached_operands
 from qjax.graph.graph import Graph, Node, claim_name
 from qjax.graph.loops import Carry, Scan, fed_back
 from qjax.graph.op import FloatOp, Op, Role, WeightedOp
@@ -57,9 +57,10 @@ def place(
 class _Placer:
     def __init__(self, model: Model, target: Target, fed: Mapping[str, Scheme | None]) -> None:
         self.graph, self.target, self.fed = model.graph, target, fed
-        self.real = {name for name, spec in infer_specs(model).items() if is_float(spec)}
+        specs = infer_specs(model)
+        self.real = {name for name, spec in specs.items() if is_float(spec)}
         self.taken = self.graph.names()
-        self.key_readers = {attention.scores.name for attention in attentions(self.graph)}
+        self.cached = cached_operands(self.graph, specs)
         self.tables: dict[str, Scheme | None] = {}
         self.nodes: list[Node] = []
         self.schemes: dict[str, Scheme] = {}
@@ -166,9 +167,9 @@ class _Placer:
             elif role is not Role.BIAS:
                 self.own(name, settings.parameters if role is Role.PARAMETER else settings.constants)
             return name
-        if settings.cache and index == 1:
+        if settings.cache and index == self.cached[node.name].side:
             if settings.cache.dynamic:
-                rounding = RoundTokens(settings.cache, -2 if node.name in self.key_readers else -1)
+                rounding = RoundTokens(settings.cache, self.cached[node.name].width_axis)
                 name = self.insert(rounding, name, f"{name}:cache")
             else:
                 settings, keeps = dataclasses.replace(settings, reads=settings.cache, skipped=None), False

@@ -1,13 +1,14 @@
 """Applies a recipe to a graph: the schemes of each node, from the defaults, the edges and the overrides."""
 
 import dataclasses
+from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
 from qjax.analysis.edges import edge_nodes
 from qjax.analysis.whole_numbers import PERIODIC, ROUNDING, kept_exact
 from qjax.errors import QjaxError, unknown
-from qjax.graph.attention import attentions
+from qjax.graph.attention import cached_operands
 from qjax.graph.graph import Graph, Node
 from qjax.graph.loops import fed_back
 from qjax.graph.masks import mask_logic
@@ -55,11 +56,10 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
     edge_weights, edge_outputs = edge_nodes(graph, target)
     overridden = _overridden(recipe, graph)
 
-    attending = {node.name for own in attentions(graph) for node in (own.scores, own.context)}
-    if isinstance(recipe.cache, Scheme) and not attending:
-        raise QjaxError("The recipe has a scheme for the cache, but the model has no attention. Remove it.")
-    if isinstance(recipe.cache, Scheme) and recipe.cache.dynamic and not target.unrestricted:
-        raise QjaxError(f"The {target.name} target has no {recipe.cache.name} cache. Use target='generic'.")
+    specs, logic = infer_specs(model), mask_logic(graph)
+    operands = cached_operands(graph, specs)
+    cached = {n.name: n.inputs[operands[n.name].side] for n in graph.live_nodes if n.name in operands}
+    _check_cache(recipe, graph, cached)
 
     def settings(name: str, output_at_edge: bool, node: Node | None = None) -> Settings:
         own = overridden.get(name, {})
@@ -81,14 +81,16 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
         activations, reads = (found and target.adapt(found) for found in (activations, reads))
         reads = reads if node and _takes(reads, node, graph) else None
         static_reads = reads if reads and not reads.dynamic else None
-        cache = scheme("cache", None, False) if name in attending else None
+        cache = scheme("cache", None, False) if name in cached else None
         like = static_reads or activations
         wider = widened(like, 8)
         wider = target.adapt(wider) if wider and like and not like.uniform else wider
         constants = scheme("constants", wider, False)
         # What only products read is made in their scheme. A float op's result is quantized after it.
         if (activations or static_reads or not node) and "activations" not in own:
-            activations = _read_by_products(node.output if node else name, graph, nodes) or activations
+            activations = (
+                _read_by_products(node.output if node else name, graph, nodes, cached) or activations
+            )
         return Settings(
             weights=weights,
             activations=activations,
@@ -99,7 +101,6 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
             requantize="activations" in own,
         )
 
-    specs, logic = infer_specs(model), mask_logic(graph)
     whole = kept_exact(model, specs, _ordinary_functions(recipe))
     nodes: dict[str, Settings] = {}
     # Backwards, because a skipped node's output is quantized only if something wants it so.
@@ -124,6 +125,27 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
     return nodes, inputs | dict.fromkeys(exact, Settings(None, None, None))
 
 
+def _check_cache(recipe: Recipe, graph: Graph, cached: Mapping[str, str]) -> None:
+    target = get_target(recipe.target)
+    choices = [(None, recipe.cache), *((pattern, own.cache) for pattern, own in recipe.overrides.items())]
+    for pattern, scheme in choices:
+        if not isinstance(scheme, Scheme):
+            continue
+        if not cached:
+            raise QjaxError(
+                "The recipe has a scheme for the cache, but the model has no attention. Remove it."
+            )
+        if pattern and matching(pattern, graph).isdisjoint(cached):
+            raise QjaxError(
+                f"The override {pattern!r} has a scheme for the cache, but matches no product of attention, "
+                f"such as {next(iter(cached))!r}."
+            )
+        if scheme.dynamic and not target.unrestricted:
+            raise QjaxError(f"The {target.name} target has no {scheme.name} cache. Use target='generic'.")
+        if not scheme.dynamic and scheme.granularity not in ("auto", "tensor"):
+            raise QjaxError(f"A cache has scales per tensor, token or group, and cannot be {scheme.name}.")
+
+
 def _ordinary_functions(recipe: Recipe) -> frozenset[str]:
     """In Arm NN's table of ranges a floor is an activation. And 16 bits hold a position well enough."""
     is_wide = isinstance(recipe.activations, Scheme) and recipe.activations.bits == 16
@@ -146,20 +168,24 @@ def _takes(scheme: Scheme | None, node: Node, graph: Graph) -> bool:
     return isinstance(node.op, WeightedOp) or node.op.kind == "matmul"
 
 
-def _read_by_products(tensor: str, graph: Graph, later: dict[str, Settings]) -> Scheme | None:
+def _read_by_products(
+    tensor: str, graph: Graph, later: dict[str, Settings], cached: Mapping[str, str]
+) -> Scheme | None:
     """The one scheme, if any, in which all of a tensor's readers want it, through ops that only move it."""
 
     def moves(node: Node) -> bool:
         keeps = isinstance(node.op, ForwardingOp) and node.op.keeps_params(node.op)
-        return keeps and not later[node.name].skipped
+        return keeps and node.name in later and not later[node.name].skipped
 
-    def multiplies(node: Node) -> bool:
-        return bool(later[node.name].weights) or node.op.kind == "matmul"
+    def read_as(node: Node) -> Scheme | None:
+        own, source = later[node.name], cached.get(node.name)
+        while source != tensor and source in graph.producers and moves(graph.producers[source]):
+            source = graph.producers[source].inputs[0]
+        if own.cache and source == tensor:
+            return own.cache
+        return own.reads if own.weights or node.op.kind == "matmul" else None
 
-    wanted = {
-        later[node.name].reads if node and multiplies(node) and not later[node.name].cache else None
-        for node in readers(graph, tensor, moves)
-    }
+    wanted = {node and read_as(node) for node in readers(graph, tensor, moves)}
     scheme = wanted.pop() if len(wanted) == 1 else None
     return None if scheme is None or scheme.dynamic else scheme
 

@@ -9,6 +9,7 @@ from qjax.graph.graph import Node
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Identity
 from qjax.ops.requantize import Requantize
+from qjax.ops.tokens import RoundTokens
 from qjax.passes.tidy import drop_identities, rebuild
 from qjax.readings import encoding
 from qjax.readings.encoding import ParamsByTensor
@@ -49,7 +50,7 @@ def _real_weights(plan: Plan, qparams: ParamsByTensor, stored: Tensors) -> Tenso
 
 
 def _without_rounding(node: Node, qparams: ParamsByTensor) -> Node:
-    if isinstance(node.op, Requantize):
+    if isinstance(node.op, Requantize | RoundTokens):
         return node.replace(
             op=Identity() if node.clip is None else Elementwise.of("clip", *node.clip), clip=None
         )

@@ -1,5 +1,6 @@
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
@@ -8,6 +9,7 @@ import qjax
 from qjax.batching.batches import Batches
 from qjax.experiment.config import load_experiment
 from qjax.experiment.sources import open_sources
+from qjax.graph.deferred import Deferred
 from qjax.importers.builder import Builder
 from qjax.metrics.counted import real_places, total
 from qjax.ops.movement import Embedding
@@ -43,15 +45,41 @@ def test_agreement_and_sqnr_ignore_masked_tokens():
     )
 
 
+def test_kl_is_from_float_and_ignores_masked_tokens():
+    changed = TABLE * np.float32([[-9], [1], [2], [1], [-1]])
+    shares = (special.softmax(x[ROWS[ROWS > 0]], axis=-1) for x in (TABLE, changed))
+    expected = special.rel_entr(*shares).sum(-1).mean()
+    assert qjax.evaluate(bigram(changed), DATA, "kl", reference=bigram(TABLE)) == pytest.approx(
+        expected, 1e-5
+    )
+    with pytest.raises(qjax.QjaxError, match="reference="):
+        qjax.evaluate(bigram(changed), DATA, "kl")
+
+    tables = [bigram(special.softmax(x, axis=-1)) for x in (changed, TABLE)]
+    with pytest.raises(qjax.QjaxError, match="probabilities or logits"):
+        qjax.evaluate(tables[0], DATA, "kl", reference=tables[1])
+    found = qjax.evaluate(tables[0].declare("probabilities"), DATA, "kl", reference=tables[1])
+    assert found == pytest.approx(expected, 1e-5)
+
+
+def test_deferred_weights_are_not_kept_by_evaluate():
+    deferred = Deferred(TABLE.shape, lambda columns: jnp.asarray(TABLE[:, columns]))
+    model = qjax.Model(bigram(TABLE).graph, {"table": deferred})
+    assert qjax.evaluate(model, DATA, "perplexity") == qjax.evaluate(bigram(TABLE), DATA, "perplexity")
+    assert qjax.evaluate(bigram(TABLE), DATA, "kl", reference=model) == 0
+    assert deferred._kept is None
+
+
 def test_diagnosis_sums_leave_masked_tokens_out():
     (batch,) = Batches(bigram(TABLE).graph, DATA)
     assert [total(np.ones(shape), real_places(batch)) for shape in ((3, 4, 2), (3, 4))] == [18, 12]
 
 
-def test_a_comparison_by_perplexity_needs_no_labels():
+@pytest.mark.parametrize("metric", ["perplexity", "kl"])
+def test_a_comparison_of_language_models_needs_no_labels(metric):
     recipes = {"coarse": {"weights": "int4", "activations": "int4", "ranges": "minmax"}}
-    (row,) = qjax.compare(bigram(TABLE), recipes, calibration=DATA, evaluation=DATA, metric="perplexity").rows
-    assert (row["metric"], row["mismatches"]) == ("perplexity", 0)
+    (row,) = qjax.compare(bigram(TABLE), recipes, calibration=DATA, evaluation=DATA, metric=metric).rows
+    assert (row["metric"], row["mismatches"]) == (metric, 0)
     assert row["ci_low"] < row["integer"] - row["float"] < row["ci_high"]
 
 

@@ -9,6 +9,7 @@ from onnx.helper import make_node
 from qjax.importers.onnx.parse import attributes_of
 from qjax.importers.values import refuse_if
 from qjax.schemes.file_values import real_values
+from qjax.schemes.scaling import MIN_SCALE
 
 # The float operator; where each quantized input's codes, scale and zero point begin; and where the output's
 # scale and zero point do. Any other input is a bias or a condition.
@@ -27,10 +28,11 @@ _FUSED: dict[str, tuple[str, Sequence[int], int]] = {
     "QLinearWhere": ("Where", (1, 4), 7),
 }
 _PRODUCTS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
+_GATHER = "GatherBlockQuantized"
 _BIAS_INPUT = {"QGemm": 6, "QLinearConv": 8}
 
 QUANTIZED_OPERATORS = frozenset(
-    {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", *_FUSED}
+    {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", _GATHER, *_FUSED}
 )
 
 # Dequantizes a bias, given the scales of the input and of the weight.
@@ -41,6 +43,7 @@ Constants = dict[str, np.ndarray]
 def unfused(nodes: Sequence[onnx.NodeProto], constants: Constants) -> Iterator[onnx.NodeProto]:
     """Dequantized weights are added to `constants`."""
     dynamic = set()  # real values pass for the codes of DynamicQuantizeLinear, with a scale of 1
+    tables = {node.input[0] for node in nodes if node.op_type == _GATHER}
     for node in nodes:
         if node.op_type == "DynamicQuantizeLinear":
             dynamic.add(node.output[0])
@@ -55,6 +58,10 @@ def unfused(nodes: Sequence[onnx.NodeProto], constants: Constants) -> Iterator[o
             )
         elif node.op_type == "MatMulNBits":
             yield from _packed_product(node, constants)
+        elif node.op_type == "Reshape" and node.output[0] in tables and constants.keys() >= {*node.input}:
+            constants[node.output[0]] = constants[node.input[0]].reshape(constants[node.input[1]])
+        elif node.op_type == _GATHER:
+            yield _packed_lookup(node, constants)
         else:
             yield from _between_quantizers(node) if node.op_type in _FUSED else [node]
 
@@ -73,15 +80,47 @@ def _packed_product(node: onnx.NodeProto, constants: Constants) -> Iterator[onnx
     x, w, scale, zero, order, bias = [*node.input, "", "", ""][:6]
     refuse_if(order or {w, scale, zero} - {*constants, ""}, f"the form of the weights of {node.name!r}")
     given, y = attributes_of(node), node.output[0]
-    bits, columns = given.get("bits", 4), given["N"]
-    scales = constants[scale].reshape(columns, -1, 1)
-    zeros = constants[zero].reshape(columns, -1) if zero else np.full((1, 1), 2 ** (bits - 1))
-    zeros = (_unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros)[:, : scales.shape[1], None]
-    codes = _unpacked(constants[w].reshape(*scales.shape[:2], -1), bits)
-    constants[f"{y}/w"] = real_values(codes, scales, zeros).reshape(columns, -1)[:, : given["K"]].T
+    codes, scales, zeros = _blocks(constants, w, scale, zero, given["N"], given.get("bits", 4))
+    by_column = (
+        (scales == scales[:, :1]).all() and (zeros == zeros[:, :1]).all() and (scales >= MIN_SCALE).all()
+    )
+    if (
+        by_column and zeros.dtype.kind in "iu" and given.get("bits", 4) < 8
+    ):  # an integer model keeps these codes
+        names = [f"{y}/w/{part}" for part in ("codes", "scale", "zero_point")]
+        middle = 2 ** (given.get("bits", 4) - 1)
+        steps, zeros = (a.astype(np.int8).reshape(len(a), -1) - middle for a in (codes, zeros))
+        constants.update(zip(names, (steps[:, : given["K"]].T, scales[:, 0, 0], zeros[:, 0]), strict=True))
+        yield make_node("DequantizeLinear", names, [f"{y}/w"], axis=1)
+    else:
+        constants[f"{y}/w"] = real_values(codes, scales, zeros).reshape(len(codes), -1)[:, : given["K"]].T
     yield make_node("MatMul", [x, f"{y}/w"], [f"{y}/product" if bias else y], node.name)
     if bias:
         yield make_node("Add", [f"{y}/product", bias], [y])
+
+
+def _packed_lookup(node: onnx.NodeProto, constants: Constants) -> onnx.NodeProto:
+    """A table whose rows are packed as the columns of MatMulNBits are."""
+    w, ids, scale, zero = [*node.input, ""][:4]
+    given, what = attributes_of(node), f"the form of the table of {node.name!r}"
+    refuse_if({w, scale, zero} - {*constants, ""}, what)
+    table, bits = constants[w], given.get("bits", 4)
+    by_row = table.ndim == 2 and given.get("gather_axis", 0) == 0 and given.get("quantize_axis", 1) in (1, -1)
+    is_whole = table.size * 8 // bits == constants[scale].size * given.get("block_size", 128)
+    refuse_if(not (by_row and is_whole and table.dtype == np.uint8), what)
+    values = real_values(*_blocks(constants, w, scale, zero, len(table), bits))
+    constants[name := f"{node.output[0]}/table"] = values.reshape(len(table), -1)
+    return make_node("Gather", [name, ids], node.output, node.name)
+
+
+def _blocks(
+    constants: Constants, w: str, scale: str, zero: str, columns: int, bits: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Codes `[columns, blocks, size]`, with the scales and zero points that broadcast against them."""
+    scales = constants[scale].reshape(columns, -1, 1)
+    zeros = constants[zero].reshape(columns, -1) if zero else np.full((columns, 1), 2 ** (bits - 1))
+    zeros = (_unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros)[:, : scales.shape[1], None]
+    return _unpacked(constants[w].reshape(*scales.shape[:2], -1), bits), scales, zeros
 
 
 def _unpacked(packed: np.ndarray, bits: int) -> np.ndarray:

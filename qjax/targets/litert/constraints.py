@@ -29,6 +29,8 @@ def is_whole_byte(scheme: Scheme) -> bool:
 
 def objection(site: Site) -> str | None:
     """Why LiteRT cannot run a node, and what would work."""
+    if site.op.kind in ("lookup", "rotary", "top_softmax"):
+        return f"it has no {site.op.kind} operator. Use target='onnxruntime' or target='generic'."
     weight = site.inputs[1] if site.op.kind in _PRODUCTS and site.constant[1] else None
     operands = list(zip((*site.inputs, site.output), (*site.constant, False), strict=True))
     if weight:

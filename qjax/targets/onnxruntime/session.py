@@ -21,6 +21,7 @@ _NOT_ARITHMETIC = (
     *("DequantizeLinear", "QuantizeLinear", "Identity", "Shape", "ReorderInput", "ReorderOutput"),
     *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"),
 )
+_DEQUANTIZING = ("DequantizeLinear", "GatherBlockQuantized", "MatMulIntegerToFloat")
 _DISCRETE = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape")
 # The runtime's integer products, with the places of the first operand's zero point, the second operand and
 # the second's zero point. The first operand of those without a place is uint8.
@@ -131,7 +132,7 @@ class OnnxSession(Session):
             entries[_KEEP_INT8] = "1"
         elif self.cautions() and saturates():
             entries[_PRECISION] = "1"
-        if any(node.op_type == "MatMulNBits" for node in self.optimized.graph.node):
+        if any(map(_rounds_its_input, self.optimized.graph.node)):
             entries["session.qdq_matmulnbits_accuracy_level"] = "1"
         label = " and ".join(f"{key}={value}" for key, value in entries.items())
         return {label: OnnxSession(self.path, entries)} if entries else {}
@@ -165,6 +166,11 @@ class OnnxSession(Session):
             raise QjaxError(f"{self.name} cannot run {self.path}: {error}") from error
 
 
+def _rounds_its_input(node: Any) -> bool:
+    levels = (attribute.i for attribute in node.attribute if attribute.name == "accuracy_level")
+    return node.op_type == "MatMulNBits" and next(levels, 0) > 1
+
+
 def _saturating_nodes(graph: Any) -> list[str]:
     """The products of uint8 codes with large int8 ones, in an optimized graph."""
     signed = {x.name: x for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
@@ -192,7 +198,7 @@ def _float_nodes(graph: Any) -> list[str]:
         elif node.op_type == "QGemm":
             makes_real = len(node.input) < 8 or not node.input[7]
         else:
-            makes_real = node.op_type in ("DequantizeLinear", "MatMulIntegerToFloat") or (
+            makes_real = node.op_type in _DEQUANTIZING or (
                 node.op_type not in ("QuantizeLinear", *_DISCRETE) and not real.isdisjoint(node.input)
             )
         moves = node.op_type in _NOT_ARITHMETIC or (node.op_type == "Max" and len(node.input) == 1)

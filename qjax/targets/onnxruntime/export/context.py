@@ -27,6 +27,8 @@ from qjax.targets.onnxruntime import ONNXRUNTIME, SAFE_INT8
 from qjax.targets.onnxruntime.forms import byte_shift
 from qjax.targets.onnxruntime.ports import CODES_SUFFIX, onnx
 
+RUNTIME_DOMAIN = "com.microsoft"
+
 # A tensor's name, a constant, or None for an optional input that is left out.
 Argument = str | np.ndarray | np.generic | None
 
@@ -82,6 +84,7 @@ class OnnxExport(Export):
         self._quantizers: dict[str, tuple[str, str]] = {}
         self._of_loops: dict[Any, str] = {}
         self.tables: dict[str, str] = {}  # by the original name of their node
+        self.packed: dict[str, Any] = {}  # by the original name of their weight
 
     def constant(self, value: Any, wanted: str | None = None) -> str:
         """All the steps of a loop read the constants that the first one made."""

@@ -12,6 +12,7 @@ from qjax.graph.graph import Node
 from qjax.graph.size import Size, largest
 from qjax.ops.window import Pads, explicit_padding, spans
 from qjax.schemes.file_values import real_bias
+from qjax.targets.onnxruntime.export import packed
 from qjax.targets.onnxruntime.export.context import Emitter, OnnxExport, channels_first, int64s
 
 _END = np.iinfo(np.int64).max
@@ -56,6 +57,10 @@ def _matrix(file: OnnxExport, node: Node) -> str:
 def _dense(file: OnnxExport, node: Node, op: Any) -> None:
     """Only Gemm adds a bias to its accumulator, and it takes matrices alone."""
     x, weight = node.inputs[:2]
+    if blocks := packed.blocks_of(file, weight):
+        y, bias = packed.product(file, node, file.real(x), blocks), _bias_of(file, node)
+        file.finish(file.op("Add", y, bias) if bias else y)
+        return
     (depth, width), leading = file.sizes(weight), file.sizes(x)[:-1]
     rows = file.stored(x) if len(leading) == 1 else file.reshape(file.stored(x), [-1, depth])
     y = file.rounded(file.op("Gemm", _input_of(file, node, rows), _matrix(file, node), _bias_of(file, node)))
@@ -293,6 +298,7 @@ EMITTERS: dict[str, Emitter] = {
     **dict.fromkeys(("average_pool", "max_pool"), _pool),
     "conv": _conv,
     "dense": _dense,
+    "lookup": packed.lookup,
     "matmul": _matmul,
     "mean": _mean,
     "resize": _resize,

@@ -133,6 +133,31 @@ def _softmax(file: OnnxExport, node: Node, op: Any) -> None:
     file.finish(file.op(op_type, x, axis=op.along(order).axis), order)
 
 
+def _top_softmax(file: OnnxExport, node: Node, op: Any) -> None:
+    """TopK, too, takes the first of equals."""
+    axis = op.axis % (rank := file.rank(node.output))
+    order = (*(other for other in range(rank) if other != axis), axis)
+    file.require_fixed(size := file.sizes(node.output)[axis], "chooses among a number of entries that varies")
+    x = file.real(node.inputs[0], order)
+    values = file.op("TopK", x, int64s([op.count]), axis=-1)
+    file.nodes[values].output.append(indices := file.fresh(f"{values}/indices"))
+    hits = file.op("Equal", file.op("Unsqueeze", indices, int64s([-1])), int64s(range(size)))
+    chosen = file.op("ReduceMax", file.cast(hits, np.int32), int64s([-2]), keepdims=0)
+    x = file.op("Where", file.cast(chosen, bool), x, np.finfo(np.float32).min)
+    file.finish(file.op("Softmax", x, axis=-1), order)
+
+
+def _rotary(file: OnnxExport, node: Node, op: Any) -> None:
+    x, half = file.real(node.inputs[0]), len(op.frequencies)
+    positions = file.op("Unsqueeze", file.cast(file.real(node.inputs[1]), np.float32), int64s([2, 3]))
+    angles = file.op("Mul", positions, np.asarray(op.frequencies, np.float32))
+    cosines, sines = (file.op("Mul", file.op(f, angles), np.float32(op.factor)) for f in ("Cos", "Sin"))
+    a, b = (file.sliced(x, [(start, start + half, 3, 1)]) for start in (0, half))
+    first = file.op("Sub", file.op("Mul", a, cosines), file.op("Mul", b, sines))
+    second = file.op("Add", file.op("Mul", b, cosines), file.op("Mul", a, sines))
+    file.finish(file.op("Concat", first, second, axis=3))
+
+
 def _layer_norm(file: OnnxExport, node: Node, op: Any) -> None:
     x, gamma, beta = map(file.real, node.inputs)
     if op.centred:
@@ -199,5 +224,7 @@ EMITTERS: dict[str, Emitter] = {
     **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),
     **dict.fromkeys(("log_softmax", "softmax"), _softmax),
     **dict.fromkeys(("quotient", "remainder"), _division),
+    "rotary": _rotary,
+    "top_softmax": _top_softmax,
     "whole_mean": _whole_mean,
 }

@@ -14,7 +14,7 @@ from qjax.graph.interface import Port
 from qjax.graph.size import Dim, Size, leaves
 from qjax.targets.exporting import Edge, write_file
 from qjax.targets.onnxruntime.export import layers, movement, pointwise
-from qjax.targets.onnxruntime.export.context import Held, OnnxExport, element_type
+from qjax.targets.onnxruntime.export.context import RUNTIME_DOMAIN, Held, OnnxExport, element_type
 from qjax.targets.onnxruntime.ports import EDGES_KEY, PRODUCER, onnx, set_metadata
 from qjax.targets.sessions import recoded
 
@@ -61,6 +61,13 @@ def _content(file: OnnxExport) -> bytes:
     graph = onnx.helper.make_graph(file.nodes.values(), "qjax", inputs, outputs, file.initializers)
     opsets = [onnx.helper.make_opsetid("", 21 if file.needs_opset_21 else 19)]
     version = onnx.helper.find_min_ir_version_for(opsets)
+    if own := [name for name, node in file.nodes.items() if node.domain]:
+        opsets.append(onnx.helper.make_opsetid(RUNTIME_DOMAIN, 1))
+        # ONNX cannot infer the types of their results, and so of nothing after them.
+        inner = (name for name in own if name not in {value.name for value in outputs})
+        graph.value_info.extend(
+            onnx.helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in inner
+        )
     proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name=PRODUCER)
     grids = {edge.port.name: _grid(file, edge) for edge in file.inputs + file.outputs if file.has_codes(edge)}
     set_metadata(proto, [(EDGES_KEY, json.dumps(grids))] * bool(grids) + file.metadata("onnx"))

@@ -1,0 +1,1 @@
+"""Text from a decoder, one token at a time."""
