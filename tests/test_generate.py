@@ -9,6 +9,7 @@ from scipy import special
 import qjax
 from qjax.generation import cached
 from qjax.methods.blocks import Cut
+from qjax.pipeline import prepare
 from qjax.readings.model import constant_values
 from qjax.readings.simulated import unquantized
 from tests.decoders import texts, write_llama
@@ -131,6 +132,13 @@ def traced(length="length", causal=True, mix=lambda x: x):
 
     example = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"batch, {length}"), np.int32)
     return qjax.trace(decoder, params, example), lambda ids: np.asarray(jax.jit(decoder)(params, ids))
+
+
+def test_the_cache_is_found_in_either_operand_and_leaves_the_queries_of_a_fused_layer_alone():
+    plan = prepare(traced()[0], qjax.Recipe.preset("transformer-integer", cache="uint4", methods=())).plan
+    products = [node for node in plan.graph.nodes if node.op.kind == "matmul"]
+    assert [[plan.scheme(x).bits for x in node.inputs] for node in products] == [[8, 4], [4, 8]] * 2
+    assert plan.scheme(next(node.output for node in plan.graph.nodes if node.op.kind == "dense")).bits == 16
 
 
 @pytest.mark.parametrize("length", ["length", 8])

@@ -9,7 +9,7 @@ yet. Only a masked softmax may mix the keys, and only attention's products may m
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from qjax.graph.attention import cached_operands
 from qjax.graph.axes import Along
@@ -146,8 +146,8 @@ def _follow(
     elif isinstance(op, Broadcast):
         return Place(first.axis + len(result) - len(shapes[0]), first.outer), alone
     elif isinstance(op, Slice) and first.axis < len(op.bounds):
-        whole = range(shapes[0][first.axis])
-        if whole[slice(*op.bounds[first.axis])] == whole:
+        whole, cut = range(shapes[0][first.axis]), cast(Any, op.bounds[first.axis])
+        if whole[slice(*cut)] == whole:
             return first, alone
     elif all(place.outer == first.outer for place in places.values()):
         wanted = {(index, place.axis) for index, place in places.items()}

@@ -177,15 +177,18 @@ def _read_by_products(
         keeps = isinstance(node.op, ForwardingOp) and node.op.keeps_params(node.op)
         return keeps and node.name in later and not later[node.name].skipped
 
-    def read_as(node: Node) -> Scheme | None:
-        own, source = later[node.name], cached.get(node.name)
-        while source != tensor and source in graph.producers and moves(graph.producers[source]):
-            source = graph.producers[source].inputs[0]
-        if own.cache and source == tensor:
-            return own.cache
-        return own.reads if own.weights or node.op.kind == "matmul" else None
+    def is_moved(name: str) -> bool:
+        while name != tensor and name in graph.producers and moves(graph.producers[name]):
+            name = graph.producers[name].inputs[0]
+        return name == tensor
 
-    wanted = {node and read_as(node) for node in readers(graph, tensor, moves)}
+    def read_as(node: Node) -> set[Scheme | None]:
+        own = later[node.name]
+        if own.cache:  # a fused layer makes the queries too
+            return {own.cache if x == cached[node.name] else own.reads for x in node.inputs if is_moved(x)}
+        return {own.reads if own.weights or node.op.kind == "matmul" else None}
+
+    wanted = {own for node in readers(graph, tensor, moves) for own in (read_as(node) if node else [None])}
     scheme = wanted.pop() if len(wanted) == 1 else None
     return None if scheme is None or scheme.dynamic else scheme
 

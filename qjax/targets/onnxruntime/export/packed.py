@@ -18,7 +18,7 @@ class Blocks(NamedTuple):
     scales: str  # [width, count]
     zero_points: str | None  # [width, count / 2], unless all are 8
     size: int
-    count: int
+    padding: int  # the rows that fill up the last block
 
 
 def blocks_of(file: OnnxExport, weight: str) -> Blocks | None:
@@ -52,7 +52,7 @@ def _blocks(file: OnnxExport, weight: str) -> Blocks | None:
         file.constant(scales, f"{weight}/scale"),
         None if (zero_points == _MIDDLE).all() else file.constant(_nibbles(zero_points, 2), f"{weight}/zero"),
         size,
-        len(groups),
+        -depth % size,
     )
 
 
@@ -80,4 +80,4 @@ def lookup(file: OnnxExport, node: Node, op: Any) -> None:
     codes = file.op("Reshape", blocks.codes, int64s([width, -1]))
     attributes = {"gather_axis": 0, "quantize_axis": 1, "bits": _BITS, "block_size": blocks.size}
     rows = file.op("GatherBlockQuantized", codes, ids, *blocks[1:3], domain=RUNTIME_DOMAIN, **attributes)
-    file.finish(file.sliced(rows, [(0, depth, rank - 1, 1)] * (blocks.size * blocks.count > depth)))
+    file.finish(file.sliced(rows, [(0, depth, rank - 1, 1)] * bool(blocks.padding)))
