@@ -50,7 +50,7 @@ def lora(
     if not isinstance(base, IntegerModel):
         raise QjaxError(f"lora takes the IntegerModel from qjax.lower, not {type(base).__name__}.")
     graph, plan = base.graph, base.plan
-    if rounded := [*plan.dynamic, *(name for name in plan.schemes if not graph.is_constant(name))]:
+    if rounded := [*plan.by_token, *(name for name in plan.schemes if not graph.is_constant(name))]:
         raise QjaxError(
             f"lora needs float activations, but {rounded[0]!r} is quantized. Quantize the base with "
             "activations=None, and the merged model as you like."

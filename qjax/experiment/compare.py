@@ -203,7 +203,7 @@ def bit_operations(sim: SimulatedModel, source: Model | None = None) -> int:
 
 
 def _warn_of_formats(integer: IntegerModel) -> None:
-    schemes = (*integer.plan.schemes.values(), *integer.plan.dynamic.values())
+    schemes = (*integer.plan.schemes.values(), *integer.plan.token_schemes.values())
     if names := sorted({scheme.name for scheme in schemes if not is_whole(scheme)}):
         warn(
             f"There is no integer reading of {', '.join(names)}: the integer column is the stored codes, "

@@ -38,10 +38,10 @@ def examine(
 
     `prepare` places the quantizers of another recipe. `seen` is whether the model was calibrated on the data.
     """
-    if not (sim.plan.schemes or sim.plan.dynamic):
+    if not (sim.plan.schemes or sim.plan.by_token):
         return None
     probe = Probe(sim, data.sample(min(data.batch_size, _EXAMPLES)).inputs, watched_tensors(sim))
-    schemes = {**sim.plan.schemes, **sim.plan.dynamic}
+    schemes = {**sim.plan.schemes, **sim.plan.token_schemes}
     widths = {name: scheme.bits if scheme.uniform else 4 for name, scheme in schemes.items()}
     bits, narrow = min(widths.values()), {name for name, width in widths.items() if width < 8}
     # Few bits are expected to cost signal, and must not hide what the wide tensors or unfit data cost.
@@ -226,7 +226,7 @@ class _Examination:
             same = at in own and own[at].scheme == found.scheme and graph.is_constant(name)
             params[at] = own[at] if same else found
         dynamic = (
-            name for name, scheme in task.plan.dynamic.items() if self.sim.plan.dynamic.get(name) == scheme
+            name for name, how in task.plan.by_token.items() if self.sim.plan.by_token.get(name) == how
         )
         return self._margin(self._run(Choice(params, frozenset(dynamic))))
 
@@ -240,4 +240,4 @@ def _layers(plan: Plan) -> dict[str, list[str]]:
         layer = readers[0].name if node.name.endswith((":quantize", ":initial")) and readers else node.name
         layers.setdefault(layer, []).extend([*filter(graph.is_constant, node.inputs), node.output])
     rounded = with_tied(plan, {layer: [n for n in own if n in plan.schemes] for layer, own in layers.items()})
-    return {layer: names for layer, names in rounded.items() if names or layer in plan.dynamic}
+    return {layer: names for layer, names in rounded.items() if names or layer in plan.by_token}

@@ -20,13 +20,13 @@ from qjax.graph.deferred import Deferred, any_deferred, derived
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import Hook, interpret
 from qjax.graph.op import ForwardingOp, Range
+from qjax.ops.tokens import RoundTokens
 from qjax.readings.model import Model, stored_constants
 from qjax.readings.reading import Tensors, over_batch
 from qjax.readings.simulated import SimulatedModel
 from qjax.readings.stepwise import activations, apply_alone, in_turn
-from qjax.schemes import QuantParams, Scheme, scaling
+from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import decode, encode, fake_quantize
-from qjax.schemes.tokens import round_tokens
 
 # The program runs on a few examples, so compiling it would otherwise be most of its cost.
 _QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -42,7 +42,7 @@ class Choice(NamedTuple):
 class _Program(NamedTuple):
     graph: Graph
     owners: tuple[tuple[str, str], ...]  # each activation that may be rounded, and whose grid it takes
-    dynamic: tuple[tuple[str, Scheme], ...]
+    dynamic: tuple[tuple[str, RoundTokens], ...]
     watched: tuple[str, ...]
 
 
@@ -54,7 +54,7 @@ class Probe:
         weights, original, ranges = sim.stored["weights"], sim.original_weights or {}, sim.stored["ranges"]
         if not any_deferred(weights | original):
             weights, original, ranges = sharding.gather((weights, original, ranges))
-        self.plan, self.inputs, self.whole = plan, inputs, Choice(ranges, frozenset(plan.dynamic))
+        self.plan, self.inputs, self.whole = plan, inputs, Choice(ranges, frozenset(plan.by_token))
         self.reference = Model(graph, weights | original)
         self._float, self._changed = (
             stored_constants(Model(graph, w)) for w in (weights | original, weights)
@@ -62,7 +62,7 @@ class Probe:
         computed = [node.output for node in graph.live_nodes if not isinstance(node.op, ForwardingOp)]
         rounded = (name for name in graph.activations if name in plan.schemes or name in computed)
         owners = tuple((name, plan.owner(name)) for name in rounded if plan.scheme(name))
-        self._program = _Program(graph, owners, tuple(plan.dynamic.items()), watched)
+        self._program = _Program(graph, owners, tuple(plan.by_token.items()), watched)
         self._constants: dict[str, tuple[QuantParams, np.ndarray]] = {}
 
     def run(self, choice: Choice) -> Arrays:
@@ -82,7 +82,7 @@ class Probe:
             for name, params in live.items()
             if not params.scheme.uniform
         }
-        by_token = {name: name in choice.dynamic for name in self.plan.dynamic}
+        by_token = {name: name in choice.dynamic for name in self.plan.by_token}
         run = _run_in_turn if any_deferred(constants) else _run
         found = run(self._program, constants, _Rounding(grids, codebooks, by_token), self.inputs)
         return dict(zip(self._program.watched, map(np.asarray, found), strict=True))
@@ -148,13 +148,10 @@ class _Rounding(NamedTuple):
             read = {name: tensors[name] for name in node.reads}
             if node.name in dynamic:
                 x = read[node.inputs[0]]
-                read[node.inputs[0]] = jnp.where(self.by_token[node.name], _tokens(dynamic[node.name], x), x)
+                read[node.inputs[0]] = jnp.where(self.by_token[node.name], dynamic[node.name].rounded(x), x)
             return rounded(node.output, apply(node, read))
 
         return rounded, step
-
-
-_tokens = jax.jit(round_tokens, static_argnums=0)
 
 
 @partial(jax.jit, static_argnames="program", compiler_options=_QUICK)

@@ -20,7 +20,10 @@ def remedies(recipe: Recipe, plan: Plan, layers: Sequence[str]) -> Iterator[Chan
         for i, name in enumerate(node.inputs)
         if node.op.role(i) is Role.WEIGHT
     }
-    live = [*plan.dynamic.values(), *(s for name, s in plan.schemes.items() if not graph.is_constant(name))]
+    live = [
+        *plan.token_schemes.values(),
+        *(s for name, s in plan.schemes.items() if not graph.is_constant(name)),
+    ]
     coarse = any(
         scheme.bits < 8 or not scheme.uniform or scheme.granularity == "tensor"
         for name, scheme in plan.schemes.items()

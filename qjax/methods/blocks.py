@@ -16,12 +16,12 @@ from qjax.graph.interpreter import interpret
 from qjax.graph.loops import Scan, flattened, schedule
 from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.ops.movement import Identity
+from qjax.ops.tokens import RoundTokens
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
-from qjax.schemes import QuantParams, Scheme
+from qjax.schemes import QuantParams
 from qjax.schemes.params import fake_quantize
-from qjax.schemes.tokens import round_tokens
 
 # A skip connection over more layers than this is cut, so that a U-Net is not one block.
 _MAX_BLOCK_LAYERS = 8
@@ -95,7 +95,7 @@ class Piece:
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
     owners: tuple[tuple[str, str], ...]  # each rounded copy of a tensor, with the owner of its range
-    dynamic: tuple[tuple[str, Scheme], ...] = ()  # the outputs of the layers that round their input by token
+    by_token: tuple[tuple[str, RoundTokens], ...] = ()  # by the output of each node that rounds its input so
 
     def run(
         self,
@@ -105,11 +105,11 @@ class Piece:
         quantizer: Quantizer = lambda _, params, x: fake_quantize(params, x),
     ) -> Tensors:
         """The outputs for one example, before their own quantizers. Without `ranges`, the float model's."""
-        owners, dynamic = dict(self.owners), dict(self.dynamic)
+        owners, by_token = dict(self.owners), dict(self.by_token)
 
         def apply(node: Node, tensors: Mapping[str, Array]) -> Array:
-            if ranges is not None and node.output in dynamic:
-                x = round_tokens(dynamic[node.output], tensors[node.inputs[0]])
+            if ranges is not None and node.output in by_token:
+                x = by_token[node.output].rounded(tensors[node.inputs[0]])
                 return node.apply({**tensors, node.inputs[0]: x})
             if ranges is None or node.output not in owners:
                 return node.apply(tensors)
@@ -150,8 +150,10 @@ class Cut:
                 step = step.replace(inputs=tuple(copies.get(x, x) for x in step.inputs))
             own[step.output] = step
         owners = tuple((copies[self.names[name]], self.names[owner]) for name, owner in self.owners.items())
-        dynamic = tuple((self.names[n.output], plan.dynamic[n.name]) for n in nodes if n.name in plan.dynamic)
-        self.piece = Piece(tuple(own.values()), tuple(self.names[name] for name in outputs), owners, dynamic)
+        tokens = tuple(
+            (self.names[n.output], plan.by_token[n.name]) for n in nodes if n.name in plan.by_token
+        )
+        self.piece = Piece(tuple(own.values()), tuple(self.names[name] for name in outputs), owners, tokens)
 
     def inward(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `values` that the piece reads, under its names."""

@@ -23,7 +23,6 @@ from qjax.readings.model import Model, constant_values, is_float
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors, compute, over_batch
 from qjax.schemes.params import fake_quantize
-from qjax.schemes.tokens import round_tokens
 from qjax.training.descent import Descent, Point
 from qjax.training.losses import divergence, relative_error
 
@@ -91,8 +90,8 @@ def _rounded(plan: Plan, model: Model, inputs: Tensors) -> Tensors:
 
     def apply(node: Node, tensors: Mapping[str, Array]) -> Array:
         read = {name: tensors[name] for name in node.reads}
-        if scheme := plan.dynamic.get(node.name):
-            read[node.inputs[0]] = round_tokens(scheme, read[node.inputs[0]])
+        if rounding := plan.by_token.get(node.name):
+            read[node.inputs[0]] = rounding.rounded(read[node.inputs[0]])
         return rounded(node.output, node.apply(read))
 
     given = {name: rounded(name, x) for name, x in (constant_values(model) | inputs).items()}

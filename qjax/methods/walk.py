@@ -26,11 +26,8 @@ from qjax.readings.simulated import SimulatedModel, unquantized
 from qjax.readings.streamed import from_codes
 from qjax.schemes import QuantParams
 from qjax.schemes.params import fake_quantize, values_of
-from qjax.schemes.tokens import round_tokens
 
 _PART_VALUES = 2**21
-
-_round_tokens = jax.jit(round_tokens, static_argnums=0)
 
 
 class Examples(NamedTuple):
@@ -156,11 +153,8 @@ class BlockWalk:
             for index, rows in enumerate(_chunks(count, max(_PART_VALUES // exact[name][0].size, 1))):
                 x = quantized[name][rows]
                 x = x if params is None else np.asarray(fake_quantize(params, x))
-                x = (
-                    np.asarray(_round_tokens(tokens, x))
-                    if (tokens := self.plan.dynamic.get(layer.name))
-                    else x
-                )
+                if rounding := self.plan.by_token.get(layer.name):
+                    x = np.asarray(rounding.rounded(x))
                 fresh = rows >= index * len(rows)
                 x = x[fresh].reshape(-1, *shape)
                 hidden = None if padding is None else np.concatenate(padding[rows[fresh]])

@@ -11,6 +11,7 @@ from qjax.graph.graph import Graph, Node, by_fields
 from qjax.graph.masks import mask_logic
 from qjax.graph.op import Role, WeightedOp
 from qjax.graph.target import Site, Target
+from qjax.ops.tokens import RoundTokens
 from qjax.readings.model import Model, infer_specs, is_float
 from qjax.schemes import Scheme
 from qjax.schemes.views import View, is_whole, making, moving, reading
@@ -63,6 +64,16 @@ class Plan:
     @cached_property
     def _hash(self) -> int:
         return hash((self.graph, self.target, frozenset(self.schemes.items()), self.exact))
+
+    @cached_property
+    def by_token(self) -> dict[str, RoundTokens]:
+        """Every node that rounds its first input on each call, with how: `dynamic` layers and caches."""
+        caches = {node.name: node.op for node in self.graph.live_nodes if isinstance(node.op, RoundTokens)}
+        return {name: RoundTokens(scheme) for name, scheme in self.dynamic.items()} | caches
+
+    @property
+    def token_schemes(self) -> dict[str, Scheme]:
+        return {name: rounding.scheme for name, rounding in self.by_token.items()}
 
     def owner(self, tensor: str) -> str:
         return self.shared.get(tensor, tensor)

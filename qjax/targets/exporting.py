@@ -198,7 +198,7 @@ def write_file(
             f"A {path.suffix} file holds the IntegerModel from qjax.lower, not a {type(model).__name__}. "
             "Save other models as .safetensors."
         )
-    for name, scheme in model.plan.dynamic.items():
+    for name, scheme in model.plan.token_schemes.items():
         raise QjaxError(
             f"A {path.suffix} file cannot hold the {scheme.name} scales that {name!r} finds on each call. "
             "Save the model as .safetensors, or use one scale per tensor."

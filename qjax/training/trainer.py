@@ -107,7 +107,9 @@ def check_settings(plan: Plan, settings: Train) -> np.ndarray:
         )
     if settings.widths is None:
         return np.zeros(settings.steps, bool)
-    narrowest = min((scheme.bits for scheme in (*plan.schemes.values(), *plan.dynamic.values())), default=16)
+    narrowest = min(
+        (scheme.bits for scheme in (*plan.schemes.values(), *plan.token_schemes.values())), default=16
+    )
     bits = np.asarray(jax.vmap(partial(value_at, settings.widths))(jnp.arange(settings.steps + 1)))
     if not bits[-1] <= narrowest:
         raise QjaxError(

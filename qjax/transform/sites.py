@@ -42,6 +42,12 @@ def find_sites(task: Task) -> list[Site]:
     source, plan, specs = task.source.graph, task.plan, infer_specs(task.source)
     placed = {node.name: node for node in plan.graph.live_nodes}
 
+    if caches := sorted(plan.by_token.keys() - plan.dynamic.keys()):
+        raise QjaxError(
+            f"Training cannot round a cache with scales that are found on each call, as at {caches[0]!r}. "
+            "Give `cache` a scheme with one scale per tensor, or leave it out."
+        )
+
     def activation(tensor: str) -> Quantizer | None:
         owner = plan.grid(tensor)
         scheme = plan.scheme(tensor)

@@ -61,7 +61,7 @@ class Contents:
         self._model: Any = model
         self._schemes = {} if isinstance(model, Model) else model.plan.schemes
         if isinstance(model, IntegerModel):
-            live = [*model.plan.dynamic, *(x for x in self._schemes if not model.graph.is_constant(x))]
+            live = [*model.plan.by_token, *(x for x in self._schemes if not model.graph.is_constant(x))]
             if live:
                 raise QjaxError(
                     f"GGUF holds weights alone, but the model quantizes activations, as at {live[0]!r}. "
