@@ -83,7 +83,7 @@ class Probe:
             if not params.scheme.uniform
         }
         by_token = {name: name in choice.dynamic for name in self.plan.by_token}
-        run = _run_in_turn if any_deferred(constants) else _run
+        run: Any = _run_in_turn if any_deferred(constants) else _run
         found = run(self._program, constants, _Rounding(grids, codebooks, by_token), self.inputs)
         return dict(zip(self._program.watched, map(np.asarray, found), strict=True))
 
@@ -128,7 +128,7 @@ def _on_grid(xp: Any, x: Any, step: Any, lowest: Any, highest: Any) -> Any:
 class _Rounding(NamedTuple):
     """One choice for the activations, as data."""
 
-    grids: Tensors
+    grids: Arrays
     codebooks: dict[str, tuple[bool, QuantParams]]
     by_token: dict[str, bool]
 
@@ -165,7 +165,7 @@ def _run(program: _Program, constants: Tensors, rounding: _Rounding, inputs: Ten
     return over_batch(program.graph, forward, inputs, program.watched)
 
 
-def _run_in_turn(program: _Program, constants: Tensors, rounding: _Rounding, inputs: Tensors) -> list[Array]:
+def _run_in_turn(program: _Program, constants: Tensors, rounding: _Rounding, inputs: Any) -> list[Array]:
     rounded, step = rounding.hooks(program, apply_alone)
     given = constants | {name: rounded(name, x) for name, x in inputs.items()}
     found = dict(in_turn(program.graph, given, program.watched, step))

@@ -26,6 +26,7 @@ from qjax.readings.model import Model, infer_specs
 from qjax.readings.place import Settings
 
 _BALANCE = ":balance"
+_SIGNS = np.array([-1, 1], np.float32)
 
 
 class Rotate(Method):
@@ -49,7 +50,7 @@ class Rotate(Method):
     def restructure(self, model: Model, settings: Mapping[str, Settings], target: Target) -> Model:
         residual, random = streams(model), np.random.default_rng(0)
         spaces = [*residual, *value_heads(model)]
-        turns = (partial(_turned, random.choice(np.float32([-1, 1]), (1, space.width))) for space in spaces)
+        turns = (partial(_turned, random.choice(_SIGNS, (1, space.width))) for space in spaces)
         turned = rotated(model, list(zip(spaces, turns, strict=True)))
         if self.online and target.unrestricted:
             turned = self._with_nodes(turned, settings, {n.name for x in residual for n, _ in x.readers})

@@ -1,6 +1,7 @@
 """SmoothQuant (Xiao et al. 2022, arXiv 2211.10438)."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -49,7 +50,7 @@ class Smooth(Method):
     alpha: float | None = Field(default=None, ge=0, le=1)
 
     def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
-        graph, params = model.graph, {}
+        graph, params = model.graph, dict[str, Any]()
         taken, nodes = graph.names(), []
         scaled: dict[str, str] = {}
 

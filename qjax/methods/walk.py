@@ -103,7 +103,7 @@ class BlockWalk:
                 tensors, count = getattr(self.groups[index], side), self.groups[index].size
                 tensors = tensors | self.run(cut, tensors, count, quantize=side == "quantized")
                 tensors = {name: x for name, x in tensors.items() if name in needed}
-                self.groups[index] = self.groups[index]._replace(**{side: tensors})
+                self.groups[index] = self.groups[index]._replace(**{side: tensors})  # type: ignore[arg-type]
 
     def run(
         self, cut: Cut, tensors: Arrays, count: int, *, quantize: bool, spared: Container[str] = ()

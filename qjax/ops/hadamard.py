@@ -69,7 +69,7 @@ def _factors(width: int) -> tuple[np.ndarray, np.ndarray]:
     orders = (n for n in range(1, _LARGEST_PALEY + 1) if width % n == 0 and _paley(n) is not None)
     order = max(orders, key=block)
     inner = min(block(order) // order, _LARGEST_SYLVESTER)
-    outer = np.kron(scipy.linalg.hadamard(block(order) // order // inner), _paley(order))  # type: ignore[arg-type]
+    outer = np.kron(scipy.linalg.hadamard(block(order) // order // inner), _paley(order))
     return outer, scipy.linalg.hadamard(inner)
 
 

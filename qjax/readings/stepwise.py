@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
 
 from qjax.graph.deferred import Deferred, any_deferred, loaded
@@ -15,7 +15,7 @@ from qjax.graph.graph import Graph, Node, claim_name
 from qjax.graph.op import Op
 from qjax.ops.movement import Broadcast
 from qjax.readings.model import Model, stored_constants
-from qjax.readings.reading import Tensors, compute
+from qjax.readings.reading import compute
 
 _apply = jax.jit(lambda op, *inputs: op.apply(*inputs), static_argnums=0)
 
@@ -52,11 +52,11 @@ def in_turn(
             yield node.output, value
 
 
-def activations(model: Model, inputs: Tensors, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+def activations(model: Model, inputs: Mapping[str, Any], names: Sequence[str]) -> Iterator[tuple[str, Array]]:
     """Tensors of a float model by name, in any order. Deferred weights stay so."""
     if any_deferred(model.stored):
         return in_turn(model.graph, stored_constants(model) | dict(inputs), names)
-    return zip(names, compute(model, inputs, tuple(names)), strict=True)
+    return zip(names, compute(model, dict(inputs), tuple(names)), strict=True)
 
 
 def hollow(model: Model) -> Model:
@@ -67,4 +67,4 @@ def hollow(model: Model) -> Model:
     zero = claim_name("zero", model.graph.names())
     zeros = (Node(name, Broadcast(shape), (zero,), name) for name, shape in shapes.items())
     others = {name: weight for name, weight in model.stored.items() if name not in shapes}
-    return Model(model.graph.replace([*zeros, *model.graph.nodes]), others | {zero: np.float32(0)})
+    return Model(model.graph.replace([*zeros, *model.graph.nodes]), others | {zero: jnp.float32(0)})

@@ -4,6 +4,7 @@ from collections import Counter
 from math import inf
 from typing import NamedTuple
 
+from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.op import WeightedOp
 from qjax.ops.dense import MatMul

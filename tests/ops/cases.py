@@ -17,6 +17,7 @@ from qjax.ops import (
     softmax,
 )
 from qjax.ops.elementwise import Elementwise
+from qjax.ops.hadamard import Hadamard
 from qjax.ops.indexing import CumulativeSum, GatherElements, TopIndices
 from qjax.ops.lookup import Lookup
 from qjax.ops.resize import Resize
@@ -106,4 +107,6 @@ DECODER_CASES = [
     (Rotary((1.0, 0.013), 0.7), IMAGE, Whole((3, 5))),
     (softmax.TopSoftmax(count=2), IMAGE),
     (RoundTokens(Scheme.parse("int4/token"), -2), IMAGE),
+    (Hadamard(4), IMAGE),
+    (Hadamard(12, 1), (3, 12, 2)),
 ]

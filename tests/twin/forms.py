@@ -168,6 +168,11 @@ class Twin(Tensors):
     def average(self, x, total, count):
         return self.rescale(to_odd(total * 2**14, count), self.scale(x) / 2**14)
 
+    def hadamard(self, op, x):
+        matrix = np.sign(np.asarray(type(op)(op.width).apply(np.eye(op.width, dtype=np.float32)))).astype(int)
+        sums = np.moveaxis(np.moveaxis(self.steps(x), op.axis, -1) @ matrix, -1, op.axis)
+        return self.rescale(sums, self.scale(x) * float(np.float32(np.count_nonzero(matrix[0]) ** -0.5)))
+
     def mean(self, op, x):
         steps = self.steps(x)
         count = math.prod(steps.shape[axis] for axis in op.axes)

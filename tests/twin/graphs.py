@@ -12,6 +12,7 @@ from qjax.ops import arithmetic, discrete, indexing, layer_norm, movement, norma
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense, MatMul
 from qjax.ops.elementwise import Elementwise
+from qjax.ops.hadamard import Hadamard
 from qjax.ops.lookup import Lookup
 from qjax.ops.requantize import Requantize, Where
 from qjax.ops.resize import COORDINATES, NEAREST, Resize
@@ -23,7 +24,7 @@ INTEGER_LAYERS = (
     "norm_in_pieces", "softmax", "masked_softmax", "relu", "activation", "add", "subtract", "multiply",
     "divide", "maximum", "minimum", "prelu", "concat", "where", "requantize", "max_pool", "average_pool",
     "sum", "extremes", "nearest", "linear", "pad", "filled", "moved", "gather", "embedding", "argmax", "top",
-    "lookup", "rotary", "router",
+    "lookup", "rotary", "router", "hadamard",
 )  # fmt: skip
 FLOAT_LAYERS = ("power", "log_softmax", "instance_norm", "response_norm", "cumulative_sum", "compared")
 ACTIVATIONS = (
@@ -253,6 +254,10 @@ class _Branching(RandomGraph):
         x = self.node(movement.Slice((*[(None, None, None)] * 3, (0, 4, None))), x)
         positions = self.input("positions", self.rng.integers(0, 2**17, (BATCH, self.shape(x)[1]), np.int32))
         return self.node(Rotary((1.0, 0.0031), self.pick(1.0, 0.3)), x, positions)
+
+    def hadamard(self, x):
+        axis = self.axis()
+        return self.node(Hadamard(self.shape(x)[axis], axis), x)
 
     def router(self, x):
         return self.node(softmax.TopSoftmax(self.axis(), self.pick(2, 3)), x)
