@@ -50,6 +50,7 @@ def errors(tensors: pd.DataFrame, layers: pd.DataFrame) -> Plot:
 
 def histograms(tensors: pd.DataFrame, model: Model, data: Batches, wanted: Names) -> Plot:
     """Counts are on a log scale, since the rare large values are what a range has to decide on."""
+    tensors = tensors[~tensors.index.duplicated()]  # A tied weight has a row for each of its layers.
     quantized = tensors[tensors["lo"].notna() & np.isfinite(tensors["float_hi"] - tensors["float_lo"])]
     keys = {"exact": quantized["local_sqnr"] >= _EXACT_DB, "weight": quantized["role"] == "weight"}
     ranked = quantized.assign(**keys).sort_values([*keys, "local_sqnr"])

@@ -128,7 +128,9 @@ class Comparison:
         self._declare(task.model.graph)
         calibration, training = self.calibration or self.train, self.train or self.calibration
         if calibration is None or training is None:
-            if recipe.train or isinstance(recipe.ranges, MinMax | Clipping | Learned):
+            weights_alone = not recipe.methods and all(map(task.model.graph.is_constant, task.plan.schemes))
+            observes = isinstance(recipe.ranges, MinMax | Clipping) and not weights_alone
+            if recipe.train or observes or isinstance(recipe.ranges, Learned):
                 raise QjaxError("It needs calibration data. Give some, or use ranges='static'.")
             return
         self._used[calibration] = None

@@ -8,6 +8,7 @@ import qjax
 from qjax.diagnosis import sensitivity
 from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
+from qjax.ops.lookup import Lookup
 from qjax.ops.requantize import Concat
 
 RNG = np.random.default_rng(0)
@@ -171,3 +172,12 @@ def test_ranges_are_recorded_from_start_to_end():
     assert history.plot("first").axes[0].lines[2].get_ydata().tolist() == rows["hi"].tolist()
     with qjax.record_ranges() as empty, pytest.raises(qjax.QjaxError, match="No training ran"):
         empty.plot()
+
+
+def test_a_tied_table_has_one_histogram():
+    builder, ids = Builder(), np.arange(8, dtype=np.int32)
+    table = builder.constant("table", WEIGHTS["first"])
+    x = builder.add(Lookup(), table, builder.input("ids", (None,), "int32"), name="embedding")
+    model = builder.build(builder.add(Dense(), x, table, name="head"))
+    found = qjax.diagnose(qjax.quantize(model, qjax.Recipe(activations=None)), ids, sensitivity=False)
+    assert found.tensors.index.has_duplicates and len(found.plot_histograms().axes) == 1

@@ -65,6 +65,11 @@ def test_own_metrics_get_an_interval(monkeypatch):
     assert compare(recipes, metric=each).rows[0]["ci_low"] == expected["ci_low"]
 
 
+def test_weights_alone_need_no_calibration_data():
+    (row,) = compare({"a": {"activations": None}}, calibration=None).rows
+    assert row["error"] is None
+
+
 def test_recipes_are_checked_first_and_a_later_failure_spares_the_rest():
     def broken(task):
         raise RuntimeError("no ranges today")
