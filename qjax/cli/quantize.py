@@ -16,7 +16,7 @@ _TEXT_LENGTH, _TEXT_EXAMPLES = 512, 64
 
 
 def quantize(
-    model: Annotated[str, Argument(help="A float model: .onnx, .tflite, .safetensors or hf:NAME.")],
+    model: Annotated[str, Argument(help="A float .onnx, .tflite or .safetensors, hf:NAME or a folder.")],
     out: Annotated[Path, Option("--out", "-o", help="A .safetensors, .onnx, .tflite or .gguf file.")],
     preset: Annotated[str | None, Option(help="w8a16, gguf-q4_0, armnn, mindspore, ...")] = None,
     weights: Annotated[str | None, Option(help="A scheme such as int4/group128, or float.")] = None,
@@ -35,7 +35,7 @@ def quantize(
     ] = None,
     limit: Annotated[
         int | None,
-        Option(min=1, help="The most examples to calibrate on, spread evenly. For the Llama family, 64."),
+        Option(min=1, help="The most examples to calibrate on, spread evenly. For a Llama's text, 64."),
     ] = None,
     input_range: Annotated[
         list[str] | None,
@@ -105,28 +105,32 @@ def quantize(
         count = f"{len(integer.float_ops)} of {len(integer.graph.live_nodes)}"
         stdout.print(f"{count} nodes compute in float. `qjax inspect` says why.")
     if left := integer.float_weights:
-        size = sum(map(integer.weight_bytes, left))
-        stdout.print(f"{len(left)} weights of {size:,} bytes stay in float.")
+        # A GGUF file holds them in another type than the model does.
+        size = "" if out.suffix.lower() == ".gguf" else f" of {sum(map(integer.weight_bytes, left)):,} bytes"
+        stdout.print(f"{len(left)} weights{size} stay in float.")
 
 
 def _calibration(
     path: str, name: str, model: Any, tokenizer: str | None, length: int | None, limit: int | None
 ) -> Any:
+    from qjax.data.dataset import spread
     from qjax.data.source import described
-    from qjax.data.text import PLAIN_SUFFIXES
-    from qjax.graph.deferred import any_deferred
+    from qjax.data.text import SUFFIXES
+    from qjax.formats import is_hub_model
     from qjax.importers.hub.checkpoint import Checkpoint
     from qjax.importers.hub.tokenizer import text_limits
 
-    if any_deferred(model.stored) and Path(path).suffix.lower() in PLAIN_SUFFIXES:
+    is_llama = any(node.op.kind == "rotary" for node in model.graph.nodes)
+    folder = name if is_hub_model(name) else tokenizer
+    if is_llama and folder and Path(path).suffix.lower() in SUFFIXES:
         # The attention of a whole window of such a model would not fit in memory.
-        length = length or min(text_limits(Checkpoint(name)).window or _TEXT_LENGTH, _TEXT_LENGTH)
+        length = length or min(text_limits(Checkpoint(folder)).window or _TEXT_LENGTH, _TEXT_LENGTH)
         limit = limit or _TEXT_EXAMPLES
     # A hub model says how its text and its image files are read. Arrays are taken as they are.
     steps: Any = None if os.path.isdir(os.path.expanduser(path)) else {}
     chosen = described({"path": path, "tokenizer": tokenizer, "preprocess": steps, "length": length})
     data = chosen.open(model.graph, name)
-    return data[:: max(len(data) // limit, 1)][:limit] if limit else data
+    return spread(data, limit) if limit else data
 
 
 @contextmanager
@@ -175,6 +179,7 @@ def _recipe(preset: str | None, changes: dict[str, Any], calibrated: bool) -> An
     """Unless --ranges is given, data turns static ranges into observed ones, as Arm NN's list does."""
     from qjax.ranges import Propagate, Static
     from qjax.recipe import Recipe
+    from qjax.targets import get_target
 
     recipe = Recipe(**changes) if preset is None else Recipe.preset(preset, **changes)
     if "ranges" not in changes and calibrated and isinstance(recipe.ranges, Static):
@@ -191,7 +196,7 @@ def _recipe(preset: str | None, changes: dict[str, Any], calibrated: bool) -> An
     data_free = isinstance(recipe.ranges, Static | Propagate)
     if calibrated and data_free:
         raise QjaxError(f"--ranges {changes['ranges']} reads no data. Leave out either it or --calibration.")
-    if not (calibrated or data_free or recipe.activations is None):
+    if not (calibrated or data_free or recipe.activations is None or get_target(recipe.target).weights_only):
         raise QjaxError("These ranges need data. Pass --calibration, or --ranges static or propagate.")
     return recipe
 

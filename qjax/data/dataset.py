@@ -124,6 +124,12 @@ def held_out(data: Dataset, count: int) -> tuple[Dataset, Dataset | None]:
     return part(data._rows[np.sort(chosen)]), part(data._rows[np.sort(rest)]) if rest.size else None
 
 
+def spread(data: Dataset, count: int) -> Dataset:
+    """At most so many examples, at even distances over all of the data."""
+    count = min(count, len(data))
+    return Dataset(data._reader, data._name, data._rows[np.arange(count) * len(data) // count])
+
+
 def check_one_input(inputs: Inputs | None, what: str) -> None:
     if inputs is not None and len(inputs) > 1:
         raise QjaxError(

@@ -1,6 +1,7 @@
 """A local copy of a hub model brings its tokenizer and its preprocessing to the commands."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -10,16 +11,29 @@ import qjax
 from qjax.cli import main
 from qjax.experiment.config import Config
 from qjax.experiment.sources import open_sources
+from qjax.training import checkpoint
+from tests.formats.gguf.checkpoints import write_checkpoint
 from tests.formats.test_hub import write_repository
 from tests.formats.test_hub_transformers import IDS, WINDOW, Twin
 
 
+def exit_code(*words):
+    with pytest.raises(SystemExit) as stopped:
+        main(list(map(str, words)))
+    return stopped.value.code or 0
+
+
 def quantize(folder, data, *flags):
     out = folder / "out.safetensors"
-    with pytest.raises(SystemExit) as stopped:
-        main(["quantize", str(folder), "--calibration", str(data), "-o", str(out), *flags])
-    assert not stopped.value.code
+    assert not exit_code("quantize", folder, "--calibration", data, "-o", out, *flags)
     return qjax.load(out)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    """Each character of `text.txt` is one token."""
+    (tmp_path / "text.txt").write_text("ABCDEFGHJKMN" * 3000)
+    return write_checkpoint(tmp_path, max_position_embeddings=4096, pad_token_id=-1)
 
 
 def test_text_needs_no_tokenizer_option(tmp_path):
@@ -66,3 +80,57 @@ def test_image_files_are_normalized_as_the_model_expects(tmp_path):
     Image.fromarray(np.linspace(0, 255, 72).astype(np.uint8).reshape(4, 6, 3)).save(images / "0.png")
     integer = quantize(tmp_path, images, "--ranges", "minmax")
     np.testing.assert_allclose(integer.qparams["x"].range, (-1, 1), atol=0.01)
+
+
+def test_length_and_limit_choose_examples_from_all_over_the_text(llama, monkeypatch):
+    def calibrated_on(model, text, *flags):
+        seen = []
+
+        def stop(_, __, data):
+            seen.append(data.take(range(len(data)))["input_ids"])
+            raise qjax.QjaxError("Enough.")
+
+        monkeypatch.setattr(qjax, "quantize", stop)
+        exit_code("quantize", model, "--calibration", llama / text, "-o", llama / "m.gguf", *flags)
+        return seen[0]
+
+    assert calibrated_on(llama, "text.txt").shape == (64, 512)
+    qjax.save(qjax.load(llama), own := llama / "own.safetensors")
+    assert calibrated_on(own, "text.txt", "--tokenizer", llama).shape == (64, 512)
+    (llama / "rows.csv").write_text("text\n" + f"{'A' * 600}\n" * 70)
+    with warnings.catch_warnings(action="ignore"):
+        assert calibrated_on(llama, "rows.csv").shape == (64, 512)
+    (llama / "short.txt").write_text("AABBCCDDEEFFGG")
+    ids = calibrated_on(llama, "short.txt", "--length", 2, "--limit", 4)
+    assert (ids - ids[0, 0]).tolist() == [[0, 0], [1, 1], [3, 3], [5, 5]]
+    assert exit_code("quantize", llama, "--limit", 4, "-o", llama / "m.gguf") == 2
+
+
+def test_the_work_is_kept_beside_the_output_until_that_is_written(llama, monkeypatch):
+    real, folders = qjax.quantize, []
+
+    def interrupted_once(model, recipe, _):
+        folders.append(folder := checkpoint.next_folder())
+        if len(folders) == 1:
+            folder.mkdir(parents=True)
+            raise qjax.QjaxError("Interrupted.")
+        assert folder == folders[0] and folder.exists()
+        return real(model, recipe.replace(methods=()))
+
+    monkeypatch.setattr(qjax, "quantize", interrupted_once)
+    flags = "--preset", "gguf-q4_0", "--calibration", llama / "text.txt", "-o", llama / "m.gguf"
+    for code in (2, 0):
+        assert exit_code("quantize", llama, *flags) == code
+        assert (llama / ".m.gguf.partial").exists() == (not (llama / "m.gguf").exists()) == bool(code)
+
+
+def test_a_preset_for_weights_alone_warns_without_text_and_still_writes(llama, capsys):
+    flags = "--preset", "gguf-q4_0", "--set", "overrides={lm_head: {weights: null}}"
+    assert not exit_code("quantize", llama, *flags, "-o", llama / "m.gguf")
+    said = capsys.readouterr()
+    assert "Without --calibration, gguf-q4_0 rounds" in said.err and "1 weights stay in float" in said.out
+    assert not exit_code("verify", llama / "m.gguf")
+
+
+def test_weights_alone_need_no_calibration_data(llama):
+    assert not exit_code("quantize", llama, "--weights", "q8_0", "--ranges", "minmax", "-o", llama / "m.gguf")

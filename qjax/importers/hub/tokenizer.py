@@ -64,7 +64,8 @@ def text_limits(checkpoint: Checkpoint) -> TextLimits:
     def count(*keys: str) -> int | None:
         return next((checkpoint.setting(key, 1) for key in keys if config.get(key)), None)
 
-    window, pad_id = count("max_position_embeddings", "n_positions"), count("pad_token_id")
+    window = count("max_position_embeddings", "n_positions")
+    pad_id = None if config.get("pad_token_id") == -1 else count("pad_token_id")  # Older Llamas say so.
     if window and config.get("model_type") in _OFFSET_POSITIONS:
         window -= (pad_id or 1) + 1
     return TextLimits(window, count("vocab_size"), count("type_vocab_size") or 1, pad_id or 0)
