@@ -13,7 +13,7 @@ from qjax.targets import TARGETS
 
 RUNTIME_TARGETS = [target for target in TARGETS.values() if target.runtime and not target.weights_only]
 # These have an integer form of their own, which no runtime reproduces.
-LEFT_IN_FLOAT = {"batch_norm", "divide", "layer_norm", "rms_norm"}
+LEFT_IN_FLOAT = {"batch_norm", "divide", "layer_norm", "lookup", "rms_norm", "rotary", "top_softmax"}
 
 
 @pytest.mark.parametrize("target", RUNTIME_TARGETS, ids=repr)

@@ -80,15 +80,12 @@ def _packed_product(node: onnx.NodeProto, constants: Constants) -> Iterator[onnx
     x, w, scale, zero, order, bias = [*node.input, "", "", ""][:6]
     refuse_if(order or {w, scale, zero} - {*constants, ""}, f"the form of the weights of {node.name!r}")
     given, y = attributes_of(node), node.output[0]
-    codes, scales, zeros = _blocks(constants, w, scale, zero, given["N"], given.get("bits", 4))
-    by_column = (
-        (scales == scales[:, :1]).all() and (zeros == zeros[:, :1]).all() and (scales >= MIN_SCALE).all()
-    )
-    if (
-        by_column and zeros.dtype.kind in "iu" and given.get("bits", 4) < 8
-    ):  # an integer model keeps these codes
+    bits = given.get("bits", 4)
+    codes, scales, zeros = _blocks(constants, w, scale, zero, given["N"], bits)
+    by_column = all((own == own[:, :1]).all() for own in (scales, zeros)) and (scales >= MIN_SCALE).all()
+    if by_column and zeros.dtype.kind in "iu" and bits < 8:  # an integer model keeps these codes
         names = [f"{y}/w/{part}" for part in ("codes", "scale", "zero_point")]
-        middle = 2 ** (given.get("bits", 4) - 1)
+        middle = 2 ** (bits - 1)
         steps, zeros = (a.astype(np.int8).reshape(len(a), -1) - middle for a in (codes, zeros))
         constants.update(zip(names, (steps[:, : given["K"]].T, scales[:, 0, 0], zeros[:, 0]), strict=True))
         yield make_node("DequantizeLinear", names, [f"{y}/w"], axis=1)
