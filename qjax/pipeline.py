@@ -168,6 +168,8 @@ def _rewritten(task: Task, recipe: Recipe) -> Task:
     task = _with_model(task, without_rules(task.model))
     for method in recipe.methods:
         task = _with_model(task, method.rewrite(task))
+        if only := task.plan.target.weights_only:
+            only.check(task.model)
     return task
 
 

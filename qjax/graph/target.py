@@ -177,10 +177,14 @@ class WeightsOnly(NamedTuple):
         settle: `(model, settings by node, the nodes and fields that the recipe singles out)` to the settings
             in force. It refuses what a file cannot hold.
         as_stored: `(plan, weights)` to the weights, with those in float rounded as a file rounds them.
+        check: refuses a model that has gained what a file cannot hold.
+        fixed: a graph's weights that a file leaves out, and that training must therefore leave alone.
     """
 
     settle: Callable[..., Any]
     as_stored: Callable[..., Any]
+    check: Callable[..., None]
+    fixed: Callable[..., set[str]]
 
 
 @dataclass(frozen=True, eq=False)

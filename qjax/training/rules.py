@@ -45,6 +45,8 @@ def rules_of(plan: Plan, step: Array | int = 0) -> Rules:
     settings, graph = plan.train or Train(), plan.graph
     # The globs were checked where they were given, which may have been before batch norms were folded.
     frozen = frozen_by(graph, settings.freeze, strict=False) if settings.freeze else set()
+    if only := plan.target.weights_only:
+        frozen |= only.fixed(graph)
 
     def rule(name: str) -> str:
         if name in plan.pinned or (frozen and graph.is_constant(name) and sources(graph, [name]) <= frozen):

@@ -98,6 +98,12 @@ def _compare(contents: Contents, entries: dict[str, Any], tensors: dict[str, Any
             f"it is not this model's file. {name} is {theirs.get(name, 'absent')} there, "
             f"and {ours.get(name, 'absent')} in the model."
         )
+    for tensor in contents.tensors:
+        if (kind := tensors[tensor.name].tensor_type.name) != tensor.type:
+            raise QjaxError(
+                f"{tensor.name} is {kind} there, and {tensor.type} in the model. Give the model that the "
+                "file was saved from: for a quantized file, the integer model and not its float checkpoint."
+            )
     for tensor in track(contents.tensors, "Verifying", len(contents.tensors)):
         stored, start = tensors[tensor.name], 0
         for part in contents.parts(tensor):

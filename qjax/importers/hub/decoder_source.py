@@ -14,6 +14,8 @@ from qjax.targets.gguf.source import DecoderSource, TokenizerSource, digests, en
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad")
 _TEMPLATE = "chat_template.jinja"
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", _TEMPLATE)
 
 
 def with_decoder_source(model: Model, family: Family, checkpoint: Checkpoint) -> Model:
@@ -38,11 +40,22 @@ def with_decoder_source(model: Model, family: Family, checkpoint: Checkpoint) ->
         factor=rotation.factor,
         digests=digests(model.graph),
     )
+    return with_metadata(model, entry(decoder), entry(_any_tokenizer(checkpoint)))
+
+
+def _any_tokenizer(checkpoint: Checkpoint) -> TokenizerSource:
+    """The model computes without one. Its files are fetched first, since a failed download is an error."""
+    if (vocabulary := next(filter(checkpoint.has, _VOCABULARIES), None)) is None:
+        return TokenizerSource(
+            failure="Put tokenizer.json beside the model's config.json, and load it again."
+        )
+    older = () if vocabulary == "tokenizer.json" else ("merges.txt", "added_tokens.json")
+    for name in (*_SETTINGS, *older):
+        checkpoint.has(name)
     try:
-        tokenizer = _tokenizer(checkpoint)
-    except QjaxError as error:  # The model computes without it.
-        tokenizer = TokenizerSource(failure=_without_paths(str(error), checkpoint))
-    return with_metadata(model, entry(decoder), entry(tokenizer))
+        return _tokenizer(checkpoint)
+    except QjaxError as error:
+        return TokenizerSource(failure=_without_paths(str(error), checkpoint))
 
 
 def _without_paths(message: str, checkpoint: Checkpoint) -> str:
@@ -53,10 +66,6 @@ def _without_paths(message: str, checkpoint: Checkpoint) -> str:
 
 
 def _tokenizer(checkpoint: Checkpoint) -> TokenizerSource:
-    if not any(map(checkpoint.has, ("tokenizer.json", "vocab.json", "vocab.txt"))):
-        return TokenizerSource(
-            failure="Put tokenizer.json beside the model's config.json, and load it again."
-        )
     tokenizer = read_tokenizer(checkpoint)
     settings = checkpoint.optional_json("tokenizer_config.json")
     named = checkpoint.optional_json("special_tokens_map.json") | {k: v for k, v in settings.items() if v}

@@ -101,6 +101,11 @@ class Decoder:
                 f"llama.cpp would not apply this model's sliding_window of {source.sliding} tokens. For "
                 f"shorter texts, set max_position_embeddings to {source.sliding} in its config.json."
             )
+        if source.window >= 2**32:
+            raise QjaxError(
+                f"GGUF cannot hold a window of {source.window} tokens. Lower max_position_embeddings in the "
+                "model's config.json."
+            )
         self._rotary, self.stretches = self._rotation()
         self.modules = {module.name: module for module in self._modules()}
 
@@ -172,7 +177,7 @@ class Decoder:
         if module.kind in BIASED[self.architecture]:
             return tuple(biases)
         for name, node in biases.items():
-            if np.asarray(weights[name]).any():
+            if not module.is_norm or np.asarray(weights[name]).any():
                 raise QjaxError(
                     f"{node.name!r} has a bias, which llama.cpp does not add in a {self.source.model_type} "
                     "model. Leave out the method or training that gave it one, or use another format."

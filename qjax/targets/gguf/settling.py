@@ -12,6 +12,7 @@ from jax import Array
 
 from qjax.errors import QjaxError, warn
 from qjax.graph.deferred import Stored, derived
+from qjax.graph.graph import Graph
 from qjax.graph.weights import sources
 from qjax.readings.model import Model, stored_constants
 from qjax.readings.place import Settings
@@ -39,10 +40,10 @@ def settle(
                     f"The gguf target quantizes weights alone, but the recipe has {scheme.name} {field} at "
                     f"{name!r}. Leave `{field}` out, or use target='generic'."
                 )
+    check_biases(model)
     vocabulary(model.graph, decoder.settings(weights)[f"{decoder.architecture}.vocab_size"])
     replaced: dict[tuple[str, int, str], list[str]] = defaultdict(list)
     for module in decoder.modules.values():
-        decoder.biases(module, weights)
         if module.is_norm:
             continue
         names, width = [node.name for node in module.nodes], weights[module.weights[0]].shape[0]
@@ -63,6 +64,17 @@ def settle(
             f"{used.lower() if used in BLOCKS else used} is used there instead."
         )
     return settled
+
+
+def check_biases(model: Model) -> None:
+    decoder, weights = Decoder(model.graph), stored_constants(model)
+    for module in decoder.modules.values():
+        decoder.biases(module, weights)
+
+
+def norm_biases(graph: Graph) -> set[str]:
+    """The op has one, which is zero in these families."""
+    return sources(graph, (node.inputs[2] for node in graph.live_nodes if node.op.kind == "rms_norm"))
 
 
 def as_stored(plan: Plan, weights: Stored) -> Stored:

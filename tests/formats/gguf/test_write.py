@@ -3,6 +3,7 @@
 import warnings
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ import qjax
 from qjax.cli.app import main
 from qjax.graph.deferred import Deferred
 from qjax.targets.gguf import contents
+from tests.decoders import texts
 from tests.formats.gguf.checkpoints import split_by, write_checkpoint, write_tokenizer
 
 SCHEMES = {"q_proj": "q4_k", "k_proj": "q4_0", "v_proj": "iq4_nl", "o_proj": "q4_1", "up_proj": None}
@@ -87,6 +89,19 @@ def test_our_own_file_keeps_what_gguf_needs(saved, tmp_path):
         qjax.load(file)
 
 
+def test_a_quantized_file_is_not_compared_with_its_float_checkpoint(saved, model):
+    with pytest.raises(qjax.QjaxError, match="Q8_0 there, and F16 in the model"):
+        qjax.verify(saved[1], model=model)
+
+
+def test_training_and_methods_add_no_bias_that_the_file_lacks(model):
+    sim = quantize(model)
+    trains = sim.trainable(sim.params)["weights"]
+    assert trains["norm.weight"] and not any(trains[name] for name in trains if name.endswith("norm.bias"))
+    with pytest.raises(qjax.QjaxError, match="'lm_head' has a bias"):
+        qjax.quantize(model, qjax.Recipe(target="gguf", methods=["bias_correction"]), texts())
+
+
 def test_verify_finds_damage(saved, tmp_path):
     integer, file = saved
     content, copy = file.read_bytes(), tmp_path / "m.gguf"
@@ -154,11 +169,23 @@ def test_a_model_that_llama_cpp_would_compute_otherwise_is_refused(model, tmp_pa
         (qjax.Model(model.graph.replace(nodes), model.stored), "the node 'norm' was"),
         (qjax.load(write_checkpoint(tmp_path / "a", "Mistral", sliding_window=8)), "sliding_window of 8"),
         (qjax.load(write_checkpoint(tmp_path / "b", hidden_act="relu")), "hidden_act"),
+        (qjax.load(write_checkpoint(tmp_path / "c", max_position_embeddings=2**32)), "a window of"),
         (qjax.trace(lambda p, x: x @ p, np.eye(2, dtype="f"), np.eye(2, dtype="f")), "this model is none"),
     ):
         with pytest.raises(qjax.QjaxError, match=message):
             qjax.save(other, tmp_path / "out" / "m.gguf")
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_tokenizer_that_fails_to_download_is_an_error(tmp_path, monkeypatch):
+    def download(_, name):
+        if name == "tokenizer_config.json":
+            raise OSError("The connection broke.")
+        return write_checkpoint(tmp_path) / name if name == "config.json" else tmp_path / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(qjax.QjaxError, match="connection broke"):
+        qjax.load("hf:owner/llama")
 
 
 def test_a_tokenizer_that_is_absent_unreadable_or_unknown(tmp_path):
