@@ -15,5 +15,6 @@ python experiments/litert_exactness.py "$data"
 python experiments/onnxruntime_resnet18.py "$data/imagenet/calibration" --check "$data/imagenet/val"
 python experiments/onnxruntime_distilbert.py "$data/sst2/train.tsv" --check "$data/sst2/dev.tsv"
 python experiments/onnxruntime_models.py "$data"/onnx/*.onnx
+python experiments/gguf_against_llama_cpp.py "$data"/wikitext2/wiki.{valid,test}.raw
 python experiments/gradient_formats.py "$data"
 python experiments/brevitas_from_scratch.py --seeds 0 1 2

@@ -58,7 +58,7 @@ def main() -> None:
         print(f"{file.name}: {file.stat().st_size:,} bytes, {found}")
         divergences.append(float(found["KLD"].split()[0]))
     size = ours.stat().st_size / theirs.stat().st_size
-    print(f"Ours has {divergences[1] / divergences[0]:.2f} times the divergence at {size:.3f} times the size.")
+    print(f"Ours has {divergences[1] / divergences[0]:.2f} of the divergence at {size:.3f} of the size.")
 
 
 if __name__ == "__main__":

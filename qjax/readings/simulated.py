@@ -79,7 +79,7 @@ class SimulatedModel(Reading):
 
     @property
     def params(self) -> dict[str, Any]:
-        self.stored["weights"] = kept(self.stored["weights"])
+        self.stored.update({part: kept(own) for part, own in self.stored.items() if part == "weights"})
         return self.stored
 
     @params.setter

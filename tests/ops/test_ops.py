@@ -56,6 +56,8 @@ def test_the_integer_form_is_the_rounded_float_form(readings, index):
         if name in node.inputs
     }
     expected = np.asarray(jax.jit(node.apply)({name: (tensors | known)[name] for name in node.inputs}))
+    if node.op.kind == "round_tokens":  # its float form, like any quantizer's, changes nothing
+        expected = node.op.rounded(expected)
     if node.output not in qparams:
         np.testing.assert_array_equal(executed[index], expected)
         return
