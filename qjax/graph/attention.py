@@ -10,7 +10,10 @@ from qjax.graph.shapes import Specs
 
 
 class Attention(NamedTuple):
-    """The products `queries @ keys [..., width, tokens]` and `shares @ values [..., tokens, width]`."""
+    """The products `queries @ keys [..., width, tokens]` and `shares @ values [..., tokens, width]`.
+
+    Either may be transposed as a whole, with its operands in the other order. See `cached_operands`.
+    """
 
     scores: Node
     softmax: Node
@@ -26,7 +29,7 @@ class CachedOperand(NamedTuple):
 
 @lru_cache(maxsize=64)
 def attentions(graph: Graph) -> tuple[Attention, ...]:
-    return tuple(attention for attention, side in _in_any_order(graph) if side == 0)
+    return tuple(attention for attention, _ in _in_any_order(graph))
 
 
 def cached_operands(graph: Graph, specs: Specs) -> dict[str, CachedOperand]:

@@ -4,7 +4,7 @@ An RMS norm without its weights commutes with a rotation, and so does a sum (Ash
 2401.15024). So a residual stream turns with the layers that write and read it, and so do a head's values.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from qjax.analysis.derivatives import ruled_constants
-from qjax.graph.attention import Attention, attentions
+from qjax.graph.attention import attentions, cached_operands
 from qjax.graph.axes import Along
 from qjax.graph.deferred import Stored, derived
 from qjax.graph.graph import Graph, Node, claim_name
@@ -46,7 +46,7 @@ def streams(model: Model) -> list[Space]:
         widths = {specs[name].shape[-1:] for name in (*node.inputs, node.output)}
         if len(widths) > 1 or widths == {()} or node.clip or any(map(graph.is_constant, node.inputs)):
             return False
-        return node.op.kind in ("add", "subtract") or _keeps_vectors(node, specs, *widths.pop())
+        return node.op.kind in ("add", "subtract") or _moved_axis(node, specs, *widths.pop()) == -1
 
     def is_foldable(node: Node) -> bool:
         known = node.op.kind == "rms_norm" and all(name in model.stored for name in node.inputs[1:])
@@ -75,30 +75,43 @@ def streams(model: Model) -> list[Space]:
 def value_heads(model: Model) -> list[Space]:
     """For each attention, the heads that go from the layer of values to that of the output."""
     graph, specs = model.graph, infer_specs(model)
-    found = (_heads(graph, specs, attention) for attention in attentions(graph))
+    operands = cached_operands(graph, specs)
+    contexts = (own.context for own in attentions(graph) if own.context.name in operands)
+    found = (_heads(graph, specs, context, *operands[context.name]) for context in contexts)
     return [space for space in found if space and _is_closed(graph, space)]
 
 
-def _heads(graph: Graph, specs: Specs, attention: Attention) -> Space | None:
-    context = attention.context
-    moves = partial(_keeps_vectors, specs=specs, width=(width := specs[context.output].shape[-1]))
-    writer = graph.producers.get(context.inputs[1])
-    while writer and moves(writer):
+def _heads(graph: Graph, specs: Specs, context: Node, side: int, width_axis: int) -> Space | None:
+    width = specs[context.output].shape[width_axis]
+
+    def ends(tensor: str, axis: int) -> Iterator[tuple[Node | None, int]]:
+        """`readers` past the nodes that move the vectors, each with the axis that it finds them on."""
+        for node in readers(graph, tensor, lambda _: False):
+            moved = node and _moved_axis(node, specs, width, axis)
+            yield from ends(node.output, moved) if node and moved else [(node, axis)]
+
+    writer = graph.producers.get(context.inputs[side])
+    while writer and writer.op.kind in _MOVES:
         writer = graph.producers.get(writer.inputs[0])
-    if not writer or context.clip or [*readers(graph, writer.output, moves)] != [context]:
+    if not writer or context.clip or [*ends(writer.output, -1)] != [(context, width_axis)]:
         return None
-    return Space(width, [writer], [(node, None) for node in readers(graph, context.output, moves)])
+    reading = [(node if axis == -1 else None, None) for node, axis in ends(context.output, width_axis)]
+    return Space(width, [writer], reading)
 
 
-def _keeps_vectors(node: Node, specs: Specs, width: int) -> bool:
-    """Whether a node only moves whole runs of `width` values along the last axis."""
+def _moved_axis(node: Node, specs: Specs, width: int, axis: int = -1) -> int | None:
+    """Where a node that only moves whole runs of `width` values puts their axis. Both count from the end."""
     if node.op.kind not in _MOVES or node.clip:
-        return False
+        return None
     before, after = (specs[name].shape or (1,) for name in (node.inputs[0], node.output))
     if node.op.kind == "reshape":
-        return before[-1] % width == after[-1] % width == 0
-    last = (node.sized_op(specs).result_axes(before) or [None])[-1]
-    return node.op.along_axis or (isinstance(last, Along) and last.sources == ((0, len(before) - 1),))
+        stays = len(after) >= -axis and before[axis:][1:] == after[axis:][1:]
+        return axis if stays and before[axis] % width == after[axis] % width == 0 else None
+    if node.op.along_axis:
+        return axis
+    results = enumerate(node.sized_op(specs).result_axes(before) or (), -len(after))
+    source = ((0, len(before) + axis),)
+    return next((at for at, own in results if isinstance(own, Along) and own.sources == source), None)
 
 
 def _is_closed(graph: Graph, space: Space) -> bool:
