@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from qjax import sharding
 from qjax.analysis.derivatives import frozen_weights
 from qjax.batching.batches import Batches
 from qjax.batching.sequences import batches_for
@@ -137,6 +138,7 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise QjaxError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
     check_devices(hollow(model))
+    model = Model(model.graph, {name: sharding.automatic(x) for name, x in model.stored.items()})
     target, prepared = get_target(recipe.target), tame_fills(model.declare(recipe.output_kinds))
     check_finite(prepared.stored, "Weight")
     prepared = stacked_products_to_convolutions(prepared) if recipe.weights else prepared

@@ -1,6 +1,7 @@
 """Data parallelism: each device takes a share of every batch's rows, and holds a copy of all else.
 
-Every process reads the same batches. XLA adds the sums and extremes across devices.
+Every process reads the same batches. XLA adds the sums and extremes across devices. Weights that are read
+from disk, or that the user put on a mesh, are held in shares, which a quantized model joins as it runs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from qjax.devices import check_devices
 
@@ -56,7 +57,33 @@ def replicate(tree: Any) -> Any:
 
 def weight(x: jax.Array) -> jax.Array:
     """A weight that has just been read. Under `data_parallel`, each device gets a share of its last axis."""
-    return split(x, x.ndim - 1)
+    return split(x, x.ndim - 1) if jax.process_count() == 1 else x  # a process reads and rounds on its own
+
+
+def automatic(tree: Any) -> Any:
+    """The arrays with the same shares, on meshes without explicit axes, which `jax.make_mesh` gives them."""
+
+    def placed(x: Any) -> Any:
+        own = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+        if not isinstance(own, NamedSharding) or AxisType.Explicit not in own.mesh.axis_types:
+            return x
+        return jax.device_put(
+            x, NamedSharding(Mesh(np.asarray(own.mesh.devices), own.mesh.axis_names), own.spec)
+        )
+
+    return jax.tree.map(placed, tree)
+
+
+def keep_whole(tree: Any) -> Any:
+    """Inside `jit`: joins the shares of weights. XLA might otherwise split a float sum, and so change it."""
+
+    def whole(x: Any) -> Any:
+        mesh = jax.typeof(x).sharding.mesh if isinstance(x, jax.core.Tracer) else None
+        if mesh is None or set(mesh.axis_types) != {AxisType.Auto}:
+            return x
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map(whole, tree)
 
 
 def keep_replicated(tree: Any) -> Any:

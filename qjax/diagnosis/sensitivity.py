@@ -1,5 +1,8 @@
 """What each layer costs when it alone is quantized. The layer's index is data, so all share one program."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ from jax import Array
 from qjax.analysis.decibels import decibels
 from qjax.batching.batches import Batches
 from qjax.batching.rows import examples_first
+from qjax.graph.graph import Node
 from qjax.graph.interpreter import interpret
 from qjax.metrics.counted import powers, real_places, total
 from qjax.progress import track
@@ -26,7 +30,11 @@ def layer_tensors(plan: Plan) -> dict[str, list[str]]:
     graph = plan.graph
     nodes = {node.name: (*filter(graph.is_constant, node.inputs), node.output) for node in graph.live_nodes}
     layers = {f"{name} (input)" if name in nodes else name: (name,) for name in graph.input_names} | nodes
-    return {name: own for name, own in with_tied(plan, layers).items() if any(t in plan.schemes for t in own)}
+    return {
+        name: own
+        for name, own in with_tied(plan, layers).items()
+        if name in plan.by_token or any(t in plan.schemes for t in own)
+    }
 
 
 def sensitivities(sim: SimulatedModel, reference: Model, data: Batches) -> list[tuple[str, float, float]]:
@@ -59,7 +67,9 @@ def _quantized_constants(sim: SimulatedModel) -> SimulatedModel:
 def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, layer: int) -> tuple[Array, ...]:
     plan, weights, qparams = quantized.plan, quantized.params["weights"], quantized.params["ranges"]
     graph = plan.graph
-    chosen = {name: layer == index for index, own in enumerate(layer_tensors(plan).values()) for name in own}
+    layers, chosen = layer_tensors(plan), dict[str, Any]()
+    for index, own in enumerate(layers.values()):  # an embedding and a head may share a table
+        chosen |= {name: chosen.get(name, False) | (layer == index) for name in own}
 
     def gated(name: str, x: Array) -> Array:
         if name in chosen and name in weights:
@@ -68,9 +78,16 @@ def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, layer
             return jnp.where(chosen[name], decode(qparams[name], encode(qparams[name], x)), x)
         return x
 
+    def step(node: Node, tensors: Mapping[str, Array]) -> Array:
+        read = {name: tensors[name] for name in node.reads}
+        if rounding := plan.by_token.get(node.name):
+            x = read[node.inputs[0]]
+            read[node.inputs[0]] = jnp.where(layer == list(layers).index(node.name), rounding.rounded(x), x)
+        return gated(node.output, node.apply(read))
+
     def forward(inputs: Tensors) -> Tensors:
         tensors = {name: gated(name, x) for name, x in (constant_values(reference) | inputs).items()}
-        return interpret(graph.live_nodes, tensors, lambda node, own: gated(node.output, node.apply(own)))
+        return interpret(graph.live_nodes, tensors, step)
 
     names = sorted(graph.outputs, key=lambda name: name not in graph.results)
     return examples_first(reference, names, over_batch(graph, forward, inputs, names))

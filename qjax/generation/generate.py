@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from qjax import sharding
+from qjax.adapters import Adapted
 from qjax.analysis.output_kinds import kind_of
 from qjax.devices import check_devices
 from qjax.errors import QjaxError, blaming, warn
@@ -55,6 +57,7 @@ def generate(
     stops = _whole([] if stop is None else list(stop) if isinstance(stop, Iterable) else stop, "stop").ravel()
     pad = int(_whole(pad, "pad")) if pad is not None else int(stops[0]) if stops.size else 0
     prompts, real, is_lone = _prompts(ids, attention_mask, pad)
+    model = model.lower() if isinstance(model, Adapted) else model
     gives_codes = isinstance(model, IntegerModel) and not model.plan.preserve_type
     if isinstance(model, SimulatedModel) and model.plan.exact:
         with suppress(QjaxError):  # The same bits, and the weights are rounded once and not for each token.
@@ -68,7 +71,7 @@ def generate(
     for what, given in {"The prompt": prompts[real], "stop": stops}.items():
         if (outside := given[(given < 0) | (given >= vocabulary)]).size:
             raise QjaxError(f"{what} has the id {outside[0]}, but the model knows 0 to {vocabulary - 1}.")
-    check_devices(model)
+    check_devices(model := sharding.automatic(model))
     parts = [
         (rows, skipped, Decoder(model, signature, real[rows, skipped:], max(total - skipped, 2)))
         for rows, skipped in calls(signature, real, length)

@@ -159,7 +159,7 @@ def _runnable(model: Any) -> Reading:
     check_devices(model)
     if isinstance(model, IntegerModel):
         model = IntegerModel(by_width(model.plan), *model.tree_flatten()[0])
-    return sharding.replicate(model)
+    return sharding.replicate(sharding.automatic(model))
 
 
 def _runs_in_turn(model: Reading) -> bool:

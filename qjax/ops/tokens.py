@@ -1,6 +1,7 @@
 """Rounding with scales that are found on each call, as a node of its own."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,13 @@ class RoundTokens(FloatOp):
 
     @jax.jit(static_argnums=0)
     def rounded(self, x: Array) -> Array:
-        return jnp.moveaxis(round_tokens(self.scheme, jnp.moveaxis(x, self.axis, -1)), -1, self.axis)
+        return self.with_gradients(x)
+
+    def with_gradients(self, x: Array, *options: Any) -> Array:
+        """`rounded`, with the options that `round_tokens` has for training."""
+        return jnp.moveaxis(
+            round_tokens(self.scheme, jnp.moveaxis(x, self.axis, -1), *options), -1, self.axis
+        )
 
     def static_range(self, *inputs: Range) -> Range:
         return inputs[0]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qjax import sharding
 from qjax.devices import check_devices
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
@@ -131,7 +132,8 @@ class IntegerModel(Reading):
 
     def execute(self, inputs: Tensors) -> Tensors:
         """Every tensor as it is stored, from inputs that are stored likewise."""
-        return interpret(self.graph.live_nodes, self.weights | inputs, self.execute_node)
+        whole = sharding.keep_whole(self)
+        return interpret(self.graph.live_nodes, whole.weights | inputs, whole.execute_node)
 
     def execute_node(self, node: Node, tensors: Mapping[str, Array]) -> Array:
         if node.name in self.plan.integer_nodes:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qjax import sharding
 from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
 from qjax.graph.deferred import any_deferred, kept
@@ -19,6 +20,7 @@ from qjax.graph.loops import enclosing_loops
 from qjax.graph.op import AccumulatingOp, ForwardingOp, WeightedOp
 from qjax.graph.shapes import Specs, specs_of
 from qjax.ops.dense import MatMul
+from qjax.ops.tokens import RoundTokens
 from qjax.promotion import lifted
 from qjax.readings import encoding, streamed
 from qjax.readings.dynamic import execute_dynamic
@@ -30,7 +32,6 @@ from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
 from qjax.schemes import QuantParams
 from qjax.schemes.estimators import Estimator, lsq, straight_through
 from qjax.schemes.params import decode, encode, steps_of, steps_with_gradients
-from qjax.schemes.tokens import round_tokens
 from qjax.schemes.widths import finer
 
 Extremes = dict[str, tuple[Array, Array]]
@@ -179,7 +180,7 @@ class SimulatedModel(Reading):
         return dict(params)
 
     def _with_graph(self, graph: Graph) -> "SimulatedModel":
-        return SimulatedModel(self.plan.replace(graph=graph), self.stored)
+        return SimulatedModel(self.plan.replace(graph=graph), self.stored, self.original_weights)
 
     def __repr__(self) -> str:
         counts = f"{len(self.graph.live_nodes)} nodes, {len(self.plan.schemes)} quantizers"
@@ -279,14 +280,16 @@ class _Simulation:
             "weights": without_gradients(sim.params["weights"], rules.frozen),
             "ranges": without_gradients(sim.params["ranges"], rules.unlearned),
         }
-        floats, self.qparams = in_force(SimulatedModel(sim.plan, params))
+        floats, self.qparams = sharding.keep_whole(in_force(SimulatedModel(sim.plan, params)))
         random = sorted(name for name, scheme in self.plan.schemes.items() if scheme.rounding == "stochastic")
         self.products = [
             n.name for n in sim.graph.live_nodes if rules.product and isinstance(n.op, WeightedOp | MatMul)
         ]
         # A tensor's key goes by its name, and that of a product's backward pass by its node's in a tuple.
         users: list[Any] = [*random, *((name,) for name in self.products)]
-        users += [(name, "tokens") for name, own in self.plan.dynamic.items() if own.rounding == "stochastic"]
+        users += [
+            (name, "tokens") for name, own in self.plan.token_schemes.items() if own.rounding == "stochastic"
+        ]
         self.keys = {} if key is None else {user: jax.random.fold_in(key, i) for i, user in enumerate(users)}
         self.loops = enclosing_loops(sim.graph.nodes) if self.keys else {}
         self.stored = encoding.encode_constants(self.plan, self.qparams, floats, self.keys)
@@ -325,14 +328,16 @@ class _Simulation:
         return form(*inputs)
 
     def dynamic(self, node: Node, values: Tensors, stored: Tensors, step: Sequence[Array]) -> Array:
-        x, weight = node.inputs[:2]
-        key = self.key((node.name, "tokens"), step)
-        tokens = round_tokens(
-            self.plan.dynamic[node.name], values[x], self.rules.bits, self.rules.estimator, key
+        x, key = node.inputs[0], self.key((node.name, "tokens"), step)
+        tokens = self.plan.by_token[node.name].with_gradients(
+            values[x], self.rules.bits, self.rules.estimator, key
         )
         real = node.clipped(self.surrogate(node, values | {x: tokens}, step))
         if not self.plan.exact or key is not None:  # the integer form does not round at random
             return real
+        if isinstance(node.op, RoundTokens):
+            return straight_through(execute_float(node, lax.stop_gradient(values)), real)
+        weight = node.inputs[1]
         known = lax.stop_gradient((values, self.qparams.get(weight), stored[weight]))
         return straight_through(execute_dynamic(self.plan, node, *known), real)
 
@@ -341,7 +346,7 @@ class _Simulation:
         stored = {name: tensors[name].stored for name in node.reads}
         step = [tensors[index].value for index in self.loops.get(node.output, ()) if index in tensors]
         both = partial(self.both, node.output, step=step)
-        if node.name in self.plan.dynamic:
+        if node.name in self.plan.by_token:
             return both(self.dynamic(node, values, stored, step))
         if not self.plan.exact or node.name not in self.plan.integer_nodes:
             result = execute_float(node, values)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.errors import QjaxError, QjaxWarning
+from qjax.ops.tokens import RoundTokens
 from qjax.readings.integer import IntegerModel
 from qjax.readings.simulated import SimulatedModel
 from qjax.schemes import Scheme
@@ -19,10 +20,10 @@ from qjax.schemes.rounding import Thresholds
 def with_plain_schemes(model: SimulatedModel | IntegerModel) -> SimulatedModel | IntegerModel:
     """A model that computes the same values, and whose plan holds none of the user's classes."""
     plan, lowered = model.plan, isinstance(model, IntegerModel)
-    for name in (name for name, scheme in plan.dynamic.items() if callable(scheme.scale_rule)):
+    for name in (name for name, scheme in plan.token_schemes.items() if callable(scheme.scale_rule)):
         raise QjaxError(
-            f"A file holds no code, and {name!r} runs the scale rule of {plan.dynamic[name].name} on each "
-            "call. Use a named rule, or one scale per tensor."
+            f"A file holds no code, and {name!r} runs the scale rule of {plan.token_schemes[name].name} on "
+            "each call. Use a named rule, or one scale per tensor."
         )
     if not lowered and (ruled := [name for name, own in plan.schemes.items() if callable(own.scale_rule)]):
         warnings.warn(
@@ -46,11 +47,24 @@ def with_plain_schemes(model: SimulatedModel | IntegerModel) -> SimulatedModel |
             scheme = scheme.replace(rounding=rounding)
         return scheme.replace(scale_rule=None) if callable(scheme.scale_rule) else scheme
 
+    def by_token(name: str, own: Scheme) -> Scheme:
+        if type(own) is not Scheme:
+            raise QjaxError(
+                f"A file holds no code, and {name!r} runs the scheme {type(own).__name__} on each call. Use "
+                "a plain Scheme, or one scale per tensor."
+            )
+        return as_data(name, own)
+
+    nodes = (
+        node.replace(op=RoundTokens(by_token(node.name, node.op.scheme), node.op.axis))
+        if isinstance(node.op, RoundTokens)
+        else node
+        for node in plan.graph.nodes
+    )
     plain = plan.replace(
+        graph=plan.graph.replace(nodes),
         schemes={name: as_data(name, own) for name, own in plan.schemes.items()},
-        dynamic={
-            name: as_data(name, own) if type(own) is Scheme else own for name, own in plan.dynamic.items()
-        },
+        dynamic={name: by_token(name, own) for name, own in plan.dynamic.items()},
     )
     if isinstance(model, SimulatedModel):
         return SimulatedModel(plain, model.stored)
