@@ -87,6 +87,13 @@ def quantize(
         set_key(changes, *parse_override(text))
     recipe = _recipe(preset, changes, calibrated=calibration is not None)
 
+    for method in recipe.methods:
+        if limit and (most := getattr(method, "samples", limit)) < limit:
+            say(
+                f"{method.name} reads only {most} examples. Raise its `samples` with --set methods=...",
+                "warning",
+            )
+
     source = qjax.load(model, as_float=as_float, signature=signature, **pins(shapes, constants))
     if not isinstance(source, qjax.Model):
         raise QjaxError(f"{model} is quantized already. Name its float model, or pass --as-float.")

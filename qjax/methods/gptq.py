@@ -53,6 +53,8 @@ class GPTQ(Method):
         samples: the most calibration examples to use.
         damping: added to the Hessian's diagonal, as a share of its mean. It is raised if that is too little.
         refit: first moves the weights to the least-squares fit of the float output from the quantized input.
+            It does not apply to a model that rounds inputs by token to under 8 bits. There the fit answers
+            the noise by shrinking every layer, which doubles a small decoder's perplexity.
         search_scales: lets each weight scale move to where the error, weighted by the Hessian, is least.
     """
 
@@ -79,11 +81,12 @@ class GPTQ(Method):
     def _round_layers(self, walk: BlockWalk, siblings: list[Node], pending: set[str], seed: int) -> None:
         weights = [walk.reference[layer.inputs[1]] for layer in siblings]
         sums, plan = _measure(walk, siblings[0], weights, pending, seed), walk.plan
+        refit = self.refit and all(scheme.bits >= 8 for scheme in plan.dynamic.values())
         for layer, weight, cross in zip(siblings, weights, sums.cross, strict=True):
             _, name, *bias = layer.inputs
             params, own = walk.qparams[name], sums._replace(cross=[cross])
             fixed = layer.name in plan.accumulator_limits or name in plan.pinned or params.scheme.scale_rule
-            options = self.damping, self.refit, self.search_scales and not fixed, bool(bias)
+            options = self.damping, refit, self.search_scales and not fixed, bool(bias)
             params, codes, shift, is_finite = _solve(params, weight, own, *options)
             if not is_finite:
                 raise QjaxError(

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from pydantic import Field
 
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, warn
 from qjax.graph.attention import attentions
 from qjax.graph.deferred import Stored, derived, loaded
 from qjax.graph.graph import Node, claim_name
@@ -58,6 +58,12 @@ class Rotate(Method):
             raise QjaxError(
                 f"{self.name} finds nothing to rotate: no residual stream under RMS norms, no attention, and "
                 "no dense layer with a quantized input on the generic target. Remove it from methods."
+            )
+        norms = (node for node in model.graph.live_nodes if node.op.kind == "rms_norm")
+        if not residual and (norm := next(norms, None)):
+            warn(
+                f"{self.name} cannot fuse a rotation into the stream that {norm.name!r} reads. Only layers "
+                "may write and read such a stream, and its norms must have plain weights and no bias."
             )
         return turned
 

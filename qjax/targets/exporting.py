@@ -29,6 +29,7 @@ from qjax.ops.softmax import SENTINEL
 from qjax.ops.weighted import bias_integers
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel
+from qjax.schemes import Scheme
 from qjax.targets.free_axes import NotFree, require_fixed, unchecked_constraints, with_example_batch
 from qjax.targets.plain_grids import on_plain_grids
 from qjax.targets.unrolling import unroll
@@ -77,6 +78,13 @@ class Export:
     def original(self, name: str) -> str:
         """What the user's model calls a node or a tensor."""
         return self.originals.get(name, name)
+
+    def widen(self, scheme: Scheme) -> None:
+        """Notes that the file holds the values of a scheme's weights, and not their codes."""
+        self.cautions.append(
+            f"The file has no type for {scheme.name} weights and holds them as float32, so it is no smaller "
+            "for them. Use a plain integer scheme, or save the model as .safetensors."
+        )
 
     def fresh(self, wanted: str) -> str:
         return claim_name(wanted, self.taken)
@@ -210,6 +218,10 @@ def write_file(
         file, made = _written(with_example_batch(plain, 1), lambda model: start(model, edges), content)
     except QjaxError as error:
         raise QjaxError(f"Cannot write {path}: {error}") from error
+    for name in (
+        name for name in model.plan.views if name not in plain.plan.schemes.keys() | plain.plan.shared
+    ):
+        file.widen(model.plan.schemes[name])
     if model.plan.target is not (target := file.target) and target.runtime:
         file.cautions.append(
             f"This model has the arithmetic of the {model.plan.target.name} target, so the bits that "

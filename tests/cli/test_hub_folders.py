@@ -82,7 +82,7 @@ def test_image_files_are_normalized_as_the_model_expects(tmp_path):
     np.testing.assert_allclose(integer.qparams["x"].range, (-1, 1), atol=0.01)
 
 
-def test_length_and_limit_choose_examples_from_all_over_the_text(llama, monkeypatch):
+def test_length_and_limit_choose_examples_from_all_over_the_text(llama, monkeypatch, capsys):
     def calibrated_on(model, text, *flags):
         seen = []
 
@@ -104,6 +104,8 @@ def test_length_and_limit_choose_examples_from_all_over_the_text(llama, monkeypa
     ids = calibrated_on(llama, "short.txt", "--length", 2, "--limit", 4)
     assert (ids - ids[0, 0]).tolist() == [[0, 0], [1, 1], [3, 3], [5, 5]]
     assert exit_code("quantize", llama, "--limit", 4, "-o", llama / "m.gguf") == 2
+    calibrated_on(llama, "short.txt", "--length", 2, "--limit", 65, "--preset", "gguf-q4_0")
+    assert "gptq reads only 64 examples" in capsys.readouterr().err
 
 
 def test_the_work_is_kept_beside_the_output_until_that_is_written(llama, monkeypatch):

@@ -57,6 +57,13 @@ def test_a_tied_table_is_stored_once(weights, products, tmp_path):
     assert sum(np.prod(tensor.dims) > 390 and 11 in tensor.dims for tensor in graph.initializer) == 1
 
 
+@pytest.mark.parametrize("weights", ["nf4", "q4_1"])
+def test_weights_that_the_file_holds_in_float_are_named(weights, tmp_path):
+    model = qjax.trace(lambda w, x: x @ w, np.tri(64, 8, dtype="f"), x := np.ones((2, 64), "f"))
+    with pytest.warns(qjax.QjaxWarning, match="holds them as float32"):
+        exported(weight_only(model, weights, x), tmp_path / "m.onnx", {"x": x})
+
+
 def test_a_llama_with_4_bit_weights_exports_and_verifies(tmp_path):
     model, data = qjax.load(f"hf:{write_llama(tmp_path, num_hidden_layers=1)}"), texts(2, 9)
     data["attention_mask"][1, :3] = 0

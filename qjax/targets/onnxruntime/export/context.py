@@ -180,6 +180,7 @@ class OnnxExport(Export):
         value, scheme = np.asarray(self.model.weights[tensor]), self.plan.scheme(tensor)
         attributes = {} if scheme is None else self._scale_axis(scheme, order)
         if attributes is None:  # ONNX cannot describe this scheme
+            self.widen(self.qparams[tensor].scheme)
             value, scheme = np.asarray(self.qparams[tensor].dequantize(value)), None
         if value.ndim and order != tuple(sorted(order)):
             value = value.reshape((1,) * (len(order) - value.ndim) + value.shape).transpose(order)
