@@ -9,7 +9,7 @@ from PIL import Image
 
 import qjax
 from qjax import nn
-from tests.formats.gguf.checkpoints import write_checkpoint
+from tests.formats.gguf.checkpoints import TEXT, write_checkpoint
 
 STORED_RUN = Path(__file__).parent / "fixtures" / "format-1" / "run"
 MODEL_FILES = {
@@ -38,7 +38,8 @@ def bring(folder):
         )
         for name in names:
             qjax.save(in_float, folder / name)
-    write_checkpoint(folder / "my-llama")
+    write_checkpoint(folder / "my-llama", max_position_embeddings=32)
+    (folder / "text.txt").write_text(TEXT)
     (folder / "cifar10").mkdir()
     for name in DATA_FILES:
         np.savez(folder / name, x=images, label=rng.integers(0, 10, len(images)))

@@ -104,9 +104,12 @@ def _signal(
         cut = lo, hi if plan.owner(tensor) in fills or exact.max() - hi < 4 * (hi - lo) else np.inf
         limits = cut if np.ptp(np.clip(exact, *cut)) else limits
 
-    def seen(x: np.ndarray) -> np.ndarray:
-        x = np.where(np.isfinite(exact), np.clip(x, *limits), 0)
-        return x if axis is None else x - x.mean(axis, keepdims=True)  # a softmax ignores a shift
+    def seen(x: np.ndarray, less: Any = 0) -> np.ndarray:
+        x = np.asarray(np.clip(x, *limits))  # The only copy, since a decoder's logits are large.
+        x[~np.isfinite(exact)] = 0
+        if axis is not None:
+            x -= x.mean(axis, keepdims=True)  # a softmax ignores a shift
+        return np.subtract(x, less, out=x)
 
     wanted = seen(exact)
     power = _power(wanted - wanted.mean() * (wanted.size >= 8))
@@ -114,7 +117,7 @@ def _signal(
     least = _LOST_BELOW[int(np.clip(bits, 4, 8))]
     return Check(
         f"The output {output!r} has lost its signal: its SQNR against the float model is {{score}} dB",
-        lambda found: decibels(power, _power(seen(found[tensor]) - wanted)) if power else np.inf,
+        lambda found: decibels(power, _power(seen(found[tensor], wanted))) if power else np.inf,
         least,
         max(least + 8, 15),
     )
@@ -265,5 +268,6 @@ def _is_lone(scores: np.ndarray, batch: int | None) -> bool:
 
 def _power(x: np.ndarray) -> float:
     """NaN, as from the logarithm of a value that was rounded to zero, is the worst noise there is."""
-    power = float(np.square(x, dtype=np.float64).mean())
+    flat = np.ravel(x)
+    power = float(np.einsum("i,i", flat, flat, dtype=np.float64) / flat.size)
     return np.inf if np.isnan(power) else power
