@@ -10,6 +10,7 @@ from qjax.batching.batches import Batches
 from qjax.batching.masked_tokens import find_padding
 from qjax.batching.rows import Arrays, example_axis
 from qjax.errors import QjaxError
+from qjax.graph.deferred import any_deferred
 from qjax.graph.op import Range
 from qjax.health.checks import checks, watched_tensors
 from qjax.health.probe import Choice, Probe
@@ -40,7 +41,10 @@ def examine(
     """
     if not (sim.plan.schemes or sim.plan.by_token):
         return None
-    probe = Probe(sim, data.sample(min(data.batch_size, _EXAMPLES)).inputs, watched_tensors(sim))
+    count = min(data.batch_size, _EXAMPLES)
+    if any_deferred(sim.stored["weights"]):  # two sets of outputs would otherwise set the peak of memory
+        count = max(count // 2, 1)
+    probe = Probe(sim, data.sample(count).inputs, watched_tensors(sim))
     schemes = {**sim.plan.schemes, **sim.plan.token_schemes}
     widths = {name: scheme.bits if scheme.uniform else 4 for name, scheme in schemes.items()}
     bits, narrow = min(widths.values()), {name for name, width in widths.items() if width < 8}
