@@ -52,6 +52,8 @@ def examine(
     judged_as = max(bits, 7) if not seen and _has_unfit_input(probe) else bits
     rounds: list[tuple[set[str], int]] = [(set(), judged_as)]
     learns = any(hasattr(part, "scale_rate") for part in (recipe.train, recipe.ranges, *recipe.methods))
+    # Weights that were fitted to the noise of the narrow tensors cannot be judged without that noise.
+    learns = learns or any(getattr(method, "refit", False) for method in recipe.methods)
     if narrow and len(narrow) < len(widths) and not learns:
         rounds.append((narrow, 8))
     with np.errstate(all="ignore"):
