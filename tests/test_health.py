@@ -62,14 +62,24 @@ def test_a_healthy_model_passes_in_silence(fields):
     quietly(model, Recipe(ranges="minmax", **fields), data["x"])
 
 
-@pytest.mark.parametrize("target", ["generic", "onnxruntime"])
-def test_the_logarithm_of_a_rounded_power(target):
+def logarithmic(floor):
     def front_end(p, x):
-        return jnp.log(jnp.square(x @ p["basis"]) @ p["bands"] + 1e-6) @ p["head"]
+        return jnp.log(jnp.square(x @ p["basis"]) @ p["bands"] + floor) @ p["head"]
 
     params = {"basis": normal(16, 8) / 4, "bands": np.abs(normal(8, 4)), "head": normal(4, 3)}
     x = normal(64, 16) * np.geomspace(0.01, 1, 64, dtype=np.float32)[:, None]
-    model = qjax.trace(front_end, params, x)
+    return qjax.trace(front_end, params, x), x
+
+
+def test_refitted_weights_do_not_hide_a_ruin_by_the_activations():
+    model, x = logarithmic(1e-3)
+    with pytest.warns(QjaxWarning, match="has lost its signal"):
+        qjax.quantize(model, Recipe(ranges="minmax", weights="int4", methods=["gptq"]), x)
+
+
+@pytest.mark.parametrize("target", ["generic", "onnxruntime"])
+def test_the_logarithm_of_a_rounded_power(target):
+    model, x = logarithmic(1e-6)
     before, after = repaired(model, x, "has lost its signal", target=target)
     assert sqnr(before, model(x)) < 12 and sqnr(after, model(x)) > 20
 

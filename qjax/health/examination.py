@@ -53,8 +53,9 @@ def examine(
     rounds: list[tuple[set[str], int]] = [(set(), judged_as)]
     learns = any(hasattr(part, "scale_rate") for part in (recipe.train, recipe.ranges, *recipe.methods))
     # Weights that were fitted to the noise of the narrow tensors cannot be judged without that noise.
-    learns = learns or any(getattr(method, "refit", False) for method in recipe.methods)
-    if narrow and len(narrow) < len(widths) and not learns:
+    if any(getattr(method, "refit", False) for method in recipe.methods):
+        narrow |= set(filter(sim.graph.is_constant, widths))
+    if bits < 8 and len(narrow) < len(widths) and not learns:
         rounds.append((narrow, 8))
     with np.errstate(all="ignore"):
         floats = probe.run(Choice({}))
