@@ -120,7 +120,7 @@ def quantize(
 def _calibration(
     path: str, name: str, model: Any, tokenizer: str | None, length: int | None, limit: int | None
 ) -> Any:
-    from qjax.data.dataset import spread
+    from qjax.data.dataset import thinned
     from qjax.data.source import described
     from qjax.data.text import SUFFIXES
     from qjax.formats import is_hub_model
@@ -137,7 +137,7 @@ def _calibration(
     steps: Any = None if os.path.isdir(os.path.expanduser(path)) else {}
     chosen = described({"path": path, "tokenizer": tokenizer, "preprocess": steps, "length": length})
     data = chosen.open(model.graph, name)
-    return spread(data, limit) if limit else data
+    return thinned(data, limit) if limit else data
 
 
 @contextmanager

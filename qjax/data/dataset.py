@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qjax.batching.rows import spread
 from qjax.data.classes import KnownClasses
 from qjax.errors import QjaxError
 from qjax.files import checked_file
@@ -124,10 +125,9 @@ def held_out(data: Dataset, count: int) -> tuple[Dataset, Dataset | None]:
     return part(data._rows[np.sort(chosen)]), part(data._rows[np.sort(rest)]) if rest.size else None
 
 
-def spread(data: Dataset, count: int) -> Dataset:
+def thinned(data: Dataset, count: int) -> Dataset:
     """At most so many examples, at even distances over all of the data."""
-    count = min(count, len(data))
-    return Dataset(data._reader, data._name, data._rows[np.arange(count) * len(data) // count])
+    return Dataset(data._reader, data._name, data._rows[spread(len(data), count)])
 
 
 def check_one_input(inputs: Inputs | None, what: str) -> None:

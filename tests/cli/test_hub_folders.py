@@ -102,7 +102,7 @@ def test_length_and_limit_choose_examples_from_all_over_the_text(llama, monkeypa
         assert calibrated_on(llama, "rows.csv").shape == (64, 512)
     (llama / "short.txt").write_text("AABBCCDDEEFFGG")
     ids = calibrated_on(llama, "short.txt", "--length", 2, "--limit", 4)
-    assert (ids - ids[0, 0]).tolist() == [[0, 0], [1, 1], [3, 3], [5, 5]]
+    assert (ids - ids[0, 0]).tolist() == [[0, 0], [2, 2], [4, 4], [6, 6]]
     assert exit_code("quantize", llama, "--limit", 4, "-o", llama / "m.gguf") == 2
     calibrated_on(llama, "short.txt", "--length", 2, "--limit", 65, "--preset", "gguf-q4_0")
     assert "gptq reads only 64 examples" in capsys.readouterr().err
