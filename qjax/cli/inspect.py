@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from operator import itemgetter
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument
@@ -18,13 +19,47 @@ def inspect(
     shapes: Shapes = None,
     constants: Constants = None,
 ) -> None:
-    """Print each node's scheme, range, scale, zero point and size, with its weights below it."""
+    """Print each node's scheme, range, scale, zero point and weights, and what the model costs."""
     start_jax()
     import qjax
 
     model = qjax.load(file, signature=signature, **pins(shapes, constants))
     columns = {heading: itemgetter(place) for place, heading in enumerate(_COLUMNS)}
-    stdout.print(f"{model!r}\n{as_text(columns, list(_rows(model)))}")
+    stdout.print(f"{model!r}\n{as_text(columns, list(_rows(model)))}\n")
+    stdout.print("\n".join(_costs(model, Path(file).expanduser())))
+
+
+def _costs(model: Any, file: Path) -> Iterator[str]:
+    from qjax.graph.shapes import batch_axes
+    from qjax.readings.cost import multiply_adds
+    from qjax.readings.memory import activation_bytes
+
+    graph = model.graph
+    if file.is_file():
+        yield f"file size: {_file_bytes(file):,} bytes"
+    call = f"its fixed batch of {graph.fixed_batch}" if (graph.fixed_batch or 1) > 1 else "one example"
+    yield f"peak activation memory: {activation_bytes(model):,} bytes for {call}"
+    yield f"multiply-adds: {multiply_adds(model):,} for one example"
+    free = [
+        f"axis {axis} of {x.name!r} at {x.example[axis]}"
+        for x in graph.inputs
+        for axis, size in enumerate(x.shape)
+        if size is None and axis not in batch_axes(graph, x.sizes)
+    ]
+    if free:
+        yield f"These count {', '.join(free)}. Give --shape for other sizes."
+
+
+def _file_bytes(file: Path) -> int:
+    """An ONNX file may keep its weights in others beside it."""
+    files = {file}
+    if file.suffix.lower() == ".onnx":
+        import onnx
+
+        weights = onnx.load(file, format="protobuf", load_external_data=False).graph.initializer
+        entries = (entry for x in weights if x.data_location == x.EXTERNAL for entry in x.external_data)
+        files |= {file.parent / entry.value for entry in entries if entry.key == "location"}
+    return sum(each.stat().st_size for each in files)
 
 
 def _rows(model: Any) -> Iterator[tuple[str, ...]]:

@@ -14,6 +14,7 @@ from qjax.batching.batches import Batches
 from qjax.batching.sequences import batches_for
 from qjax.data.dataset import labelled_for
 from qjax.errors import QjaxError, QjaxWarning, blaming, warn
+from qjax.experiment.costs import file_cost, running_costs
 from qjax.experiment.report import Report, Row, failures
 from qjax.graph.graph import Graph
 from qjax.health import is_ruin
@@ -77,7 +78,8 @@ def compare(
     results = [comparison.run(name, named[name], int(seed)) for name in named for seed in seeds]
     if all(result.error for result in results):
         raise results[0].error  # type: ignore[misc]
-    report = Report([result.row for result in results], model=model, data=comparison.sample)
+    rows = [row | file_cost(integer, {}) if integer else row for row, _, integer, _ in results]
+    report = Report(rows, model=model, data=comparison.sample)
     for row, sim, integer, _ in results:
         if sim and integer and row["recipe"] not in report.simulated:
             report.simulated[row["recipe"]], report.integer[row["recipe"]] = sim, integer
@@ -174,6 +176,7 @@ class Comparison:
                 integer = lower(sim)
                 row |= self._evaluation.measure(sim, integer, f"Evaluating {name}")
                 row |= {"bytes": integer.nbytes, "bops": bit_operations(sim, self.model)}
+                row |= running_costs(integer)
                 row["float_ops"] = list(integer.float_ops)
                 _warn_of_formats(integer)
                 result = Result(row, sim, integer)

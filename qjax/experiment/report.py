@@ -18,7 +18,7 @@ from qjax.diagnosis.result import Diagnosis, diagnose
 from qjax.display import Number, first_few, html_list, number
 from qjax.errors import QjaxError
 from qjax.experiment.curves import curves
-from qjax.experiment.tradeoff import plottable, tradeoff
+from qjax.experiment.tradeoff import COSTS, tradeoff, varied_costs
 from qjax.files import atomic_write, checked_file, write_text
 from qjax.metrics.definitions import SHARES
 from qjax.readings.integer import IntegerModel
@@ -37,10 +37,11 @@ COLUMNS = (
     *("agreement", "sqnr", "ci_low", "ci_high", "spread", "examples"),
     *("float_bytes", "bops", "float_ops", "seconds", "warnings", "error", "settings"),
     *("from_scratch", "validation_examples", "curve", "float_curve"),
+    *("file_bytes", "file_format", "activation_bytes", "macs"),
 )
 _COUNTS = (
     *("seed", "mismatches", "bytes", "examples", "float_bytes", "bops", "export_mismatches"),
-    "validation_examples",
+    *("validation_examples", "file_bytes", "activation_bytes", "macs"),
 )
 _MEASURES = ("float", "simulated", "integer", "agreement", "sqnr", "ci_low", "ci_high", "spread", "seconds")
 
@@ -89,6 +90,10 @@ _RESULTS: Columns = {
     "export mismatches": styled("export_mismatches", ","),
     "bytes": styled("bytes", ","),
     "smaller": _shrinkage,
+    "file bytes": styled("file_bytes", ","),
+    "file": lambda row: row["file_format"],
+    "activation bytes": styled("activation_bytes", ","),
+    "multiply-adds": styled("macs", ","),
     "bit operations": styled("bops", ".2e"),
 }
 _TOO_WIDE_FOR_TEXT = ("change", "95% interval", "smaller", "bit operations")
@@ -156,9 +161,12 @@ class Report:
         )
         return caption, {heading: cell for heading, cell in _RESULTS.items() if not hidden.get(heading)}
 
-    def plot(self) -> Plot:
-        """Each recipe's integer score against its size, with the Pareto front."""
-        return tradeoff(self.frame)
+    def plot(self, cost: str = "bytes") -> Plot:
+        """Each recipe's integer score against a cost, with the Pareto front.
+
+        `cost` is one of the columns "bytes", "file_bytes", "activation_bytes", "macs" and "bops".
+        """
+        return tradeoff(self.frame, cost)
 
     def write_html(self, path: str | os.PathLike[str], title: str = "qjax report") -> None:
         """Writes one page that needs no network. It diagnoses the noisiest recipe whose model is here."""
@@ -172,7 +180,7 @@ class Report:
         page = templates.get_template("report.html").render(
             title=title,
             report=self,
-            plottable=len(plottable(self.frame)),
+            costs={cost: COSTS[cost].title for cost in varied_costs(self.frame)},
             curves=curves(self.rows),
             noisiest=self._diagnose_noisiest(),
             recipes=dict.fromkeys(settings),

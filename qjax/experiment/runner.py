@@ -18,6 +18,7 @@ from qjax.errors import QjaxError, QjaxWarning, blaming, warn
 from qjax.experiment import config_file, fingerprint
 from qjax.experiment.compare import Comparison, describe, noting_warnings
 from qjax.experiment.config import Entry, Experiment, Zoo
+from qjax.experiment.costs import file_cost
 from qjax.experiment.report import Report, Row
 from qjax.experiment.scratch import FromScratch
 from qjax.experiment.sources import open_sources, trained
@@ -179,12 +180,14 @@ class _Run:
 
     def _save(self, store: Store, entry: Entry, integer: IntegerModel, row: Row) -> None:
         """Saves the model, and exports and verifies it if asked. A failure to write stops the run."""
+        written = {}
         for column, suffix in (("model", "safetensors"), ("export", entry.export)):
             if suffix is None:
                 continue
             file = store.model_file(entry.name, row["seed"], suffix)
             try:
                 save(integer, file)
+                written[file.suffix] = file
                 row[column] = file.relative_to(store.folder).as_posix()
                 if column == "export":
                     self._verify(file, integer, row)
@@ -195,6 +198,7 @@ class _Run:
                     row["error"] = f"The export failed: {describe(error)}"
                 else:
                     warn(f"The model was not saved: {describe(error)}")
+        row |= file_cost(integer, written)
 
     def _verify(self, file: Path, integer: IntegerModel, row: Row) -> None:
         found = verify(file, self.sources.data["evaluation"], integer)

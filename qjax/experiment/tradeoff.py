@@ -1,13 +1,14 @@
-"""The plot of a comparison: each recipe's score against its size."""
+"""The plot of a comparison: each recipe's score against one of its costs."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from qjax.errors import QjaxError
+from qjax.errors import QjaxError, unknown
 from qjax.metrics.definitions import NAMES, SHARES
 from qjax.views.figure import GREY, Plot, label, panels
 
@@ -16,20 +17,43 @@ _MARKERS = "os^Dv<>PXph*"
 _LEGEND_ROWS = 16
 
 
-def plottable(frame: pd.DataFrame) -> pd.DataFrame:
-    """The rows that have both a score and a size."""
-    return frame[np.isfinite(frame["integer"]) & (frame["bytes"].fillna(0) > 0)]
+class Cost(NamedTuple):
+    title: str
+    unit: str
 
 
-def tradeoff(frame: pd.DataFrame) -> Plot:
+# By their columns.
+COSTS = {
+    "bytes": Cost("size", "B"),
+    "file_bytes": Cost("file size", "B"),
+    "activation_bytes": Cost("peak activation memory", "B"),
+    "macs": Cost("multiply-adds", ""),
+    "bops": Cost("bit operations", ""),
+}
+
+
+def varied_costs(frame: pd.DataFrame) -> list[str]:
+    """The plots of a page: size, and the costs of running in which the rows differ."""
+    fewest = {"bytes": 1, "activation_bytes": 2, "macs": 2}
+    return [cost for cost, count in fewest.items() if _plottable(frame, cost)[cost].nunique() >= count]
+
+
+def _plottable(frame: pd.DataFrame, cost: str) -> pd.DataFrame:
+    """The rows that have both a score and this cost."""
+    return frame[np.isfinite(frame["integer"]) & (frame[cost].fillna(0) > 0)]
+
+
+def tradeoff(frame: pd.DataFrame, cost: str) -> Plot:
     """A panel for each metric and float model, with the mean over seeds and its standard deviation."""
-    rows = plottable(frame)
+    if not isinstance(cost, str) or cost not in COSTS:
+        raise unknown("cost to plot", cost, COSTS)
+    rows = _plottable(frame, cost)
     if rows.empty:
-        raise QjaxError("No recipe of this report has an integer model's score and size to plot.")
+        raise QjaxError(f"No recipe of this report has an integer model's score and {cost!r} to plot.")
     groups = [group for _, group in rows.groupby(["metric", "float_bytes"], sort=False, dropna=False)]
     figure, axes = panels(len(groups), 1, (9, 4.4))
     for panel, group in zip(axes, groups, strict=True):
-        _draw(panel, group)
+        _draw(panel, group.assign(bytes=group[cost]), COSTS[cost])
         if len(groups) > 1 and "run" in group:
             panel.set_title(label(", ".join(map(str, group["run"].unique()))))
     return figure
@@ -51,7 +75,8 @@ def pareto_front(points: pd.DataFrame, higher: bool) -> pd.DataFrame:
     return ordered[merit > merit.cummax().shift(fill_value=-float("inf"))]
 
 
-def _draw(panel: Axes, rows: pd.DataFrame) -> None:
+def _draw(panel: Axes, rows: pd.DataFrame, cost: Cost) -> None:
+    """The cost is in the column `bytes`, whichever it is."""
     keys = ["run", "recipe"] if "run" in rows and rows["run"].nunique() > 1 else ["recipe"]
     names = rows[keys].map(label).agg(": ".join, axis=1)
     points = rows.assign(name=names, bytes=rows["bytes"].astype(float)).groupby(keys, sort=False)
@@ -75,7 +100,11 @@ def _draw(panel: Axes, rows: pd.DataFrame) -> None:
     entries.append((line, "Pareto front"))
     if np.isfinite(score := rows["float"].mean()):
         size = rows["float_bytes"].iloc[0]
-        text = "float" if pd.isna(size) else f"float, {EngFormatter('B', places=1)(size)}"
+        text = (
+            "float"
+            if pd.isna(size) or cost != COSTS["bytes"]
+            else f"float, {EngFormatter('B', places=1)(size)}"
+        )
         entries.append((panel.axhline(score, color=GREY, linestyle="--", linewidth=1), text))
     panel.legend(*zip(*entries, strict=True), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
 
@@ -86,7 +115,7 @@ def _draw(panel: Axes, rows: pd.DataFrame) -> None:
         panel.xaxis.set_minor_formatter(NullFormatter())
     else:
         panel.set_xlim(0.9 * sizes.min(), 1.06 * sizes.max())
-    panel.xaxis.set_major_formatter(EngFormatter("B"))
+    panel.xaxis.set_major_formatter(EngFormatter(cost.unit))
     if metric in SHARES:
         panel.yaxis.set_major_formatter(PercentFormatter(1))
-    panel.set(xlabel="size of the integer model", ylabel=label(metric))
+    panel.set(xlabel=f"{cost.title} of the integer model", ylabel=label(metric))

@@ -1,5 +1,7 @@
 """`qjax quantize` and `qjax inspect`."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -85,7 +87,12 @@ def test_inspect_takes_every_reading(command):
     for reading, size in (("float", "32"), ("sim", "32"), ("integer", "8")):
         code, printed = command(f"inspect {reading}.safetensors")
         assert code == 0 and NAME.replace("\x1b", "\\x1b") in printed and "\x1b" not in printed
-        _, _, x, _, weight, softmax = (" ".join(line.split()) for line in printed.splitlines())
+        _, _, x, _, weight, softmax, _, *costs = (" ".join(line.split()) for line in printed.splitlines())
+        assert costs == [
+            f"file size: {Path(f'{reading}.safetensors').stat().st_size:,} bytes",
+            "peak activation memory: 32 bytes for one example",
+            "multiply-adds: 8 for one example",
+        ]
         assert weight.endswith(f"2x4 {size}")
         if reading != "float":
             assert x == "x input uint8/tensor/half_away [0, 255] 1 0 2"

@@ -27,6 +27,18 @@ def test_a_row_agrees_with_numpy():
     assert (row["mismatches"], row["examples"], row["bops"]) == (0, 150, 6 * 8 * 4 * 8)
 
 
+def test_a_row_has_the_costs_of_its_real_file(tmp_path):
+    report = compare({"safetensors": {}, "tflite": {"target": "litert", "activations": "int16"}})
+    for row in report.rows:
+        qjax.save(report.integer[row["recipe"]], file := tmp_path / f"model.{row['recipe']}")
+        assert (row["file_bytes"], row["file_format"]) == (file.stat().st_size, row["recipe"])
+        assert (row["activation_bytes"], row["macs"]) == (16 + 16, 6 * 8)
+    line = next(line for line in report.plot("file_bytes").axes[0].lines if line.get_marker() == "o")
+    assert line.get_xdata().tolist() == [report.rows[0]["file_bytes"]]
+    with pytest.raises(qjax.QjaxError, match="Did you mean 'macs'"):
+        report.plot("mac")
+
+
 def test_mismatches_are_counted():
     report = compare({"w4": {"weights": "int4"}, "w8": {}})
     sim, other = report.simulated["w4"], report.integer["w8"]
