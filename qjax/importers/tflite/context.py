@@ -21,6 +21,7 @@ from qjax.targets.litert.file.flatbuffer import CLIPS, Operator, Subgraph, Tenso
 
 # The file's record of each tensor of a graph: its quantization, and a constant's codes.
 Sources = Mapping[str, Tensor]
+RUN_OUTSIDE = "Use another release of the model if there is one, or run this file in LiteRT as it is."
 
 
 class TfliteContext(Context):
@@ -68,7 +69,7 @@ class TfliteContext(Context):
             except QjaxError as error:
                 raise QjaxError(f"{where}: {str(error).removesuffix('.')}.") from error
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                raise QjaxError(f"{where} is malformed ({error!r}). Convert the model again.") from error
+                raise QjaxError(f"{where} is malformed ({error!r}). Copy or download it again.") from error
         model = self.build([self.tensor(self._value(tensor)) for tensor in self.subgraph.outputs])
         sources = {self.renamed.get(x.tensor, x.tensor): own for x, own in self._sources.items() if x.tensor}
         assert self.subgraph.interface is not None
@@ -81,6 +82,8 @@ class TfliteContext(Context):
 
     def _value(self, tensor: Tensor) -> Value:
         if tensor not in self._values:
+            if tensor.unreadable:
+                raise QjaxError(f"{tensor.name!r} {tensor.unreadable}, which qjax cannot read. {RUN_OUTSIDE}")
             if tensor.data is None:
                 raise QjaxError(f"it reads {tensor.name!r}, which nothing has written.")
             data = tensor.real_values()

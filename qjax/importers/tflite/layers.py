@@ -1,5 +1,7 @@
 """Converters for the TFLite operators that compute."""
 
+import struct
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,7 +9,7 @@ from qjax.errors import QjaxError
 from qjax.graph.op import Op
 from qjax.importers import operators
 from qjax.importers.context import Converter
-from qjax.importers.tflite.context import TfliteContext, known, real_dtype
+from qjax.importers.tflite.context import RUN_OUTSIDE, TfliteContext, known, real_dtype
 from qjax.importers.values import Value, listed
 from qjax.ops.arithmetic import Add, Multiply, Subtract
 from qjax.ops.conv import Conv
@@ -20,7 +22,7 @@ from qjax.ops.normalize import LocalResponseNorm
 from qjax.ops.pooling import AveragePool, MaxPool, Sum
 from qjax.ops.requantize import Requantize, Where
 from qjax.ops.softmax import Softmax
-from qjax.targets.litert.file.flatbuffer import PADDINGS
+from qjax.targets.litert.file.flatbuffer import CUSTOM, PADDINGS
 from qjax.targets.litert.operators import FUNCTIONS, PLAIN, REDUCTIONS, resize_op
 
 
@@ -45,14 +47,31 @@ def _conv(g: TfliteContext, x: Value, weight: Value, bias: Value | None = None) 
 
 
 def _transpose_conv(g: TfliteContext, shape: Value, weight: Value, x: Value, bias: Any = None) -> Value:
+    same = PADDINGS[g.operator.options["padding"]] == "SAME"
+    return _transposed(g, x, weight, bias, known(shape)[1:3], _pair(g, "stride{}"), same)
+
+
+def _mediapipe_transpose_conv(g: TfliteContext, x: Value, weight: Value, bias: Value) -> Value:
+    """Its options are a C struct, and only its output's stored shape says how large the result is."""
+    padding, *strides = struct.unpack("<3i", g.operator.options[CUSTOM][:12].ljust(12, b"\0"))
+    if padding not in (1, 2) or min(strides) < 1:
+        raise ValueError("its options are invalid")
+    before, after, strides = g.operator.inputs[0].shape, g.operator.outputs[0].shape, strides[::-1]
+    sizes = [after[i] + (g.sizes(x)[i] - before[i]) * stride for i, stride in enumerate(strides, start=1)]
+    return _transposed(g, x, weight, bias, sizes, tuple(strides), same=padding == 1)
+
+
+def _transposed(
+    g: TfliteContext, x: Value, weight: Value, bias: Any, sizes: Sequence[Any], strides: Any, same: bool
+) -> Value:
     """Scattering each input's window is correlating the dilated input with the mirrored window."""
     if not weight.constant:
         raise QjaxError(f"its weight {weight.name!r} must be a constant.")
-    strides, same, pads = _pair(g, "stride{}"), PADDINGS[g.operator.options["padding"]] == "SAME", []
-    for axis, stride in enumerate(strides, start=1):
-        if not isinstance(g.resolved(known(shape)[axis] - g.sizes(x)[axis] * stride), int):
+    pads = []
+    for axis, size, stride in zip((1, 2), sizes, strides, strict=True):
+        if not isinstance(g.resolved(size - g.sizes(x)[axis] * stride), int):
             raise QjaxError("the size of its result does not follow that of its input.")
-        window, wanted = weight.shape[axis], g.example(known(shape)[axis])
+        window, wanted = weight.shape[axis], g.example(size)
         # LiteRT pads as the forward convolution from the output's size would.
         steps = -(-wanted // stride) if same else (wanted + stride - window) // stride
         cropped = max((steps - 1) * stride + window - wanted, 0) // 2
@@ -64,7 +83,9 @@ def _transpose_conv(g: TfliteContext, shape: Value, weight: Value, x: Value, bia
 
 def _fully_connected(g: TfliteContext, x: Value, weight: Value, bias: Value | None = None) -> Value:
     if g.option("weightsFormat"):
-        raise QjaxError("its weights are shuffled for one processor. Convert the model again without that.")
+        raise QjaxError(
+            f"its weights are shuffled for one processor, which qjax does not undo. {RUN_OUTSIDE}"
+        )
     if not g.option("keepNumDims") and x.shape[1:] != weight.shape[1:]:
         x = g.reshape(x, (-1, weight.shape[1]))
     return g.add(Dense(), x, g.transpose(weight, (1, 0)), bias)
@@ -135,7 +156,7 @@ def _select(g: TfliteContext, condition: Value, a: Value, b: Value) -> Value:
 
 def _floored(op: Op, g: TfliteContext, a: Value, b: Value) -> Value:
     if g.operator.outputs[0].scale is not None:
-        raise QjaxError("it divides raw codes, whatever their scales. Convert the model with it in float.")
+        raise QjaxError(f"it divides raw codes, whatever their scales. {RUN_OUTSIDE}")
     return g.add(op, a, b)
 
 
@@ -152,6 +173,7 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _resize),
     **dict.fromkeys(("QUANTIZE", "DEQUANTIZE"), partial(_plain, Requantize())),
     "TRANSPOSE_CONV": _transpose_conv,
+    "Convolution2DTransposeBias": _mediapipe_transpose_conv,
     "FULLY_CONNECTED": _fully_connected,
     "BATCH_MATMUL": _batch_matmul,
     "AVERAGE_POOL_2D": partial(_pool, AveragePool),

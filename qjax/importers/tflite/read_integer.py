@@ -111,7 +111,7 @@ def _checked(tensor: Tensor, name: str, scale: np.ndarray) -> QuantParams:
     holds_zero = (scheme.qmin <= zero_point) & (zero_point <= scheme.qmax)
     if not (np.isfinite(scale) & (scale >= scaling.MIN_SCALE) & holds_zero).all():
         raise QjaxError(
-            f"tensor {tensor.name!r} has an invalid scale or zero point. Convert the model again."
+            f"tensor {tensor.name!r} has an invalid scale or zero point. Copy or download the file again."
         )
     return QuantParams(scheme, np.squeeze(scale), np.squeeze(zero_point))
 
@@ -135,6 +135,8 @@ def _differs(operator: Operator, is_integer: bool) -> bool:
         "DYNAMIC_UPDATE_SLICE",
     ):
         return not all(tensor.has_grid_of(output) for tensor in inputs if tensor.scale is not None)
+    if code == "FULLY_CONNECTED":
+        return inputs[1].sparse
     if code == "SOFTMAX":
         return output.scale[0] != kernel_grid(wide=inputs[0].dtype == "int16")[0]
     if output.dtype == "int16" and code in ("ADD", "SUB") and operator.options.get("potScaleInt16"):

@@ -13,7 +13,7 @@ from qjax.importers.canonical import canonicalize
 from qjax.importers.context import check_operators
 from qjax.importers.inputs import UNPINNED, Pinning, converted
 from qjax.importers.tflite import layers, movement
-from qjax.importers.tflite.context import Sources, TfliteContext, declared_inputs
+from qjax.importers.tflite.context import RUN_OUTSIDE, Sources, TfliteContext, declared_inputs
 from qjax.importers.tflite.read_float import with_real_biases, with_saturation
 from qjax.importers.tflite.read_integer import integer_model, is_quantized, join_lookups
 from qjax.passes.pinning import refuse_constants
@@ -26,7 +26,6 @@ from qjax.targets.litert.file.guards import fold_guards
 CONVERTERS = layers.CONVERTERS | movement.CONVERTERS
 # A file stores 1 on a free axis, which is too small for most windows.
 _EXAMPLE_LENGTHS = (256,)
-_ADVICE = "Nodes are named by their outputs. Convert the model without them, and run that part outside it."
 
 
 def read(
@@ -41,9 +40,8 @@ def read(
             QjaxWarning,
             stacklevel=3,
         )
-    nodes = ((op.code, repr(op.outputs[0].name) if op.outputs else "no output") for op in subgraph.operators)
     try:
-        check_operators(nodes, CONVERTERS, _ADVICE)
+        _check_operators(subgraph)
         if not is_quantized(subgraph):
             return canonicalize(_convert(subgraph, pinning, on_codes=False)[0])
         subgraph = join_lookups(fold_edges(subgraph))
@@ -55,6 +53,14 @@ def read(
         return integer_model(*_convert(subgraph, pinning, on_codes=True), subgraph)
     except QjaxError as error:
         raise QjaxError(f"Cannot import {path}: {error}") from error
+
+
+def _check_operators(subgraph: Subgraph) -> None:
+    """Other subgraphs run only for another signature, or for an operator that is refused itself."""
+    nodes = [(op.code, repr(op.outputs[0].name) if op.outputs else "no output") for op in subgraph.operators]
+    if any(code not in CONVERTERS for code, _ in nodes):
+        advice = f"Nodes are named by their outputs. {RUN_OUTSIDE}"
+        check_operators([*nodes, *subgraph.other_operators], CONVERTERS, advice)
 
 
 def _convert(subgraph: Subgraph, pinning: Pinning, on_codes: bool) -> tuple[Model, Sources]:

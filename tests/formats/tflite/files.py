@@ -2,9 +2,10 @@
 
 import itertools
 
+import flatbuffers
 import numpy as np
 
-from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
+from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor, schema
 from qjax.targets.litert.file.serialize import pack
 from qjax.targets.litert.session import LitertSession
 
@@ -41,6 +42,15 @@ class File:
         outputs = outputs or [y for operator in self.operators for y in operator.outputs if y not in read]
         path.write_bytes(pack(Subgraph(self.inputs, self.operators, outputs)))
         return path
+
+
+def edited(path, change):
+    """Applies `change` to the schema's own objects, for what `File` cannot write."""
+    change(model := schema().ModelT.InitFromPackedBuf(path.read_bytes(), 0))
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    path.write_bytes(builder.Output())
+    return path
 
 
 def litert(path, *inputs):

@@ -138,7 +138,8 @@ def test_operators_match_litert(family, tmp_path):
 
 def test_every_supported_operator_has_a_case():
     tested = {operator.code for family in FAMILIES for operator in build(family).operators}
-    assert CONVERTERS.keys() - tested == {"QUANTIZE", "LOOKUP"}  # these occur in quantized files
+    of_quantized_files, with_own_tests = {"QUANTIZE", "LOOKUP"}, {"Convolution2DTransposeBias"}
+    assert CONVERTERS.keys() - tested == of_quantized_files | with_own_tests
 
 
 def test_norms_softmaxes_and_masks_are_recognised(tmp_path):

@@ -19,6 +19,7 @@ from qjax.errors import QjaxError, require, unknown
 from qjax.graph.interface import Interface, Port
 from qjax.limits import check_nodes
 from qjax.schemes.file_values import real_values
+from qjax.targets.litert.file.sparsity import densified
 
 IDENTIFIER = b"TFL3"
 # The schema's enumerations, by number. Of its fused activations, these are the ones that kernels apply.
@@ -26,6 +27,8 @@ PADDINGS = ("SAME", "VALID")
 MIRROR_MODES = ("reflect", "symmetric")
 CLIPS = {0: None, 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 INT32 = 2
+# The one option of a custom operator: its bytes, which only that operator understands.
+CUSTOM = "custom"
 # An input or output of our files has its tensor's name. Codes next to it that had the same name get this.
 CODES_SUFFIX = ":codes"
 # Our names in an interface's metadata for the parts of a file that have none.
@@ -63,6 +66,9 @@ class Tensor:
     zero_point: Any = None
     axis: int = 0
     free: tuple[int, ...] = ()
+    variable: bool = False  # its operator updates it, and it lasts from call to call
+    sparse: bool = False  # in the file; `data` is dense
+    unreadable: str = ""  # why a constant has no `data`
 
     @staticmethod
     def constant(name: str, data: Any, dtype: Any = None) -> "Tensor":
@@ -116,6 +122,7 @@ class Subgraph:
     outputs: list[Tensor]
     interface: Interface | None = None
     other_signatures: tuple[str, ...] = ()  # those of its file that were not read
+    other_operators: tuple[tuple[str, str], ...] = ()  # the code and the label of those of other subgraphs
 
 
 def type_limits(tensor: Tensor) -> tuple[Any, Any]:
@@ -136,13 +143,24 @@ def parse(path: Path, signature: str | None = None) -> Subgraph:
     """The subgraph of one of a file's signatures. By default the first subgraph, which LiteRT runs too."""
     content, fb = path.read_bytes(), schema()
     if content[4:8] != IDENTIFIER:
-        raise QjaxError(f"{path} is not a TFLite model: it lacks the identifier TFL3. Export it again.")
+        raise QjaxError(
+            f"{path} is not a TFLite model: it lacks the identifier TFL3. If it is an archive, such as a "
+            ".task file, unpack it. Otherwise copy or download it again."
+        )
     try:
         _check_counts(fb.Model.GetRootAs(content, 0), len(content))
         return _subgraph(fb.ModelT.InitFromPackedBuf(content, 0), content, signature)
     except QjaxError as error:
         raise QjaxError(f"Cannot import {path}: {error}") from None
-    except (struct.error, ValueError, IndexError, TypeError, KeyError, OverflowError) as error:
+    except (
+        struct.error,
+        ValueError,
+        IndexError,
+        TypeError,
+        KeyError,
+        OverflowError,
+        AttributeError,
+    ) as error:
         raise QjaxError(f"The model {path} is truncated or corrupt. Copy or download it again.") from error
 
 
@@ -172,14 +190,29 @@ def _subgraph(model: Any, content: bytes, key: str | None) -> Subgraph:
     def listed(indices: Any) -> list[Any]:
         return [] if indices is None else [None if index == -1 else tensors[index] for index in indices]
 
-    operators = []
-    for operator in main.operators or ():
+    def code_of(operator: Any) -> str:
         entry = model.operatorCodes[operator.opcodeIndex]
         number = max(entry.builtinCode, entry.deprecatedBuiltinCode)
         code = builtins.get(number, f"builtin {number}")
-        code = _text(entry.customCode) if code == "CUSTOM" and entry.customCode else code
-        options = vars(operator.builtinOptions) if operator.builtinOptions else {}
-        operators.append(Operator(code, listed(operator.inputs), listed(operator.outputs), options))
+        return _text(entry.customCode) if code == "CUSTOM" and entry.customCode else code
+
+    operators = []
+    for stored in main.operators or ():
+        options = vars(stored.builtinOptions) if stored.builtinOptions else {}
+        options |= {} if stored.customOptions is None else {CUSTOM: bytes(stored.customOptions)}
+        operator = Operator(code_of(stored), listed(stored.inputs), listed(stored.outputs), options)
+        if operator.code == "DENSIFY":
+            vars(operator.outputs[0]).update(
+                vars(operator.inputs[0]), name=operator.outputs[0].name, sparse=False
+            )
+        else:
+            operators.append(operator)
+    others = {
+        (code_of(operator), f"in the subgraph {_text(subgraph.name) or index!r}"): None
+        for index, subgraph in enumerate(model.subgraphs)
+        for operator in subgraph.operators or ()
+        if subgraph is not main and code_of(operator) != "DENSIFY"
+    }
     inputs, outputs = listed(main.inputs), listed(main.outputs)
     if not outputs or None in (*inputs, *outputs, *(out for op in operators for out in op.outputs)):
         raise ValueError("an input or output is missing")
@@ -190,7 +223,8 @@ def _subgraph(model: Any, content: bytes, key: str | None) -> Subgraph:
         key,
         tuple(_metadata(model, main, content)),
     )
-    return Subgraph(inputs, operators, outputs, interface, tuple(name for name in signatures if name != key))
+    unread = tuple(name for name in signatures if name != key)
+    return Subgraph(inputs, operators, outputs, interface, unread, tuple(others))
 
 
 def _ports(edges: list[Tensor], entries: Any, tensors: list[Tensor]) -> tuple[Port, ...]:
@@ -211,14 +245,15 @@ def _tensor(index: int, stored: Any, model: Any, content: bytes) -> Tensor:
         name=_text(stored.name) or f"tensor_{index}",
         shape=() if stored.shape is None else tuple(map(int, stored.shape)),
         dtype=enum_names(schema().TensorType)[stored.type].lower(),
+        variable=bool(stored.isVariable),
+        sparse=stored.sparsity is not None,
     )
     if stored.shapeSignature is not None:
         tensor.free = tuple(axis for axis, size in enumerate(stored.shapeSignature) if size < 0)
     quantization = stored.quantization
-    if stored.sparsity or stored.externalBuffer or (quantization and quantization.detailsType):
-        raise QjaxError(
-            f"tensor {tensor.name!r} is sparse, quantized in blocks or kept in another file. "
-            "Convert the model again with plain weights."
+    if stored.externalBuffer or (quantization and quantization.detailsType):
+        return tensor.replace(
+            unreadable="is kept in another file" if stored.externalBuffer else "is quantized in blocks"
         )
     if quantization and quantization.scale is not None and len(quantization.scale) and "int" in tensor.dtype:
         tensor.scale, tensor.axis = np.asarray(quantization.scale), quantization.quantizedDimension
@@ -227,19 +262,19 @@ def _tensor(index: int, stored: Any, model: Any, content: bytes) -> Tensor:
         # Old converters give a depthwise bias the axis of its weight.
         tensor.axis = 0 if len(tensor.shape) == 1 else tensor.axis
     raw = _buffer(model, content, stored.buffer)
-    if raw or model.buffers[stored.buffer].offset > 1 or 0 in tensor.shape:
-        tensor.data = _array(raw, tensor)
+    if raw or model.buffers[stored.buffer].offset > 1 or 0 in tensor.shape or tensor.sparse:
+        if not hasattr(jnp, tensor.dtype) or tensor.dtype in ("int2", "uint4"):
+            return tensor.replace(unreadable=f"has the type {tensor.dtype}")
+        values, shape = _values(raw, tensor), tensor.shape
+        tensor.data = densified(values, shape, stored.sparsity) if tensor.sparse else values.reshape(shape)
     return tensor
 
 
-def _array(raw: bytes, tensor: Tensor) -> np.ndarray:
+def _values(raw: bytes, tensor: Tensor) -> np.ndarray:
     if tensor.dtype == "int4":
         packed = np.frombuffer(raw, np.int8)
-        nibbles = np.stack([(packed << 4) >> 4, packed >> 4], axis=-1).ravel()
-        return nibbles[: int(np.prod(tensor.shape))].reshape(tensor.shape)
-    if not hasattr(jnp, tensor.dtype) or tensor.dtype in ("int2", "uint4"):
-        raise QjaxError(f"the constant {tensor.name!r} has the type {tensor.dtype}, which qjax cannot read.")
-    return np.frombuffer(raw, jnp.dtype(tensor.dtype)).reshape(tensor.shape)
+        return np.stack([(packed << 4) >> 4, packed >> 4], axis=-1).ravel()[: math.prod(tensor.shape)]
+    return np.frombuffer(raw, jnp.dtype(tensor.dtype))
 
 
 def _text(stored: bytes | None) -> str:

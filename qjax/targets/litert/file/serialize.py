@@ -132,6 +132,7 @@ class _PackedOnce:
 def _tensor(tensor: Tensor, buffer: int, grids: dict[Any, _PackedOnce]) -> Any:
     fb = schema()
     stored = fb.TensorT(name=tensor.name, shape=list(tensor.shape), buffer=buffer, hasRank=True)
+    stored.isVariable = tensor.variable
     dtype = "int8" if tensor.dtype == "int4" else tensor.dtype  # `parse` has unpacked these
     stored.type = getattr(fb.TensorType, dtype.upper())
     if tensor.free:
@@ -149,6 +150,8 @@ def _tensor(tensor: Tensor, buffer: int, grids: dict[Any, _PackedOnce]) -> Any:
 
 def _operator_code(code: str, needed: int) -> Any:
     fb = schema()
+    if not hasattr(fb.BuiltinOperator, code):
+        return fb.OperatorCodeT(fb.BuiltinOperator.CUSTOM, code, needed, fb.BuiltinOperator.CUSTOM)
     number = getattr(fb.BuiltinOperator, code)
     old_number = min(number, fb.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
     return fb.OperatorCodeT(deprecatedBuiltinCode=old_number, builtinCode=number, version=needed)
@@ -162,7 +165,9 @@ def _operator(operator: Operator, code_index: int, indices: dict[Tensor | None, 
         outputs=[indices[tensor] for tensor in operator.outputs],
     )
     table = _OPTIONS.get(operator.code, operator.code.title().replace("_", "")) + "Options"
-    if hasattr(fb.BuiltinOptions, table):
+    if flatbuffer.CUSTOM in operator.options:
+        stored.customOptions = np.frombuffer(operator.options[flatbuffer.CUSTOM], np.uint8)
+    elif hasattr(fb.BuiltinOptions, table):
         stored.builtinOptionsType = getattr(fb.BuiltinOptions, table)
         stored.builtinOptions = getattr(fb, f"{table}T")(**operator.options)
     return stored
