@@ -29,13 +29,13 @@ from qjax.ranges.ruled import ruled_ranges
 from qjax.ranges.task import Ranges, Task
 from qjax.readings.lowering import check_finite
 from qjax.readings.model import Model
-from qjax.readings.place import place
 from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel, unquantized
 from qjax.readings.stepwise import hollow
 from qjax.recipe import Recipe
 from qjax.recipe.checks import check_biases, leftover_weights
 from qjax.recipe.settings import accumulator_limits, matching, node_settings, settled_schemes
+from qjax.recipe.state import place_with_state
 from qjax.recipe.tables import weighted_embeddings
 from qjax.targets import get_target
 from qjax.targets.free_axes import with_example_sizes
@@ -154,7 +154,7 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     nodes, inputs = node_settings(recipe, prepared)
     if target.weights_only:
         nodes = target.weights_only.settle(prepared, nodes, settled_schemes(recipe, prepared))
-    prepared, plan = place(prepared, nodes, inputs, target)
+    prepared, plan = place_with_state(prepared, nodes, inputs, target, recipe.state)
     quantized = {name: bounds for name, bounds in recipe.input_ranges.items() if name in plan.schemes}
     if twice := quantized.keys() & recipe.tensor_ranges.keys():
         raise QjaxError(f"{sorted(twice)} has a range in both input_ranges and tensor_ranges. Keep one.")

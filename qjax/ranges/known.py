@@ -116,6 +116,13 @@ def _limits(model: Model, plan: Plan, params: Mapping[str, QuantParams]) -> Iter
     """Tensors, each with bounds beyond which its values make no difference to its reader."""
     graph = plan.graph
     yield from ((name, bounds(params[name])) for name in sorted(plan.pinned) if name in params)
+    for node in graph.live_nodes:
+        is_copy = node.name.endswith(":quantize") and plan.scheme(node.inputs[0])
+        if (
+            is_copy and graph.uses(node.output) == 1
+        ):  # of a wide state, which may lie far beyond a tanh's bend
+            readers = graph.consumers(node.output)
+            yield from ((node.output, _bend(n.op)) for n in readers if isinstance(n.op, Elementwise))
     for output in graph.outputs:
         last = squashing(graph, output)
         if last and isinstance(last.op, Elementwise) and graph.uses(last.inputs[0]) == 1:
@@ -125,6 +132,17 @@ def _limits(model: Model, plan: Plan, params: Mapping[str, QuantParams]) -> Iter
             # Among several classes only differences count, so no bound holds for all rows.
             if len(shape) < 2 or shape[-1] == 1:
                 yield output, (-SATURATED, np.inf)
+
+
+def _bend(function: Elementwise) -> Range:
+    """Beyond these bounds, a function that levels off at both ends moves by less than half an 8-bit step."""
+    x = np.concatenate([[-1e6], np.linspace(-16, 16, 1025), [1e6]])
+    y = function.sample(x)
+    if not np.isfinite(y).all():
+        return -np.inf, np.inf
+    left, right = (np.flatnonzero(np.abs(y - end) > np.ptp(y) / 512) for end in (y[0], y[-1]))
+    levels_off = left.size and right.size and left[0] > 1 and right[-1] < len(x) - 2
+    return (min(x[left[0] - 1], 0), max(x[right[-1] + 1], 0)) if levels_off else (-np.inf, np.inf)
 
 
 def _made_for(plan: Plan, tensor: str) -> Iterator[str]:

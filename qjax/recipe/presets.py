@@ -64,6 +64,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "armnn": {
         "weights": "QAsymmU8/tensor",
         "activations": "QAsymmU8",
+        "state": None,
         "constants": "QAsymmU8",
         "ranges": "static",
         "keep_input_range": ("average_pool", "resize"),
@@ -75,6 +76,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mindspore": {
         "weights": _MINDSPORE_FILTERS.replace(narrow=True),
         "activations": _MINDSPORE.replace(narrow=True),
+        "state": None,
         "ranges": {"kl": {"two_pass": True, "clip_edges": True}},
         "select": {
             "kinds": (

@@ -81,6 +81,8 @@ class Recipe(Options):
             and leaves `activations` in float if it is given there.
         cache: the keys and values of attention, which `generate` keeps. A scheme per token has scales for
             each head. "auto" and None leave them as other inputs of products are.
+        state: a carry or a state that accumulates, such as an LSTM's cell, with its gates. "auto" gives it 16
+            bits where activations have 8 and the target can run that. None treats it like any activation.
         constants: constant operands that are not weights. "auto" is the activations' scheme with at least
             8 bits, and leaves batch norm's vectors as they are; any other scheme quantizes those too.
             "weights" is the weights' scheme, per tensor. A scheme with groups is for embedding tables alone.
@@ -105,6 +107,7 @@ class Recipe(Options):
     activations: SchemeChoice = "auto"
     product_inputs: SchemeChoice = "auto"
     cache: SchemeChoice = "auto"
+    state: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
     ranges: AnyRangePass = MSE(weights=True)
     input_ranges: dict[str, Bounds] = {}  # noqa: RUF012

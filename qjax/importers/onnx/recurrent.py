@@ -71,7 +71,8 @@ class _Cell(NamedTuple):
             weights = [_named(part, self.weight) for part in cut(self.weight)]
             gates = self.product(h, weights[0])
         x_gates, x_new = cut(x)
-        z, r = self.parts(self.gate(0, self.sum(x_gates, gates, "gates")), 2)
+        # Apart, so that z and 1 - z are each one table of the same sum.
+        z, r = (self.gate(0, part) for part in self.parts(self.sum(x_gates, gates, "gates"), 2))
         new = self.times(r, new) if self.variant else self.product(self.times(r, h), weights[1])
         new = self.times(self.g.add(_ONE_MINUS, z), self.gate(1, self.sum(x_new, new)))
         return [self.sum(new, self.times(z, h), "hidden")]
