@@ -7,8 +7,9 @@ import numpy as np
 from qjax.graph.deferred import Deferred
 from qjax.graph.graph import Graph, Node
 from qjax.graph.loops import Carry
-from qjax.graph.op import FloatOp, RankingOp
+from qjax.graph.op import FloatOp, RankingOp, WeightedOp
 from qjax.graph.shapes import Specs
+from qjax.ops.detection import Detect, Suppress
 from qjax.ops.elementwise import Elementwise
 from qjax.readings.model import Model, is_float
 
@@ -25,6 +26,7 @@ def kept_exact(model: Model, specs: Specs, ordinary: frozenset[str] = frozenset(
 
     Whole numbers that only feed a layer or scale an activation, as pixels and masks do, become activations.
     Those that are returned, compared, decoded or used as indices stay exact, with all that computes them.
+    So does a detector's post-processing.
     The `ordinary` functions are treated as any other, and not as making or needing whole numbers.
     """
     graph = model.graph
@@ -43,7 +45,22 @@ def kept_exact(model: Model, specs: Specs, ordinary: frozenset[str] = frozenset(
             exact |= _upstream(graph, node.inputs, (numbers | raw).__contains__)
     declared = [name for name in graph.outputs if graph.kind_of(name) == "indices" and name in real]
     plain = {node.output for node in graph.live_nodes if _is_plain(node)} | raw
+    exact |= detection_tail(graph) & real
     return exact | {*declared} | _upstream(graph, declared, (plain & real).__contains__)
+
+
+def detection_tail(graph: Graph) -> set[str]:
+    """What decodes a detector's boxes after its last layers, and what is made of those that it chooses."""
+    ahead = _upstream(graph, [n.inputs[0] for n in graph.live_nodes if isinstance(n.op, WeightedOp)], bool)
+    plain = {node.output for node in graph.live_nodes if _is_plain(node)} - ahead
+    decoded = [name for node in graph.live_nodes if isinstance(node.op, Suppress) for name in node.inputs]
+    tail = _upstream(graph, decoded, plain.__contains__)
+    chosen: set[str] = set()
+    for node in graph.live_nodes:
+        follows = not isinstance(node.op, WeightedOp) and not chosen.isdisjoint(node.inputs)
+        if follows or isinstance(node.op, Detect | Suppress):
+            chosen.add(node.output)
+    return tail | chosen
 
 
 def decides_whole_numbers(graph: Graph, tensor: str) -> bool:

@@ -162,7 +162,7 @@ class Context:
         if data.dtype == np.int64 and (data != data.astype(np.int32)).any():
             raise Unsupported(
                 f"the constant {name!r} does not fit the 32 bits in which qjax computes with integers. "
-                "Convert the model without that part, and run it outside"
+                "Cut that part out of the file, and run it outside"
             )
         return self.builder.constant(name, data)
 

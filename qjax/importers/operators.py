@@ -15,6 +15,7 @@ from qjax.importers.values import Value, listed, refuse_if
 from qjax.limits import check_tensor
 from qjax.ops.arithmetic import Divide
 from qjax.ops.dense import Dense, MatMul
+from qjax.ops.detection import Suppress
 from qjax.ops.discrete import Cast
 from qjax.ops.division import Quotient, WholeMean
 from qjax.ops.indexing import Arange, GatherElements, TopIndices
@@ -167,3 +168,13 @@ def top_k(g: Context, x: Value, k: Any, axis: int = -1, largest: bool = True) ->
         raise ValueError(f"it takes {g.example(count)} of {x.shape[axis]} values")
     indices = g.add(TopIndices(count, x.axis(axis), largest), x)
     return [g.add(GatherElements(x.axis(axis)), x, indices), indices]
+
+
+def suppress(g: Context, boxes: Value, scores: Value, count: int, overlap: float, score: float) -> Value:
+    """`Suppress`, with no more rows than can be used."""
+    if not all(isinstance(size, int) for size in (*g.sizes(boxes), *g.sizes(scores))):
+        raise ValueError("the numbers of examples, classes and boxes must be fixed")
+    if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ValueError(f"the boxes {boxes.shape} do not fit the scores {scores.shape}")
+    refuse_if(count < 1, "a limit of no boxes")
+    return g.add(Suppress(min(count, scores.shape[2]), overlap, score), boxes, scores)

@@ -1,4 +1,4 @@
-"""Writing into a tensor, as into a cache: a choice between old and new values, which runs on codes."""
+"""Reading and writing a tensor at indices. A write chooses between old and new values, on codes."""
 
 import math
 from typing import Any
@@ -37,11 +37,7 @@ def scatter(g: Context, x: Value, indices: Value, updates: Value) -> Value:
     sizes, depth = g.sizes(x), indices.shape[-1]
     grid, rest = sizes[:depth], sizes[depth:]
     count, written = math.prod(grid), math.prod(g.sizes(indices)[:-1])
-    indices = g.reshape(indices, (written, depth))
-    wrapped = g.add(Add(), indices, _sizes(grid))
-    indices = g.add(Where(), g.add(Compare("lt"), indices, Value.known(0)), wrapped, indices)
-    strides = _sizes([math.prod(grid[axis + 1 :]) for axis in range(depth)])
-    places = g.add(Sum((1,)), g.add(Multiply(), _within(g, indices, [n - 1 for n in grid]), strides))
+    places = _places(g, g.reshape(indices, (written, depth)), grid)
     # For each place, which update it takes, or -1.
     if places.constant and isinstance(count, int):
         table = np.full(count, -1)
@@ -54,6 +50,28 @@ def scatter(g: Context, x: Value, indices: Value, updates: Value) -> Value:
     new = g.add(Gather(0), g.reshape(updates, (written, *rest)), g.add(Maximum(), sources, Value.known(0)))
     is_new = g.reshape(g.add(Compare("ge"), sources, Value.known(0)), (*grid, *[1] * len(rest)))
     return g.add(Where(), is_new, new, x)
+
+
+def gather(g: Context, x: Value, indices: Value, batch_axes: int = 0) -> Value:
+    """`x [*batch, *grid, *rest]` at `indices [*batch, ..., len(grid)]`, as `[*batch, ..., *rest]`."""
+    sizes, end = g.sizes(x), batch_axes + indices.shape[-1]
+    if end > x.rank or x.shape[:batch_axes] != indices.shape[:-1][:batch_axes]:
+        raise ValueError(f"the indices {indices.shape} do not fit the shape {x.shape}")
+    batch, grid, rest = sizes[:batch_axes], sizes[batch_axes:end], sizes[end:]
+    places = _places(g, indices, grid)
+    if batch:
+        starts = g.add(Multiply(), g.add(Arange(0, math.prod(batch))), _sizes(math.prod(grid)))
+        places = g.add(Add(), places, g.reshape(starts, (*batch, *[1] * (places.rank - batch_axes))))
+    return g.add(Gather(0), g.reshape(x, (math.prod(sizes[:end]), *rest)), places)
+
+
+def _places(g: Context, indices: Value, grid: list[Any]) -> Value:
+    """Where `indices [..., len(grid)]` lie in the flattened grid. Negative ones count from the end."""
+    wrapped = g.add(Add(), indices, _sizes(grid))
+    indices = g.add(Where(), g.add(Compare("lt"), indices, Value.known(0)), wrapped, indices)
+    strides = _sizes([math.prod(grid[axis + 1 :]) for axis in range(len(grid))])
+    steps = g.add(Multiply(), _within(g, indices, [n - 1 for n in grid]), strides)
+    return g.add(Sum((indices.rank - 1,)), steps)
 
 
 def _sizes(sizes: Any) -> Value:

@@ -17,7 +17,8 @@ def test_every_op_has_a_case():
     ours = {kind for kind, op in OPS.items() if op.__module__.startswith("qjax.")}
     with_the_tracer = {"opaque", "literal", "arange", "stop_gradient", "custom_gradient"}
     loops = {"steps", "carry", "scan", "last", "stacked"}
-    assert ours - {op.kind for op, *_ in CASES} == with_the_tracer | loops
+    with_the_formats = {"detect", "detection_field", "suppress"}
+    assert ours - {op.kind for op, *_ in CASES} == with_the_tracer | loops | with_the_formats
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from qjax.importers.inputs import UNPINNED, Pinning, converted
 # They fill OPERATORS.
 from qjax.importers.onnx import (  # noqa: F401
     control,
+    detection,
     layers,
     movement,
     norms,
@@ -46,12 +47,13 @@ def convert(
     proto: onnx.ModelProto, operators: Mapping[str, Converter] = OPERATORS, pinning: Pinning = UNPINNED
 ) -> Model:
     """The model before any pass. Operators of other domains go by "domain.Name"."""
-    _check_operators(proto.graph, operators)
+    _check_operators(proto.graph, proto.graph, operators)
     if (opset := opset_of(proto)) not in OPSETS:
         raise Unsupported(
             f"it has opset {opset}, and opsets {OPSETS[0]} to {OPSETS[-1]} are supported. "
             "Convert it with onnx.version_converter."
         )
+    proto, operators = detection.with_blanks(proto), {**operators, detection.BLANK: detection.blank}
 
     def run(inputs: Sequence[Input], constants: Mapping[str, np.ndarray]) -> tuple[Model, None]:
         return _Conversion(proto, operators).run(inputs, constants), None
@@ -59,10 +61,16 @@ def convert(
     return converted([*map(_declared, fed_inputs(proto.graph))], pinning, run, _EXAMPLE_LENGTHS)[0]
 
 
-def _check_operators(graph: onnx.GraphProto, operators: Mapping[str, Converter]) -> None:
-    """A branch is checked once it is taken."""
-    advice = "Export the model without them, or cut them off with onnx.utils.extract_model."
-    check_operators([(_operator(node), _label(node)) for node in graph.node], operators, advice)
+def _check_operators(
+    part: onnx.GraphProto, whole: onnx.GraphProto, operators: Mapping[str, Converter]
+) -> None:
+    """A branch may hold anything until it is taken. An error lists what is missing in the whole file."""
+    if any(_operator(node) not in operators for node in part.node):
+        advice = (
+            "Cut out the part that does without them with onnx.utils.extract_model, and run the rest outside."
+        )
+        nodes = ((_operator(node), _label(node)) for node in nodes_in(whole))
+        check_operators(nodes, operators, advice)
 
 
 def _operator(node: onnx.NodeProto) -> str:
@@ -110,7 +118,7 @@ class _Conversion(OnnxContext):
         return self.build(self.outputs)
 
     def subgraph(self, graph: onnx.GraphProto, *inputs: Value) -> list[Value]:
-        _check_operators(graph, self.operators)
+        _check_operators(graph, self.graph, self.operators)
         around = self.values, self.node, self.prefix, self.reserved
         self.values = self.values | dict(zip((info.name for info in fed_inputs(graph)), inputs, strict=True))
         self.reserved = self.reserved or {name for node in self.graph.node for name in node.output}

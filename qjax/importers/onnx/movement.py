@@ -18,6 +18,7 @@ from qjax.ops.requantize import Concat, Where
 OPERATORS |= {
     "Expand": lambda g, x, shape: g.add(Broadcast(tuple(listed(shape, "a shape", sizes=True))), x),
     "Gather": lambda g, x, indices, axis=0: g.add(Gather(x.axis(axis)), x, indices),
+    "GatherND": lambda g, x, indices, batch_dims=0: updates.gather(g, x, indices, batch_dims),
     "Identity": lambda g, x: x,
     "Range": lambda g, start, limit, delta, stash_type=1: operators.arange(g, start, limit, delta),
     "Shape": lambda g, x, start=0, end=None: Value.known(np.array(g.sizes(x)[start:end], object)),

@@ -178,7 +178,7 @@ class _Stripper:
         refuse_if(given.dtype.name not in _CODE_TYPES, f"the type {given.dtype} of {node.output[0]!r}")
         if not (np.isfinite(scale) & (scale >= scaling.MIN_SCALE)).all():
             raise QjaxError(
-                f"the scale {node.input[1]!r} is not positive and finite. Quantize the model again."
+                f"the scale {node.input[1]!r} is not positive and finite. Copy or download the file again."
             )
         # The scale's type, unless an attribute gives another, is the one that the operator computes in.
         chosen = attributes_of(node).get("precision" if node.op_type == "QuantizeLinear" else "output_dtype")

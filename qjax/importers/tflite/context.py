@@ -21,7 +21,7 @@ from qjax.targets.litert.file.flatbuffer import CLIPS, Operator, Subgraph, Tenso
 
 # The file's record of each tensor of a graph: its quantization, and a constant's codes.
 Sources = Mapping[str, Tensor]
-RUN_OUTSIDE = "Use another release of the model if there is one, or run this file in LiteRT as it is."
+RUN_OUTSIDE = "Use another release of the model if there is one, or run this file in its own runtime."
 
 
 class TfliteContext(Context):
@@ -32,6 +32,7 @@ class TfliteContext(Context):
         super().__init__({tensor.name for tensor in tensors if tensor})
         self.subgraph, self.on_codes = subgraph, on_codes
         self.operator: Operator  # the one being converted
+        self.layers: set[str] = set()  # the names of the recurrent ones
         self._values: dict[Tensor, Value] = {}
         self._sources: dict[Value, Tensor] = {}
 
@@ -75,6 +76,8 @@ class TfliteContext(Context):
         assert self.subgraph.interface is not None
         interface = without_ports(self.subgraph.interface, [name not in constants for name in names])
         graph = with_interface(model.graph, interface)
+        fed = [(names[i], graph.outputs[i]) for i in range(-self.subgraph.variables, 0)]
+        graph = graph.replace(state=(*graph.state, *(pair for pair in fed if pair[0] not in constants)))
         return Model(graph, model.params), defaultdict(lambda: Tensor(""), sources)
 
     def _define(self, tensor: Tensor, value: Value) -> None:

@@ -116,6 +116,7 @@ CONVERTERS: dict[str, Converter] = {
     "REVERSE_V2": lambda g, x, axes: operators.reverse(g, x, known(axes)),
     "DYNAMIC_UPDATE_SLICE": updates.update_slice,
     "GATHER": _gather,
+    "GATHER_ND": updates.gather,
     "EMBEDDING_LOOKUP": lambda g, ids, table: _gather(g, table, ids),
     "BROADCAST_TO": lambda g, x, shape: g.add(Broadcast(tuple(known(shape))), x),
     "FILL": lambda g, shape, x: g.add(Broadcast(tuple(known(shape))), x),

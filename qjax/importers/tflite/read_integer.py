@@ -11,6 +11,7 @@ from qjax.graph.graph import Node
 from qjax.importers.canonical import canonicalize_quantized
 from qjax.importers.placer import Placer
 from qjax.importers.tflite.context import Sources
+from qjax.importers.tflite.detection import unordered_ties
 from qjax.readings.integer import IntegerModel
 from qjax.readings.model import Model
 from qjax.schemes import QuantParams, Scheme, scaling
@@ -49,7 +50,7 @@ def integer_model(model: Model, sources: Sources, subgraph: Subgraph) -> Integer
     placer = _TflitePlacer(canonicalize_quantized(model, rounds_in_nodes=False), sources)
     placer.place(placer.graph.live_nodes)
     # Converters clip a dead channel's bias to the end of int32, where its multiplier makes wrapping harmless.
-    integer, inexact = placer.assemble(plan := placer.plan(LITERT), wraps=True), []
+    integer, inexact = placer.assemble(plan := placer.plan(LITERT), wraps=True), [*unordered_ties(subgraph)]
     operators = {tensor: operator for operator in subgraph.operators for tensor in operator.outputs}
     for node in plan.graph.nodes:
         operator, is_integer = operators.get(sources[node.output]), node.name in plan.integer_nodes

@@ -12,7 +12,7 @@ from qjax.graph.graph import Input
 from qjax.importers.canonical import canonicalize
 from qjax.importers.context import check_operators
 from qjax.importers.inputs import UNPINNED, Pinning, converted
-from qjax.importers.tflite import layers, movement
+from qjax.importers.tflite import detection, layers, movement, recurrent
 from qjax.importers.tflite.context import RUN_OUTSIDE, Sources, TfliteContext, declared_inputs
 from qjax.importers.tflite.read_float import with_real_biases, with_saturation
 from qjax.importers.tflite.read_integer import integer_model, is_quantized, join_lookups
@@ -23,7 +23,7 @@ from qjax.targets.litert.file.edges import fold_edges
 from qjax.targets.litert.file.flatbuffer import Subgraph, parse
 from qjax.targets.litert.file.guards import fold_guards
 
-CONVERTERS = layers.CONVERTERS | movement.CONVERTERS
+CONVERTERS = layers.CONVERTERS | movement.CONVERTERS | recurrent.CONVERTERS | detection.CONVERTERS
 # A file stores 1 on a free axis, which is too small for most windows.
 _EXAMPLE_LENGTHS = (256,)
 
@@ -42,6 +42,7 @@ def read(
         )
     try:
         _check_operators(subgraph)
+        subgraph = recurrent.with_state_edges(subgraph)
         if not is_quantized(subgraph):
             return canonicalize(_convert(subgraph, pinning, on_codes=False)[0])
         subgraph = join_lookups(fold_edges(subgraph))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.targets.litert.file.detection import without_stale_rows
 from qjax.targets.litert.file.edges import fold_edges
 from qjax.targets.litert.file.flatbuffer import CODES_SUFFIX, Subgraph, parse
 from qjax.targets.litert.file.guards import SOFTMAX_SUM_LIMIT, can_abort, fold_guards
@@ -50,7 +51,7 @@ class LitertSession(Session):
         for index, operator in enumerate(self._subgraph.operators):
             if can_abort(operator):
                 self._check_softmax(index, inputs)
-        return self._run(self._content, inputs)
+        return without_stale_rows(self._subgraph, self._run(self._content, inputs))
 
     def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """The codes of each quantized tensor that is computed."""

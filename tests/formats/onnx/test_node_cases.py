@@ -14,6 +14,7 @@ import onnx
 import pytest
 from onnx.backend.test.case import node as node_cases
 
+from qjax import QjaxWarning
 from qjax.importers.canonical import canonicalize
 from qjax.importers.onnx.convert import OPERATORS, convert
 from qjax.importers.values import Unsupported
@@ -25,6 +26,7 @@ FIRST_SETTING = {
     **dict.fromkeys(("ConstantOfShape", "If", "Range", "ReduceProd"), 0),
     **dict.fromkeys(("CumSum", "Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split"), 1),
     **dict.fromkeys(("Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze", "Upsample"), 1),
+    "NonMaxSuppression": 2,
     **{name: 1 for name in OPERATORS if name.startswith("Reduce") and name != "ReduceProd"},
 }
 LIMITS = re.compile(
@@ -63,8 +65,12 @@ def check(case):
                 proto.graph.initializer.append(
                     onnx.numpy_helper.from_array(np.asarray(feeds.pop(name)), name)
                 )
-    model = canonicalize(convert(proto))
-    results = model(feeds)
+    if proto.graph.node[0].op_type == "NonMaxSuppression":
+        with pytest.warns(QjaxWarning, match="a row for each box"):
+            results = canonicalize(convert(proto))(feeds)
+        results = results[results[:, 0] >= 0]
+    else:
+        results = canonicalize(convert(proto))(feeds)
     for result, wanted in zip(results if isinstance(results, tuple) else [results], expected, strict=True):
         wanted = as_array(wanted)
         assert result.shape == wanted.shape

@@ -192,8 +192,11 @@ def test_unsupported_operators_are_listed_at_once(path):
         [first] a = Det(x)
         [second] b = Det(a)
         y = vendor.Relu(b)
+        c = If <then_branch = t () => (float[2] d) { [inner] d = Det(x) }> (x)
     }"""
-    with pytest.raises(QjaxError, match=r"(?s)model.onnx.*Det: 'first', 'second'.*vendor.Relu: .* makes 'y'"):
+    with pytest.raises(
+        QjaxError, match=r"(?s)model.onnx.*Det: 'first', 'second', 'inner'.*vendor.Relu: .*'y'"
+    ):
         load(path, text)
 
 

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import qjax
+from qjax.importers.tflite import detection, recurrent
 from qjax.importers.tflite.reader import CONVERTERS
 from qjax.pipeline import prepare
-from qjax.targets.litert.file.flatbuffer import parse
+from qjax.targets.litert.file.flatbuffer import parse, schema
 from qjax.targets.litert.file.serialize import pack, tensors_of
 from qjax.targets.litert.operators import FUNCTIONS, REDUCTIONS
-from tests.formats.tflite.files import File, constant, litert, tensor
+from tests.formats.tflite.files import File, constant, edited, litert, tensor
 
 SHAPE = (1, 4, 6, 4)
 rng = np.random.default_rng(0)
@@ -94,6 +95,7 @@ def movement(f, x, y):
     f("SLICE", x, [0, 1, 2, 0], [1, 2, -1, 3])
     f("STRIDED_SLICE", x, [0, -1, 5, 0], [0, 0, 0, 3], [1, 1, -2, 1], endMask=5, shrinkAxisMask=2)
     f("STRIDED_SLICE", x, [0, 0, 1], [0, 0, 3], [1, 1, 1], ellipsisMask=1, newAxisMask=2)
+    f("GATHER_ND", x, [[[0, 3, 5], [0, 1, 2]]])
     f("GATHER", x, [[3, 0]], axis=2), f("BROADCAST_TO", x, [2, 1, 4, 6, 4]), f("ZEROS_LIKE", x)
     f("ADD", x, f("EMBEDDING_LOOKUP", [2, 0, 1, 1, 2, 0], weight(3, 4)))
     f("DEPTH_TO_SPACE", x, blockSize=2), f("SPACE_TO_DEPTH", x, blockSize=2)
@@ -138,7 +140,8 @@ def test_operators_match_litert(family, tmp_path):
 
 def test_every_supported_operator_has_a_case():
     tested = {operator.code for family in FAMILIES for operator in build(family).operators}
-    of_quantized_files, with_own_tests = {"QUANTIZE", "LOOKUP"}, {"Convolution2DTransposeBias"}
+    of_quantized_files = {"QUANTIZE", "LOOKUP"}
+    with_own_tests = {"Convolution2DTransposeBias", *recurrent.CONVERTERS, *detection.CONVERTERS}
     assert CONVERTERS.keys() - tested == of_quantized_files | with_own_tests
 
 
@@ -210,8 +213,14 @@ def test_mlperf_tiny_matches_litert(name, shared_data, tmp_path):
 def test_unsupported_operators_are_listed_together(tmp_path):
     file = File(x := tensor(SHAPE))
     names = [file(code, x).name for code in ("UNIQUE", "RFFT2D", "UNIQUE")]
-    with pytest.raises(qjax.QjaxError) as error:
-        qjax.load(file.save(tmp_path / "m.tflite"))
+    file("Mystery", tensor((1,), "string"), custom=b"?")
+
+    def add_body(model):
+        model.operatorCodes.append(schema().OperatorCodeT(customCode="Inner", builtinCode=32))
+        model.subgraphs.append(schema().SubGraphT(name="body", operators=[schema().OperatorT(3)]))
+
+    with pytest.raises(qjax.QjaxError, match=r"(?s)Mystery: .*Inner: in the subgraph 'body'") as error:
+        qjax.load(edited(file.save(tmp_path / "m.tflite"), add_body))
     assert f"UNIQUE: '{names[0]}', '{names[2]}'\n  RFFT2D: '{names[1]}'" in str(error.value)
 
 

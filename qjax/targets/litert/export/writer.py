@@ -11,13 +11,13 @@ from qjax.graph.graph import Node
 from qjax.graph.interface import Interface, Port
 from qjax.targets.exporting import Edge, write_file
 from qjax.targets.litert import LITERT
-from qjax.targets.litert.export import arithmetic, movement, windows
+from qjax.targets.litert.export import arithmetic, detection, movement, windows
 from qjax.targets.litert.export.context import Call, LitertExport
 from qjax.targets.litert.file.flatbuffer import CODES_SUFFIX, Subgraph, Tensor
 from qjax.targets.litert.file.interpreter import open_interpreter
 from qjax.targets.litert.file.serialize import pack
 
-EMITTERS = arithmetic.EMITTERS | movement.EMITTERS | windows.EMITTERS
+EMITTERS = arithmetic.EMITTERS | detection.EMITTERS | movement.EMITTERS | windows.EMITTERS
 
 
 def write(model: Any, path: Path, *, edges: str | None = None) -> None:

@@ -123,6 +123,7 @@ class Subgraph:
     interface: Interface | None = None
     other_signatures: tuple[str, ...] = ()  # those of its file that were not read
     other_operators: tuple[tuple[str, str], ...] = ()  # the code and the label of those of other subgraphs
+    variables: int = 0  # so many of its last outputs are its last inputs in the next call
 
 
 def type_limits(tensor: Tensor) -> tuple[Any, Any]:

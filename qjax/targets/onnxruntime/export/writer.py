@@ -13,12 +13,12 @@ from qjax.graph.graph import Graph, claim_name
 from qjax.graph.interface import Port
 from qjax.graph.size import Dim, Size, leaves
 from qjax.targets.exporting import Edge, write_file
-from qjax.targets.onnxruntime.export import layers, movement, pointwise
+from qjax.targets.onnxruntime.export import detection, layers, movement, pointwise
 from qjax.targets.onnxruntime.export.context import RUNTIME_DOMAIN, Held, OnnxExport, element_type
 from qjax.targets.onnxruntime.ports import EDGES_KEY, PRODUCER, onnx, set_metadata
 from qjax.targets.sessions import recoded
 
-EMITTERS = layers.EMITTERS | movement.EMITTERS | pointwise.EMITTERS
+EMITTERS = detection.EMITTERS | layers.EMITTERS | movement.EMITTERS | pointwise.EMITTERS
 _TYPES = ("8bit", "native", "vnni")
 _PROTOBUF_LIMIT = 2**31
 
