@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from qjax.schemes import QuantParams as QuantParams
     from qjax.schemes import Scheme as Scheme
     from qjax.sharding import data_parallel as data_parallel
+    from qjax.storage.vectors import save_vectors as save_vectors
     from qjax.transform import Training as Training
     from qjax.verification.verify import verify as verify
 
@@ -57,6 +58,7 @@ _MODULE_OF = {
     "read_back": "importers.jaxpr",
     "record_ranges": "diagnosis.history",
     "save": "formats",
+    "save_vectors": "storage.vectors",
     "trace": "importers.jaxpr",
     "verify": "verification.verify",
 }

@@ -20,6 +20,11 @@ def as_path(path: object, what: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def format_suffix(path: str | os.PathLike[str]) -> str:
+    """The suffix that says a model file's format. QONNX's may come before .onnx, which its tools expect."""
+    return ".qonnx" if Path(path).name.lower().endswith(".qonnx.onnx") else Path(path).suffix.lower()
+
+
 def checked_file(path: str | os.PathLike[str], what: str) -> Path:
     """`path`, once it is known to be a readable file with content. `what` names it in errors: "model"."""
     file = as_path(path, what)

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from qjax.errors import QjaxError, unknown
-from qjax.files import as_path, checked_file
+from qjax.files import as_path, checked_file, format_suffix
 from qjax.importers.inputs import Pinning
 from qjax.passes.pinning import pin_reading, pin_shapes
 from qjax.readings.reading import Reading
@@ -54,6 +54,11 @@ def load(
                 f"qjax writes and verifies GGUF files, but does not load them. In place of {source}, load "
                 "the checkpoint that it was made from, or the model saved as .safetensors."
             )
+        if _suffix(path) == ".qonnx":
+            raise QjaxError(
+                f"qjax writes and verifies QONNX files, but does not load them. In place of {source}, load "
+                "the model saved as .safetensors. To verify the file, give that as the model."
+            )
         # An importer's package is named after its files' suffix. It needs an optional package too.
         read = resolve_name(f"qjax.importers{_suffix(path)}.reader:read")
         model = read(checked_file(path, "model"), as_float, pinning=Pinning(shapes, constants), **options)
@@ -77,7 +82,7 @@ def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
     known = list(inspect.signature(write).parameters)[2:]
     for option in options:
         if option not in known:
-            raise unknown(f"option for a {path.suffix} file:", option, known)
+            raise unknown(f"option for a {_suffix(path)} file:", option, known)
     write(model, path, **options)
 
 
@@ -87,6 +92,6 @@ def writer(path: Path) -> Callable[..., Any]:
 
 
 def _suffix(path: Path) -> str:
-    if path.suffix.lower() not in (known := sorted((_OWN_SUFFIX, *RUNTIMES))):
+    if format_suffix(path) not in (known := sorted((_OWN_SUFFIX, *RUNTIMES))):
         raise unknown(f"model format of {str(path)!r}:", path.suffix, known)
-    return path.suffix.lower()
+    return format_suffix(path)

@@ -11,13 +11,14 @@ from typer import Argument, Option
 
 from qjax.cli.shared import Constants, Device, Shapes, Signature, pins, say, start_jax, stderr, stdout
 from qjax.errors import QjaxError, unknown
+from qjax.files import format_suffix
 
 _TEXT_LENGTH, _TEXT_EXAMPLES = 512, 64
 
 
 def quantize(
     model: Annotated[str, Argument(help="A float .onnx, .tflite or .safetensors, hf:NAME or a folder.")],
-    out: Annotated[Path, Option("--out", "-o", help="A .safetensors, .onnx, .tflite or .gguf file.")],
+    out: Annotated[Path, Option("--out", "-o", help="A .safetensors, .onnx, .tflite, .qonnx or .gguf.")],
     preset: Annotated[str | None, Option(help="w8a16, gguf-q4_0, armnn, mindspore, ...")] = None,
     weights: Annotated[str | None, Option(help="A scheme such as int4/group128, or float.")] = None,
     activations: Annotated[str | None, Option(help="A scheme such as QSymmS16, or float.")] = None,
@@ -81,7 +82,7 @@ def quantize(
         if value is not None
     }
     changes["preserve_type"] = preserve_type
-    if target := target or EXPORT_TARGETS.get(out.suffix.lower()[1:]):
+    if target := target or EXPORT_TARGETS.get(format_suffix(out)[1:]):
         changes["target"] = target
     for text in fields or ():
         set_key(changes, *parse_override(text))

@@ -10,7 +10,7 @@ from qjax.cli.shared import Shapes, pins, start_jax, stderr, stdout
 
 
 def verify(
-    file: Annotated[Path, Argument(help="A quantized .onnx or .tflite file, or a .gguf file.")],
+    file: Annotated[Path, Argument(help="A quantized .onnx, .tflite or .qonnx file, or a .gguf file.")],
     data: Annotated[
         str | None, Option(help="Inputs, such as an .npz file. By default, seeded random ones.")
     ] = None,

@@ -6,10 +6,12 @@ from qjax.targets.generic import GENERIC
 from qjax.targets.gguf import GGUF
 from qjax.targets.litert import LITERT
 from qjax.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_INT8
+from qjax.targets.qonnx import QONNX
 
 TARGETS = {target.name: target for target in (GENERIC, LITERT, ONNXRUNTIME, ONNXRUNTIME_INT8, GGUF)}
 # By the suffix of their files.
 RUNTIMES = {target.runtime.suffix: target.runtime for target in TARGETS.values() if target.runtime}
+RUNTIMES[QONNX.suffix] = QONNX
 
 
 def get_target(target: str | Target) -> Target:

@@ -198,9 +198,17 @@ E = TypeVar("E", bound=Export)
 
 
 def write_file(
-    model: Any, path: Path, edges: str | None, start: Callable[..., E], content: Callable[[E], bytes]
+    model: Any,
+    path: Path,
+    edges: str | None,
+    start: Callable[..., E],
+    content: Callable[[E], bytes],
+    rewrite: Callable[[IntegerModel], IntegerModel] | None = None,
 ) -> None:
-    """Checks what `save` was given, and writes the `content` of the export that `start` makes."""
+    """Checks what `save` was given, and writes the `content` of the export that `start` makes.
+
+    That gets the model on plain grids, unless the format has a `rewrite` of its own.
+    """
     if not isinstance(model, IntegerModel):
         raise QjaxError(
             f"A {path.suffix} file holds the IntegerModel from qjax.lower, not a {type(model).__name__}. "
@@ -214,7 +222,8 @@ def write_file(
     if edges is not None and edges not in _EDGES:
         raise unknown("edges", edges, _EDGES)
     try:
-        plain = on_plain_grids(model, edges == "integer" if edges else not model.plan.preserve_type)
+        integer_edges = edges == "integer" if edges else not model.plan.preserve_type
+        plain = rewrite(model) if rewrite else on_plain_grids(model, integer_edges)
         file, made = _written(with_example_batch(plain, 1), lambda model: start(model, edges), content)
     except QjaxError as error:
         raise QjaxError(f"Cannot write {path}: {error}") from error

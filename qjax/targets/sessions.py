@@ -31,7 +31,7 @@ class Session:
         raise NotImplementedError
 
     def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """The codes of inner tensors by name. It may change how the file runs, so it only explains `run`."""
+        """Inner tensors by name, as codes or their values. It may change the run, so only explains it."""
         raise NotImplementedError
 
     def cautions(self) -> list[str]:

@@ -17,6 +17,7 @@ from qjax.graph.loops import Carry, enclosing_loops
 from qjax.ops.movement import Gather
 from qjax.ops.requantize import Requantize
 from qjax.readings.integer import IntegerModel
+from qjax.schemes import QuantParams
 from qjax.targets.sessions import recoded
 from qjax.targets.unrolling import in_step
 
@@ -51,7 +52,7 @@ def first_fault(
 ) -> str | None:
     """The first tensor whose values in the runtime do not follow from those before it, if there is one.
 
-    `codes` are the inputs, and `inner` the runtime's codes of any tensors that it shows.
+    `codes` are the inputs, and `inner` the runtime's codes, or their values, of any tensors that it shows.
     """
     loops = enclosing_loops(model.graph.nodes)
     ours = {name: np.array(values) for name, values in model.capture_codes(codes).items()}
@@ -61,6 +62,8 @@ def first_fault(
         if model.plan.scheme(name := node.output) and not isinstance(node.op, Carry):
             for step in np.ndindex(ours[name].shape[: len(loops[name])]):
                 found = inner.get(in_step(name, step))
+                if found is not None and found.dtype.kind == "f":
+                    found = _codes_of(model._params(name), found)
                 if found is not None and (found := _aligned(ours[name][step], found)) is not None:
                     theirs.setdefault(name, ours[name].astype(np.int32))[step] = found
                     shown.append((name, step, found))
@@ -77,6 +80,12 @@ def first_fault(
         if distances(model, name, low, high, values).any():
             return in_step(name, step)
     return None
+
+
+def _codes_of(params: QuantParams, values: np.ndarray) -> np.ndarray:
+    """For a file that holds the values of codes. A rule that rounds down could miss them."""
+    nearest = params.scheme.replace(rounding="half_even")
+    return np.asarray(QuantParams(nearest, params.scale, params.zero_point).quantize(values))
 
 
 def _float_bounds(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

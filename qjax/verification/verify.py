@@ -13,7 +13,7 @@ import numpy as np
 from qjax.batching.rows import Arrays
 from qjax.batching.sequences import batches_for
 from qjax.errors import QjaxError, unknown
-from qjax.files import checked_file
+from qjax.files import checked_file, format_suffix
 from qjax.formats import load
 from qjax.graph.graph import Graph
 from qjax.progress import track
@@ -80,7 +80,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
         data: real-valued inputs, in any form that `quantize` takes. By default, seeded random ones.
         model: the integer model that the file should equal. By default, the file itself, imported.
     """
-    suffix = Path(path).suffix.lower()
+    suffix = format_suffix(path)
     if suffix not in RUNTIMES:
         raise unknown(f"format to verify {str(path)!r} in:", suffix, sorted(RUNTIMES))
     file = checked_file(path, "model")
@@ -140,7 +140,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
 
 def imported(file: Path) -> Any:
     """The model to compare a file with. Unlike `load`, it keeps the codes of any ONNX file's weights."""
-    if file.suffix.lower() != ".onnx":
+    if format_suffix(file) != ".onnx":
         return load(file)
     return resolve_name("qjax.importers.onnx.reader:read_codes")(checked_file(file, "model"))
 

@@ -21,6 +21,7 @@ from qjax.graph.op import Role
 from qjax.graph.size import Size
 from qjax.readings.integer import IntegerModel
 from qjax.schemes import Scheme
+from qjax.schemes.file_values import real_bias
 from qjax.schemes.params import encode
 from qjax.targets.exporting import Export
 from qjax.targets.onnxruntime import ONNXRUNTIME, SAFE_INT8
@@ -200,6 +201,17 @@ class OnnxExport(Export):
             self.needs_opset_21 = True
             return {"axis": 0, "block_size": scheme.group_size}
         return {"axis": order.index(len(order) - 1)} if scheme.granularity == "channel" and order else {}
+
+    def bias(self, name: str, steps: np.ndarray, unit: np.ndarray) -> str:
+        """The real values of an integer layer's bias."""
+        if (steps != steps.astype(np.int32)).any():
+            return self.constant(real_bias(steps, unit), name)
+        codes, scale = self.constant(steps.astype(np.int32), name), self.constant(unit, f"{name}/scale")
+        return self.op("DequantizeLinear", codes, scale, axis=0 if unit.ndim else None)
+
+    def fenced(self, x: str) -> str:
+        """`x`, which the runtime cannot fuse across. It would remove an Identity, but not this."""
+        return self.op("Max", x)
 
     def dequantized(self, tensor: str, x: str) -> str:
         """The real values of `x`, which is held as `tensor` is."""

@@ -11,7 +11,6 @@ from qjax.errors import QjaxError
 from qjax.graph.graph import Node
 from qjax.graph.size import Size, largest
 from qjax.ops.window import Pads, explicit_padding, spans
-from qjax.schemes.file_values import real_bias
 from qjax.targets.onnxruntime.export import packed
 from qjax.targets.onnxruntime.export.context import Emitter, OnnxExport, channels_first, int64s
 
@@ -24,24 +23,18 @@ _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "reduce_max": "ReduceMa
 def _bias_of(file: OnnxExport, node: Node) -> str | None:
     if len(node.inputs) < 3 or not file.is_integer(node):
         return file.real(node.inputs[2]) if len(node.inputs) == 3 else None
-    name = node.inputs[2]
-    steps, unit = file.bias_steps(name), file.bias_unit(node)
-    if (steps != steps.astype(np.int32)).any():
-        return file.constant(real_bias(steps, unit), name)
-    codes, scale = file.constant(steps.astype(np.int32), name), file.constant(unit, f"{name}/scale")
-    return file.op("DequantizeLinear", codes, scale, axis=0 if unit.ndim else None)
+    return file.bias(node.inputs[2], file.bias_steps(node.inputs[2]), file.bias_unit(node))
 
 
 def _input_of(file: OnnxExport, node: Node, held: str) -> str:
     """The real values of a layer's first input.
 
     Between two quantizers, the runtime would quantize a float layer's weights itself, and fail to load a
-    dilated average pool. It moves quantizers across reshapes, pools and ReLU, so distant ones count too. It
-    removes an Identity that stands in the way, but not the maximum of one tensor.
+    dilated average pool. It moves quantizers across reshapes, pools and ReLU, so distant ones count too.
     """
     x = file.dequantized(node.inputs[0], held)
     has_quantizers = not all(map(file.model.graph.is_constant, file.qparams))
-    return file.op("Max", x) if has_quantizers and not file.is_integer(node) else x
+    return file.fenced(x) if has_quantizers and not file.is_integer(node) else x
 
 
 def _matrix(file: OnnxExport, node: Node) -> str:
@@ -51,7 +44,7 @@ def _matrix(file: OnnxExport, node: Node) -> str:
     """
     name = node.inputs[1]
     fusable = file.model.graph.is_constant(name) and name in file.qparams and not file.is_integer(node)
-    return file.op("Max", file.real(name)) if fusable and not file.vnni else file.real(name)
+    return file.fenced(file.real(name)) if fusable and not file.vnni else file.real(name)
 
 
 def _dense(file: OnnxExport, node: Node, op: Any) -> None:
@@ -100,7 +93,7 @@ def _reduce(file: OnnxExport, node: Node, op: Any) -> None:
         return file.op(_REDUCTIONS[op.kind], values, int64s(op.axes), **attributes)
 
     divisor = file.model.constants.get(node.name, {}).get("divisor")
-    if divisor is None:
+    if divisor is None or not file.is_coded(x):
         file.moved(reduced(file.movable(order)), result_order)
         return
     # With a scale of 1 the terms are whole numbers, so the order of the sum does not matter.
