@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any, Union
 
+from jax.core import max_dim, min_dim
+
 Dim = Union[int, "Size"]
 Shape = tuple[Dim, ...]
 # A polynomial: the coefficient of each sorted product of factors.
@@ -126,13 +128,13 @@ class Size:
 
 def largest(a: Dim, b: Dim) -> Any:
     if not isinstance(a, Size) and not isinstance(b, Size):
-        return max(a, b)
+        return max_dim(a, b)  # under `jax.export` they may be JAX's symbolic sizes
     return a if at_least(a, b) else b if at_least(b, a) else Size("max", tuple(sorted((a, b), key=str)))
 
 
 def smallest(a: Dim, b: Dim) -> Any:
     if not isinstance(a, Size) and not isinstance(b, Size):
-        return min(a, b)
+        return min_dim(a, b)
     return b if at_least(a, b) else a if at_least(b, a) else Size("min", tuple(sorted((a, b), key=str)))
 
 

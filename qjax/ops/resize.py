@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.export import is_symbolic_dim
 
 from qjax.errors import unknown
 from qjax.graph.axes import Axes, aligned
@@ -103,7 +104,8 @@ class Resize(Op):
         return NEAREST[self.nearest](positions)
 
     def apply(self, x: Array) -> Array:
-        check_tensor("Its result", (x.shape[0], *self.output_sizes(x.shape[1:-1]), x.shape[-1]))
+        batch = 1 if is_symbolic_dim(x.shape[0]) else x.shape[0]
+        check_tensor("Its result", (batch, *self.output_sizes(x.shape[1:-1]), x.shape[-1]))
         for axis, positions in self.positions(x.shape[1:-1]):
             if self.mode == "nearest":
                 x = _take(x, self.nearest_pixels(positions), axis)

@@ -10,6 +10,8 @@ import pytest
 
 import qjax
 from qjax import nn
+from qjax.importers.builder import Builder
+from qjax.ops.resize import Resize
 from tests.twin import round_fraction, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lost its signal")
@@ -87,3 +89,12 @@ def test_an_exported_program_gives_the_same_codes_for_any_batch():
     program = jax.export.deserialize(jax.export.export(jax.jit(integer.run_codes))(spec).serialize())
     np.testing.assert_array_equal(program.call(codes), integer.run_codes(codes), strict=True)
     assert "f32" not in program.mlir_module()
+
+
+def test_a_resize_and_two_inputs_export_with_a_free_batch():
+    builder = Builder()
+    resize = builder.build(builder.add(Resize(scales=(2, 2)), builder.input("x", (None, 3, 4, 2))))
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3, 4, 2"), np.float32)
+    assert jax.export.export(jax.jit(resize))(spec).out_avals[0].shape[1:] == (6, 8, 2)
+    total = qjax.trace(lambda params, a, b: a + b, {}, X, X)
+    assert jax.export.export(jax.jit(total))(spec, spec).out_avals[0].shape == spec.shape

@@ -60,10 +60,13 @@ class QonnxExport(OnnxExport):
             x, weight, bias = arguments
             product = self.op("MatMul", x, weight)
             return product if bias is None else self.op("Add", product, bias)
-        if op_type == "Resize":  # qonnx's executor fails on an input that is left out before another
-            x, *rest = arguments[: 3 if arguments[3] is None else 4]
-            arguments = (x, *(np.zeros(0, np.float32) if given is None else given for given in rest))
-        return super().op(op_type, *arguments, **attributes)
+        # qonnx renames a tensor once in each node, so its cleanup would break one that reads it twice.
+        names = [x if isinstance(x, str) else None for x in arguments]
+        distinct = [
+            self.op("Identity", name) if name and name in names[:place] else arguments[place]
+            for place, name in enumerate(names)
+        ]
+        return super().op(op_type, *distinct, **attributes)
 
     def is_coded(self, tensor: str) -> bool:
         return False
@@ -112,7 +115,10 @@ class QonnxExport(OnnxExport):
         zero = 1 if scheme.levels else int(params.zero_point)
         lo, hi = scheme.qmin - zero, scheme.qmax - zero
         steps = _Type.holding(lo, hi, scheme.bits)
-        is_plain = zero == 0 or (steps.limits == (lo, hi) and not scheme.zero_point_first)
+        # An integer kernel adds the zero point last, whatever the scheme.
+        from_floats = tensor in self.model.inputs or not self.is_integer(self.node)
+        adds_first = scheme.zero_point_first and (from_floats or isinstance(self.node.op, Elementwise))
+        is_plain = zero == 0 or (steps.limits == (lo, hi) and not adds_first)
         kind, shift = (steps, 0) if is_plain else (_Type.holding(scheme.qmin, scheme.qmax, scheme.bits), zero)
 
         low, high = (int(code) - zero for code in self._limits(tensor, clip))
@@ -120,7 +126,7 @@ class QonnxExport(OnnxExport):
             x = self.op("Relu", x)
         if (low + shift > kind.limits[0] and not (clip and clip[0] == 0)) or high + shift < kind.limits[1]:
             x = self._clipped(x, (low * params.scale, high * params.scale))
-        if shift and not scheme.zero_point_first:
+        if shift and not adds_first:
             # Quant adds its zero point before it rounds, which would send ties another way.
             x, mode = self._quant(x, params.scale, steps, mode), "ROUND"
         return self._quant(x, params.scale, kind, mode, shift)

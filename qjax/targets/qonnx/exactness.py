@@ -18,6 +18,8 @@ from qjax.targets.exporting import Export
 from qjax.targets.generic import GENERIC
 
 _MANTISSA_BITS = 24
+# The integer model takes a sign on a grid of 2^-18 of the scale, and so loses that of a smaller sum.
+_SIGN_BITS = 17
 
 
 def differences(file: Export) -> Iterator[str]:
@@ -27,14 +29,14 @@ def differences(file: Export) -> Iterator[str]:
         yield f'it has the arithmetic of the {plan.target.name} target (quantize with target="generic")'
     if odd := [name for name in plan.schemes if (np.frexp(file.qparams[name].scale)[0] != 0.5).any()]:
         yield (
-            f"{len(odd)} tensors, from {file.original(odd[0])!r} on, have scales that are not powers of two "
-            "(add /pow2 to their schemes)"
+            f"it has scales that are not powers of two, such as that of {file.original(odd[0])!r} "
+            "(add /pow2 to the schemes)"
         )
     nodes = (node for node in file.model.graph.live_nodes if file.is_integer(node))
     if rounding := [*dict.fromkeys(file.original(node.name) for node in nodes if not _is_exact(file, node))]:
         yield (
-            f"float32 does not compute {len(rounding)} nodes exactly, such as {rounding[:3]} (fold batch "
-            "norms, and use ReLU and fewer bits)"
+            f"it has nodes that are not exact in float32, such as {rounding[:3]} "
+            "(docs/hardware.md says which are)"
         )
 
 
@@ -50,16 +52,17 @@ def _is_exact(file: Export, node: Node) -> bool:
         return False
     if isinstance(op, Merging | Requantize):
         return True
+    room = _SIGN_BITS if output and output.levels else _MANTISSA_BITS
     if node.name in file.plan.accumulator_bits:
-        return file.plan.accumulator_bits[node.name] - 1 <= _MANTISSA_BITS
+        return file.plan.accumulator_bits[node.name] - 1 <= room
     bits = [scheme.bits for scheme in schemes]
     if op.kind in ("add", "subtract"):
         first, second = (np.log2(file.qparams[name].scale.max()) for name in node.inputs)
-        return max(bits) + abs(first - second) + 1 <= _MANTISSA_BITS
+        return max(bits) + abs(first - second) + 1 <= room
     terms = _terms(op, file.specs[node.inputs[0]].shape)
     # A mean must also stay clear of the ties of its output's grid.
     spare = output.bits if output and op.kind in ("mean", "average_pool") else 0
-    return terms is not None and max(sum(bits), spare + 1) + math.log2(terms or 1) <= _MANTISSA_BITS
+    return terms is not None and max(sum(bits), spare + 1) + math.log2(terms or 1) <= room
 
 
 def _terms(op: Any, shape: tuple[int, ...]) -> int | None:

@@ -48,9 +48,10 @@ def _content(file: QonnxExport) -> bytes:
 
 def _drop_identities(graph: Any) -> None:
     """Has the nodes that compute the outputs name them, since FINN has no layer for an Identity."""
-    inner = {name for node in graph.node for name in node.output} - {value.name for value in graph.output}
+    outputs = {value.name for value in graph.output}
+    inner = {name for node in graph.node for name in node.output} - outputs
     names: dict[str, str] = {}
-    for node in [node for node in graph.node if node.op_type == "Identity"]:
+    for node in [node for node in graph.node if node.op_type == "Identity" and node.output[0] in outputs]:
         if node.input[0] in inner and node.input[0] not in names:
             names[node.input[0]] = node.output[0]
             graph.node.remove(node)
