@@ -58,7 +58,7 @@ def save_vectors(model: IntegerModel, path: str | os.PathLike[str], /, *args: An
     codes = {name: model._encode(name, x) for name, x in inputs.items()}
     tensors, sums = model.weights | model.capture_codes(codes), _accumulators(model, codes)
     loops = enclosing_loops(model.graph.nodes)
-    layers, vectors = [], {}
+    layers, vectors = [], dict[str, _Vector]()
     nodes = [node for node in model.graph.live_nodes if not isinstance(node.op, Steps | Scan)]
     for place, node in enumerate(nodes):
         # The number keeps names apart that differ only in case, or in what is replaced here.

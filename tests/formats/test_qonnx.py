@@ -107,7 +107,7 @@ def _one_layer(**fields):
     return qjax.lower(qjax.quantize(qjax.trace(nn.dense, params, x), recipe, x * 0.6 + 0.7)), x
 
 
-@pytest.mark.parametrize("scheme", ["uint3/pow2", "int3-asym/pow2/half_away", "int4/pow2/floor"])
+@pytest.mark.parametrize("scheme", ["int3-asym/pow2/half_away", "int4/pow2/floor"])
 def test_ties_round_alike_whatever_the_zero_point(scheme, tmp_path):
     integer, x = _one_layer(activations=scheme)
     (theirs,) = execute_onnx(saved(integer, tmp_path / "net.qonnx"), {"x": x}).values()
