@@ -46,7 +46,9 @@ def read_hex(folder, entry):
     return words - (words >> (bits - 1) << bits) * (entry["type"] == "signed")
 
 
-@pytest.mark.parametrize("schemes", [("binary", "uint5"), ("int16", "int16")])
+@pytest.mark.parametrize(
+    "schemes", [("binary", "uint5"), pytest.param(("int16", "int16"), marks=pytest.mark.long)]
+)
 def test_the_files_are_enough_to_reproduce_each_product(schemes, tmp_path):
     integer, folder = lowered(*schemes), tmp_path / "hex"
     qjax.save_vectors(integer, folder, X)
@@ -83,7 +85,7 @@ def test_the_files_are_enough_to_reproduce_each_product(schemes, tmp_path):
 
 
 def test_an_exported_program_gives_the_same_codes_for_any_batch():
-    integer = lowered("int16", "int16")
+    integer = lowered("binary", "uint5")
     codes = integer.qparams["x"].quantize(X)
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3, 4, 2"), codes.dtype)
     program = jax.export.deserialize(jax.export.export(jax.jit(integer.run_codes))(spec).serialize())
