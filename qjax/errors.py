@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 _EXTRAS = {"onnx": "onnx onnxruntime", "litert": "ai-edge-litert", "hub": "huggingface_hub tokenizers"}
-_EXTRAS |= {"qonnx": "onnx onnxruntime qonnx"}
-_EXTRAS |= {"gguf": "gguf"}
+_EXTRAS |= {"micro": "ai-edge-litert tflite-micro", "qonnx": "onnx onnxruntime qonnx", "gguf": "gguf"}
 
 
 class QjaxError(ValueError):

@@ -13,11 +13,12 @@ from qjax.importers.inputs import Pinning
 from qjax.passes.pinning import pin_reading, pin_shapes
 from qjax.readings.reading import Reading
 from qjax.storage import model_file
-from qjax.targets import RUNTIMES, TARGETS
+from qjax.targets import DEFAULT_TARGETS, RUNTIMES, runtime_for
 
 _OWN_SUFFIX = ".safetensors"
+HEADER_SUFFIX = ".h"  # a file for TFLite Micro as C source, which is only ever written
 # The target whose arithmetic runs each format that a model can be exported to.
-EXPORT_TARGETS = {target.runtime.suffix[1:]: name for name, target in TARGETS.items() if target.runtime}
+EXPORT_TARGETS = {suffix[1:]: target.name for suffix, target in DEFAULT_TARGETS.items()}
 
 
 def load(
@@ -78,17 +79,20 @@ def save(model: Reading, path: str | os.PathLike[str], **options: Any) -> None:
     if not isinstance(path, str | os.PathLike):
         raise QjaxError(f"save takes a model and then a path, but the path is a {type(path).__name__}.")
     path = as_path(path, "model")
-    write = writer(path)
+    write = writer(path, model)
     known = list(inspect.signature(write).parameters)[2:]
     for option in options:
         if option not in known:
-            raise unknown(f"option for a {_suffix(path)} file:", option, known)
+            raise unknown(f"option for a {format_suffix(path)} file:", option, known)
     write(model, path, **options)
 
 
-def writer(path: Path) -> Callable[..., Any]:
+def writer(path: Path, model: Reading | None = None) -> Callable[..., Any]:
     """The function that writes such a file. Asking for it checks the suffix and any optional package."""
-    return model_file.write if _suffix(path) == _OWN_SUFFIX else resolve_name(RUNTIMES[_suffix(path)].writer)
+    if path.suffix.lower() == HEADER_SUFFIX:
+        return resolve_name("qjax.targets.litert_micro.header:write")
+    suffix = _suffix(path)
+    return model_file.write if suffix == _OWN_SUFFIX else resolve_name(runtime_for(suffix, model).writer)
 
 
 def _suffix(path: Path) -> str:

@@ -72,7 +72,7 @@ def quantize(
     start_jax(device)
     import qjax
     from qjax.experiment.config_file import parse_override, set_key
-    from qjax.formats import EXPORT_TARGETS
+    from qjax.formats import EXPORT_TARGETS, HEADER_SUFFIX
 
     options = _save_options(out, bit_order)
     flags = {"weights": weights, "activations": activations, "ranges": ranges}
@@ -82,7 +82,8 @@ def quantize(
         if value is not None
     }
     changes["preserve_type"] = preserve_type
-    if target := target or EXPORT_TARGETS.get(format_suffix(out)[1:]):
+    by_suffix = EXPORT_TARGETS | {HEADER_SUFFIX[1:]: "litert-micro"}
+    if target := target or by_suffix.get(format_suffix(out)[1:]):
         changes["target"] = target
     for text in fields or ():
         set_key(changes, *parse_override(text))

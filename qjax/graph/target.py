@@ -156,6 +156,8 @@ class Runtime:
         session: "module:class" of the `qjax.targets.sessions.Session` that runs one, unless the runtime
             has arithmetic of its own that qjax does not reproduce.
         extra, modules: qjax's extra that installs it, and the modules that come with that.
+        buffers: "module:function", which lists the `Buffer`s that the runtime needs for an integer model,
+            if those are not its graph's.
     """
 
     name: str
@@ -164,6 +166,7 @@ class Runtime:
     session: str | None
     extra: str
     modules: tuple[str, ...]
+    buffers: str | None = None
 
     def check_installed(self) -> None:
         for module in self.modules:

@@ -1,13 +1,17 @@
 """Peak activation memory: the arena that holds every tensor that a call computes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 import numpy as np
 
+from qjax.errors import QjaxError
 from qjax.graph.loops import Carry, Scan, Stacked, Steps, enclosing_loops, flattened, schedule
 from qjax.graph.shapes import free_batch_axis, graph_shapes, graph_specs
 from qjax.readings.cost import example_count
+from qjax.readings.integer import IntegerModel
 from qjax.readings.reading import Reading
 
 _ALIGNMENT = 16
@@ -23,6 +27,10 @@ class Buffer(NamedTuple):
 
 def activation_bytes(model: Reading) -> int:
     """The peak activation memory of any reading, for one example or for the batch that it is fixed to."""
+    runtime = model.plan.target.runtime if isinstance(model, IntegerModel) else None
+    if runtime and runtime.buffers:
+        with suppress(QjaxError):  # a model that its runtime cannot take still has a graph
+            return arena_bytes(resolve_name(runtime.buffers)(model))
     return arena_bytes(graph_buffers(model))
 
 

@@ -1,6 +1,6 @@
 """The sizes that a file is written for: on the axes that stay free, and on those that a writer has to fix."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -36,6 +36,27 @@ def with_example_batch(model: R, count: int) -> R:
     return _with_examples(model, [*map(example, model.graph.inputs)])
 
 
+def with_static_shapes(model: R, reason: str) -> tuple[R, list[str]]:
+    """The model with every axis at its example size, and a warning if that fixes any but the batch."""
+    graph = model.graph
+    free = [
+        (x, axis)
+        for x in graph.inputs
+        for axis, size in enumerate(x.shape)
+        if size is None and axis not in batch_axes(graph, x.sizes)
+    ]
+    pinned = model._with_graph(pin_shapes(graph, {x.name: x.example for x in graph.inputs}))
+    return pinned, [_fixing(free, reason, {x.name: x.example for x, _ in free})] if free else []
+
+
+def _fixing(axes: Iterable[tuple[Input, int]], reason: str, shapes: Mapping[str, Any]) -> str:
+    places = (f"axis {axis} ({x.sizes[axis]}) of {x.name!r} at {x.example[axis]}" for x, axis in axes)
+    return (
+        f"The file fixes {' and '.join(places)}, since {reason}. To choose the size, give shapes={shapes} or "
+        "the like to qjax.load or Model.specialize before you quantize."
+    )
+
+
 def _with_examples(model: R, examples: list[tuple[int, ...]]) -> R:
     """An example is a shape that works, so others leave the model as it is."""
     inputs = tuple(x.replace(example=shape) for x, shape in zip(model.graph.inputs, examples, strict=True))
@@ -61,15 +82,13 @@ class NotFree(Exception):
         graph, shapes, places = model.graph, {}, []
         for spec in graph.inputs:
             axes = [axis for axis, size in enumerate(spec.sizes) if self.variables.intersection(leaves(size))]
-            places += [f"axis {a} ({spec.sizes[a]}) of {spec.name!r} at {spec.example[a]}" for a in axes]
+            places += [(spec, axis) for axis in axes]
             if axes:
                 shapes[spec.name] = tuple(
                     size if axis in axes else spec.shape[axis] for axis, size in enumerate(spec.example)
                 )
-        return model._with_graph(pin_shapes(graph, shapes)), (
-            f"The file fixes {' and '.join(places)}, since node {self.node!r} {self.reason}. To choose the "
-            f"size, give shapes={shapes} or the like to qjax.load or Model.specialize before you quantize."
-        )
+        caution = _fixing(places, f"node {self.node!r} {self.reason}", shapes)
+        return model._with_graph(pin_shapes(graph, shapes)), caution
 
 
 def require_fixed(graph: Graph, shapes: Shapes, sizes: Any, node: str, reason: str) -> None:

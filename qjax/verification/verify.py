@@ -18,7 +18,7 @@ from qjax.formats import load
 from qjax.graph.graph import Graph
 from qjax.progress import track
 from qjax.readings.integer import IntegerModel
-from qjax.targets import RUNTIMES
+from qjax.targets import RUNTIMES, runtime_for
 from qjax.targets.free_axes import with_example_batch
 from qjax.targets.plain_grids import on_plain_grids
 from qjax.targets.sessions import Session, recoded
@@ -73,7 +73,8 @@ class Verification:
 def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel | None = None) -> Verification:
     """Runs an .onnx file in ONNX Runtime, or a .tflite file in LiteRT, and compares every output value.
 
-    The file is judged as it runs with ONNX Runtime's default options. Of a .gguf file, the weights are
+    A .tflite file of the `litert-micro` target runs in TFLite Micro. The file is judged as it runs
+    with ONNX Runtime's default options. Of a .gguf file, the weights are
     compared, and no data is needed.
 
     Args:
@@ -84,7 +85,7 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
     if suffix not in RUNTIMES:
         raise unknown(f"format to verify {str(path)!r} in:", suffix, sorted(RUNTIMES))
     file = checked_file(path, "model")
-    if (runner := RUNTIMES[suffix].session) is None:
+    if RUNTIMES[suffix].session is None:
         return resolve_name(f"qjax.verification{suffix}:verify")(file, data, model)
     if model is None and not isinstance(model := imported(file), IntegerModel):
         raise QjaxError(
@@ -97,9 +98,10 @@ def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel |
             "Give the result of qjax.lower that the file was saved from, or leave `model` out."
         )
     given = None if data is None else batches_for(model, data, "data")
-    if model.plan.target.runtime is RUNTIMES[suffix]:  # only then does the rewrite change no value
+    runtime = runtime_for(suffix, model)
+    if model.plan.target.runtime is runtime:  # only then does the rewrite change no value
         model = on_plain_grids(model)
-    session: Session = resolve_name(runner)(file)
+    session: Session = resolve_name(str(runtime.session))(file)
     if len(session.input_dtypes) != len(model.inputs):
         raise QjaxError(f"{file} is not this model's file: it has {len(session.input_dtypes)} inputs.")
 

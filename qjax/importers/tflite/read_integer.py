@@ -19,6 +19,7 @@ from qjax.targets.litert import LITERT
 from qjax.targets.litert.file.flatbuffer import Operator, Subgraph, Tensor
 from qjax.targets.litert.file.interpreter import tabulate
 from qjax.targets.litert.softmax import kernel_grid
+from qjax.targets.litert_micro import LITERT_MICRO
 
 _ACTIVATIONS = {"int8": "int8-asym", "uint8": "uint8", "int16": "int16-full", "int4": "int4-asym"}
 
@@ -50,11 +51,13 @@ def integer_model(model: Model, sources: Sources, subgraph: Subgraph) -> Integer
     placer = _TflitePlacer(canonicalize_quantized(model, rounds_in_nodes=False), sources)
     placer.place(placer.graph.live_nodes)
     # Converters clip a dead channel's bias to the end of int32, where its multiplier makes wrapping harmless.
-    integer, inexact = placer.assemble(plan := placer.plan(LITERT), wraps=True), [*unordered_ties(subgraph)]
+    target = LITERT_MICRO if subgraph.target == LITERT_MICRO.name else LITERT
+    integer, inexact = placer.assemble(plan := placer.plan(target), wraps=True), [*unordered_ties(subgraph)]
     operators = {tensor: operator for operator in subgraph.operators for tensor in operator.outputs}
     for node in plan.graph.nodes:
         operator, is_integer = operators.get(sources[node.output]), node.name in plan.integer_nodes
-        if operator and is_integer and node.op.kind == "elementwise" and operator.code != "LOOKUP":
+        has_own_table = target is LITERT and is_integer and node.op.kind == "elementwise"
+        if operator and has_own_table and operator.code != "LOOKUP":
             scheme = plan.site(node).scheme(0)
             if (table := tabulate(operator, np.arange(scheme.qmin, scheme.qmax + 1))) is not None:
                 integer.constants[node.name]["table"] = jax.device_put(table)

@@ -16,16 +16,16 @@ _INTEGER_KINDS = (
     *("identity", "reshape", "transpose", "broadcast", "slice", "pad", "concat", "where", "requantize"),
     *("gather", "gather_elements", "embedding", "argmax", "top_indices", "carry", "last", "stacked"),
 )
-_ACTIVATIONS = ("sigmoid", "tanh", "hard_swish", "abs", "gelu", "gelu_tanh", "elu", "leaky_relu")
+ACTIVATIONS = ("sigmoid", "tanh", "hard_swish", "abs", "gelu", "gelu_tanh", "elu", "leaky_relu")
 
 
-def name_activations(model: Model) -> Model:
-    """Writes a program as one function where it is one that LiteRT has an operator for."""
+def name_activations(model: Model, names: tuple[str, ...] = ACTIVATIONS) -> Model:
+    """Writes a program as one function where it is one of these, which the runtime has operators for."""
     specs = infer_specs(model)
 
     def named(node: Node) -> Node:
         is_real = all(is_float(specs[name]) for name in (*node.inputs, node.output))
-        return node.replace(op=name_of(node.op, _ACTIVATIONS) or node.op) if is_real else node
+        return node.replace(op=name_of(node.op, names) or node.op) if is_real else node
 
     return rebuild(model, map(named, model.graph.nodes))
 

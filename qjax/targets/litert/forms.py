@@ -32,19 +32,29 @@ def headroom(wide: bool) -> int:
     return 15 if wide else 20
 
 
+def sum_multipliers(a: Array, b: Array, output: Array, wide: bool) -> Constants:
+    """From the scales of both inputs to twice the larger one, and from there to the output's."""
+    common = 2 * jnp.maximum(a, b)
+    divisors = jnp.stack([common, common, output * 2 ** headroom(wide)])
+    return quantize_multiplier(divide_wide(jnp.stack([a, b, common]), divisors))
+
+
+def signed_sum(a: Array, b: Array, sign: int, multipliers: Constants, wide: bool) -> Array:
+    """`a + sign * b`, from and in steps."""
+    a, b = same_rank(*(multiply(steps << headroom(wide), multipliers, i) for i, steps in enumerate((a, b))))
+    return multiply(a + sign * b, multipliers, 2)
+
+
 class Add(IntegerForm):
     """Both inputs are shifted left and brought to twice the larger scale. Their sum is then rescaled."""
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         a, b = (operand.params.scale for operand in operands)
-        common = 2 * jnp.maximum(a, b)
-        divisors = jnp.stack([common, common, output.scale * 2 ** headroom(is_16_bit(site))])
-        return quantize_multiplier(divide_wide(jnp.stack([a, b, common]), divisors))
+        return sum_multipliers(a, b, output.scale, is_16_bit(site))
 
     def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
-        left = headroom(is_16_bit(site))
-        a, b = same_rank(*(multiply(codes.steps << left, constants, i) for i, codes in enumerate(inputs)))
-        return with_zero_point(multiply(a + site.op.sign * b, constants, 2), constants)
+        a, b = (codes.steps for codes in inputs)
+        return with_zero_point(signed_sum(a, b, site.op.sign, constants, is_16_bit(site)), constants)
 
 
 class AveragePool(IntegerForm):
@@ -109,7 +119,7 @@ def _positions(coordinates: str, old: int, new: int) -> np.ndarray:
     return np.arange(new, dtype=np.int32) * step + start
 
 
-def _function(op: Any) -> str | None:
+def only_function(op: Any) -> str | None:
     """The name of the function, if the op is a single one."""
     return op.steps[0][0] if len(op.steps) == 1 else None
 
@@ -119,12 +129,12 @@ class Activation(IntegerForm):
 
     def fixed_output(self, op: Any, scheme: Scheme) -> tuple[float, int] | None:
         fixed = {"sigmoid": (1 / 256, scheme.qmin), "tanh": (1 / 128, scheme.qmin + 128)}
-        return fixed.get(_function(op) or "") if is_whole_byte(scheme) else None
+        return fixed.get(only_function(op) or "") if is_whole_byte(scheme) else None
 
     def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
         scheme, x = site.scheme(0), operands[0].params
         codes = lax.iota(jnp.int32, scheme.qmax - scheme.qmin + 1) + scheme.qmin
-        steps, function = codes - x.zero_point.astype(jnp.int32), _function(site.op)
+        steps, function = codes - x.zero_point.astype(jnp.int32), only_function(site.op)
         lowest, highest = output.scheme.qmin, output.scheme.qmax
 
         def rescaled(values: Array, *factors: Array) -> Array:
@@ -138,7 +148,7 @@ class Activation(IntegerForm):
         elif function == "leaky_relu":
             result = jnp.where(steps >= 0, rescaled(steps), rescaled(steps, jnp.float32(site.op.steps[0][2])))
         elif function == "hard_swish" and not is_16_bit(site):
-            result = _hard_swish(steps, x.scale, output.scale)
+            result = hard_swish(steps, x.scale, output.scale)
         else:
             values = site.op.apply(decode(x, codes).astype(jnp.float64)).astype(jnp.float32)
             scaled = jnp.where(jnp.isnan(values), 0, values) * divide(jnp.float32(1), output.scale)
@@ -150,7 +160,7 @@ class Activation(IntegerForm):
         return site.op.execute(site, constants, *inputs)
 
 
-def _hard_swish(steps: Array, input_scale: Array, output_scale: Array) -> Array:
+def hard_swish(steps: Array, input_scale: Array, output_scale: Array) -> Array:
     """x times a gate that rises from 0 at -3 to 1 at 3, both in 16-bit fixed point."""
     x = steps.astype(jnp.int64) << 7
 

@@ -1,6 +1,6 @@
 """Runs a `.tflite` file in LiteRT's reference kernels, for `verify`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -29,7 +29,6 @@ class LitertSession(Session):
             tuple(None if axis in x.free else size for axis, size in enumerate(x.shape))
             for x in self._subgraph.inputs
         ]
-        self._beginnings: dict[int, bytes] = {}  # the file up to each softmax that can abort
         self.float_nodes = [
             f"{operator.outputs[0].name} ({operator.code})"
             for operator in fold_edges(fold_guards(parse(path))).operators
@@ -51,44 +50,39 @@ class LitertSession(Session):
         for index, operator in enumerate(self._subgraph.operators):
             if can_abort(operator):
                 self._check_softmax(index, inputs)
-        return without_stale_rows(self._subgraph, self._run(self._content, inputs))
+        return without_stale_rows(self._subgraph, self._run(self._subgraph, inputs))
 
     def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """The codes of each quantized tensor that is computed."""
         computed = {tensor.name for operator in self._subgraph.operators for tensor in operator.outputs}
-
-        def codes(interpreter: Any) -> dict[str, np.ndarray]:
-            return {
-                detail["name"].removesuffix(CODES_SUFFIX): interpreter.get_tensor(detail["index"])
-                for detail in interpreter.get_tensor_details()
-                if detail["name"] in computed and detail["quantization"][0]
-            }
-
-        return self._run(self._content, inputs, codes)
+        interpreter = open_interpreter(self._content, keep_tensors=True)
+        invoke(interpreter, inputs)
+        return {
+            detail["name"].removesuffix(CODES_SUFFIX): interpreter.get_tensor(detail["index"])
+            for detail in interpreter.get_tensor_details()
+            if detail["name"] in computed and detail["quantization"][0]
+        }
 
     def _check_softmax(self, index: int, inputs: Sequence[np.ndarray]) -> None:
         """Runs the file up to this operator, since the integer model's codes need not be the file's."""
         *before, softmax = self._subgraph.operators[: index + 1]
         x = softmax.inputs[0]
-        if index not in self._beginnings:
-            self._beginnings[index] = pack(Subgraph(self._subgraph.inputs, before, [x]))
-        (codes,) = self._run(self._beginnings[index], inputs)
+        (codes,) = self._run(Subgraph(self._subgraph.inputs, before, [x]), inputs)
         logits = codes.astype(np.float64) * x.scale[0] * softmax.options.get("beta", 1.0)
         sums = np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1)
         if (sums > SOFTMAX_SUM_LIMIT - 0.5).any():  # with a margin for the kernel's fixed point
             raise QjaxError(
-                f"LiteRT cannot run {self._path} on these inputs: the 8-bit softmax "
+                f"{self.name} cannot run {self._path} on these inputs: the 8-bit softmax "
                 f"{softmax.outputs[0].name.removesuffix(CODES_SUFFIX)!r} gets a row in which no probability "
                 f"exceeds 1/{SOFTMAX_SUM_LIMIT}, and its reference kernel would abort the process. "
                 "Verify on other data, or give that node int16 activations."
             )
 
-    def _run(self, content: bytes, inputs: Sequence[np.ndarray], inspect: Callable | None = None) -> Any:
-        """The outputs, or else what `inspect` finds in the interpreter."""
+    def _run(self, part: Subgraph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The outputs of the file's subgraph, or of a beginning of it."""
         try:
-            whole = content is self._content and not inspect
-            interpreter = self._interpreter if whole else open_interpreter(content, inspect is not None)
-            outputs = invoke(interpreter, inputs)
-            return inspect(interpreter) if inspect else outputs
+            return invoke(
+                self._interpreter if part is self._subgraph else open_interpreter(pack(part)), inputs
+            )
         except (RuntimeError, ValueError) as error:
             raise QjaxError(f"LiteRT cannot run {self._path}: {error}") from error

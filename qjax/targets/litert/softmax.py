@@ -1,10 +1,8 @@
 """LiteRT's softmax: gemmlowp's fixed point for 8 bits, and two interpolated tables for 16.
 
-The steps are those of tflite/kernels/internal/reference/softmax.h and gemmlowp's fixedpoint.h. `Qm` is an
-int32 with m integer bits, held here in an int64.
+The steps are those of tflite/kernels/internal/reference/softmax.h. See `gemmlowp` for `Qm`.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -16,10 +14,10 @@ from jax import Array, lax
 from qjax.graph.target import Codes, Constants, IntegerForm, Operand, Site, with_zero_point
 from qjax.kernels.fixed_point import shift_right
 from qjax.schemes import QuantParams, Scheme
+from qjax.targets.litert import gemmlowp
 from qjax.targets.litert.constraints import is_16_bit, is_whole_byte
 from qjax.targets.litert.rescalers import TWICE, multiply, quantize_multiplier
 
-_ONE = 2**31 - 1  # in Q0
 _SUM_BITS = 12  # the integer bits of the sum of the powers
 _EXP_SPAN = 10.0  # the 16-bit table has exp on [-10, 0]
 
@@ -31,6 +29,8 @@ def kernel_grid(wide: bool) -> tuple[float, int]:
 
 class Softmax(IntegerForm):
     """The kernels count in 1/256 or 1/32768. Any other output grid is reached by rescaling from there."""
+
+    table_type: type = np.float64  # in which the runtime computes the 16-bit tables
 
     def supports(self, site: Site) -> bool:
         return site.output is not None and len(site.inputs) == 1
@@ -53,74 +53,47 @@ class Softmax(IntegerForm):
         distances = x.max(axis, keepdims=True) - x
         if is_16_bit(site):
             to_table = {name: constants[f"input_{name}"] for name in ("multiplier", "shift")}
-            shares = _shares_16(multiply(-distances, to_table), axis)
+            shares = _shares_16(multiply(-distances, to_table), axis, self.table_type)
         else:
             shares = _shares_8(jnp.take(constants["table"], distances, mode="clip").astype(jnp.int64), axis)
         return with_zero_point(multiply(shares, constants), constants)
 
 
-def _times(a: Array, b: Array | int) -> Array:
-    """`Qm * Qn` as a `Q(m + n)`."""
-    return shift_right(a * b, 31, "half_up")
-
-
-def _fixed(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - integer_bits))
-
-
 def _powers(scale: Array) -> Array:
     """`exp(-distance * scale)` in Q0 for each distance from the row's maximum; 0 where Q5 would overflow."""
     distances = lax.iota(jnp.int64, 256)
-    constants = quantize_multiplier(jnp.minimum(scale * 2.0**26, _ONE))
+    constants = quantize_multiplier(jnp.minimum(scale * 2.0**26, gemmlowp.ONE))
     left = 31 - constants["shift"].astype(jnp.int64)
     inside = (distances << jnp.maximum(left, 0)) <= 31 << 26
-    return jnp.where(inside, _exp(multiply(jnp.where(inside, -distances, 0), constants)), 0).astype(jnp.int32)
-
-
-def _exp(a: Array) -> Array:
-    """Q5 to Q0, for a <= 0: a Taylor series about -1/8, times a constant for each bit above 1/4."""
-    quarter = 1 << 24
-    fraction = (a & (quarter - 1)) - quarter
-    x = (fraction << 5) + _fixed(1 / 8)
-    square = _times(x, x)
-    higher = shift_right(_times(square, square), 2, "half_away") + _times(square, x)
-    series = x + shift_right(_times(higher, _fixed(1 / 3)) + square, 1, "half_away")
-    result = _fixed(math.exp(-1 / 8)) + _times(series, _fixed(math.exp(-1 / 8)))
-    for bit in range(-2, 5):
-        is_set = ((fraction - a) >> (26 + bit)) & 1 == 1
-        result = jnp.where(is_set, _times(result, _fixed(math.exp(-(2.0**bit)))), result)
-    return jnp.where(a == 0, _ONE, result)
+    powers = gemmlowp.exp(multiply(jnp.where(inside, -distances, 0), constants), 5)
+    return jnp.where(inside, powers, 0).astype(jnp.int32)
 
 
 def _shares_8(powers: Array, axis: int) -> Array:
     total = shift_right(powers, _SUM_BITS, "half_away").sum(axis, keepdims=True)
     bits = 64 - lax.clz(total)
     half = (total << 31) >> bits  # the sum, scaled into [1/2, 1) in Q0
-    # Three steps of Newton's method give its reciprocal in Q2.
-    reciprocal = _fixed(48 / 17, 2) + _times(half, _fixed(-32 / 17, 2))
-    for _ in range(3):
-        reciprocal += _times(reciprocal, _fixed(1, 2) - _times(half, reciprocal)) << 2
-    shares = _times(powers, jnp.minimum(reciprocal << 1, _ONE))
+    shares = gemmlowp.times(powers, jnp.minimum(gemmlowp.reciprocal(half) << 1, gemmlowp.ONE))
     return jnp.minimum(shift_right(shares, bits + _SUM_BITS - 9, "half_away"), 255)
 
 
-def _shares_16(exponents: Array, axis: int) -> Array:
-    powers = _interpolate(_table(np.exp, -_EXP_SPAN, 0.0), exponents + 32767)
+def _shares_16(exponents: Array, axis: int, real: type) -> Array:
+    powers = _interpolate(_table(np.exp, -_EXP_SPAN, 0.0, real), exponents + 32767)
     total = powers.sum(axis, keepdims=True)
     bits = 64 - lax.clz(total)
     mantissa = shift_right((total << 31) >> bits, 14, "half_up")  # in [2^16, 2^17]
-    reciprocal = _interpolate(_table(np.reciprocal, 1.0, 2.0), mantissa - 3 * 2**15)
+    reciprocal = _interpolate(_table(np.reciprocal, 1.0, 2.0, real), mantissa - 3 * 2**15)
     return jnp.clip(shift_right(powers * reciprocal, bits - 1, "half_up"), 0, 32767)
 
 
 @cache
-def _table(function: Callable[[np.ndarray], np.ndarray], start: float, stop: float) -> np.ndarray:
+def _table(function: Callable[[np.ndarray], np.ndarray], start: float, stop: float, real: type) -> np.ndarray:
     """513 knots in units of 2^-15, each moved by half of the error that a chord has at its middle."""
 
     def nearest(x: np.ndarray) -> np.ndarray:
         return np.trunc(x + np.copysign(0.5, x))
 
-    values = function(np.linspace(start, stop, 1025)) * 2**15
+    values = function(np.linspace(start, stop, 1025)).astype(real) * 2**15
     knots = nearest(values[::2])
     error = nearest((values[2::2] + knots[:-1]) / 2) - nearest(values[1::2])
     return np.minimum(knots - np.append(nearest(error / 2), 0), 32767).astype(np.int32)

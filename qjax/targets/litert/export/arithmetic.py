@@ -1,7 +1,7 @@
 """From arithmetic, reductions, softmax, normalizations and elementwise ops to TFLite operators."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -47,14 +47,16 @@ def _plain(call: Call) -> Tensor:
     return call.emit(OPERATOR_OF[call.op])
 
 
-def _add(call: Call) -> Tensor:
+def check_sum(inputs: Sequence[Tensor], output: Tensor) -> None:
     """The kernel aborts the process unless its multiplier from twice the larger scale stays below 1."""
+    ratio = max(x.scale[0] for x in inputs) / output.scale[0]
+    if ratio >= 2 ** (headroom(wide=output.dtype == "int16") - 1):
+        raise QjaxError(f"its output's scale is {ratio:.0f} times finer than an input's. Widen its range.")
+
+
+def _add(call: Call) -> Tensor:
     if call.dtype != "float32":
-        ratio = max(x.scale[0] for x in call.inputs()) / call.output.scale[0]
-        if ratio >= 2 ** (headroom(wide=call.dtype == "int16") - 1):
-            raise QjaxError(
-                f"its output's scale is {ratio:.0f} times finer than an input's. Widen its range."
-            )
+        check_sum(call.inputs(), call.output)
     return call.emit(OPERATOR_OF[call.op], potScaleInt16=False, **call.fuse_clip())
 
 
@@ -209,12 +211,14 @@ def _step(file: LitertExport, function: str, *operands: Any) -> Tensor:
         return file.add(_OF_SEVERAL[function], inputs, like)
     if function != "square" or x.dtype == "float32":  # SQUARE takes no other type
         for code, options in _native(Elementwise.of(function, *operands[1:])):
-            return file.add(code, [x], x, **options)
+            if code not in file.lacks:
+                return file.add(code, [x], x, **options)
     if function == "clip":
         return file.clamp(x, operands[1:], (-math.inf, math.inf))
     if function not in ("square", "silu", "hard_sigmoid"):  # others, such as expm1, would lose their digits
         raise QjaxError(
-            f"LiteRT has no float operator for {function!r}. Quantize this node, which makes it a table."
+            f"it has no float operator for {function!r}. Quantize this node with target='litert', which "
+            "makes it a table."
         )
     return SPELLED_OUT[function](partial(_step, file), *operands)
 

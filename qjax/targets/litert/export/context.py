@@ -6,7 +6,7 @@ scale only moves the zero point, which is exact.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class LitertExport(Export):
     """`specs` has each tensor's shape as the file stores it, with a batch of one if the graph takes that."""
 
     target = LITERT
+    lacks: ClassVar[frozenset[str]] = frozenset()  # operators to do without, and "uint8" for its kernels
 
     def __init__(self, model: IntegerModel, edges: str | None) -> None:
         super().__init__(model, edges)
@@ -198,6 +199,8 @@ class Call:
             return "float32"
         if is_16_bit(site):
             return "int16"
+        if "uint8" in self.file.lacks:
+            return "int8"
         # Only the old uint8 kernels take weights with a zero point, and pooling rounds by the codes' sign.
         if kind in ("conv", "dense") and has_zero_point(site.scheme(1)):
             return "uint8"

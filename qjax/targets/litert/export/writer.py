@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,8 @@ from qjax.errors import QjaxError
 from qjax.graph.graph import Node
 from qjax.graph.interface import Interface, Port
 from qjax.targets.exporting import Edge, write_file
-from qjax.targets.litert import LITERT
 from qjax.targets.litert.export import arithmetic, detection, movement, windows
-from qjax.targets.litert.export.context import Call, LitertExport
+from qjax.targets.litert.export.context import Call, Emitter, LitertExport
 from qjax.targets.litert.file.flatbuffer import CODES_SUFFIX, Subgraph, Tensor
 from qjax.targets.litert.file.interpreter import open_interpreter
 from qjax.targets.litert.file.serialize import pack
@@ -30,6 +29,19 @@ def write(model: Any, path: Path, *, edges: str | None = None) -> None:
 
 
 def _content(file: LitertExport) -> bytes:
+    subgraph, authors = written_subgraph(file, EMITTERS)
+    content = pack(subgraph)
+    try:  # each kernel has limits of its own, on ranks above all
+        open_interpreter(content).allocate_tensors()
+    except (RuntimeError, ValueError) as error:
+        number = re.search(r"Node number (\d+)", str(error))
+        where = f"node {authors[int(number[1])]!r}" if number else "the model"
+        raise QjaxError(f"LiteRT refuses {where}: {error}") from error
+    return content
+
+
+def written_subgraph(file: LitertExport, emitters: Mapping[str, Emitter]) -> tuple[Subgraph, list[str]]:
+    """The model's operators, and the name of the node or the edge that each came from."""
     model, source = file.model, file.model.graph.interface
     tensors, signature = (*model.inputs, *model.outputs), source.signature if source else None
     ports = (*source.inputs, *source.outputs) if source else [Port(name, "") for name in tensors]
@@ -42,31 +54,30 @@ def _content(file: LitertExport) -> bytes:
         signature,
         tuple(file.metadata("tflite")),
     )
-    authors: list[str] = []  # the node that each operator came from
+    assert file.target.runtime is not None
     inputs = [_write_input(file, edge) for edge in file.inputs]
+    authors, misfits = ["the inputs"] * len(file.operators), {}
     for node in model.graph.live_nodes:
         name = file.original(node.name)
         try:
-            _write_node(file, node)
-        except QjaxError as error:
-            raise QjaxError(f"node {name!r} ({node.op.kind}) does not fit LiteRT: {error}") from error
+            _write_node(file, node, emitters)
+        except QjaxError as error:  # the other nodes are still tried, so that one message has all causes
+            misfit = f"node {name!r} ({node.op.kind}) does not fit {file.target.runtime.name}: {error}"
+            misfits.setdefault((node.op.kind, str(error).replace(repr(name), "")), misfit)
+            file.record(node.output, file.describe(node.output, file.signed_type(node.output)))
         authors += [name] * (len(file.operators) - len(authors))
+    if misfits:
+        raise QjaxError("\n".join(misfits.values()))
     outputs = _write_outputs(file, inputs)
-    content = pack(Subgraph(inputs, file.operators, outputs, interface))
-    try:  # each kernel has limits of its own, on ranks above all
-        open_interpreter(content).allocate_tensors()
-    except (RuntimeError, ValueError) as error:
-        number = re.search(r"Node number (\d+)", str(error))
-        where = f"node {authors[min(int(number[1]), len(authors) - 1)]!r}" if number else "the model"
-        raise QjaxError(f"LiteRT refuses {where}: {error}") from error
-    return content
+    authors += ["the outputs"] * (len(file.operators) - len(authors))
+    return Subgraph(inputs, file.operators, outputs, interface), authors
 
 
-def _write_node(file: LitertExport, node: Node) -> None:
+def _write_node(file: LitertExport, node: Node, emitters: Mapping[str, Emitter]) -> None:
     file.scope, first = node.name, len(file.operators)
     _check(file, node)
     call = Call(file, node)
-    result = EMITTERS[node.op.kind](call)
+    result = emitters[node.op.kind](call)
     result = file.clamp(result, call.limits, call.within)
     if result.scale is None:
         result = file.quantized(node.output, result)
@@ -85,12 +96,14 @@ def _check(file: LitertExport, node: Node) -> None:
         for scheme in (*site.inputs, site.output)
     )
     site = dataclasses.replace(site, inputs=tuple(inputs), output=output)
-    if objection := LITERT.objection(site):
+    if objection := file.target.objection(site):
         raise QjaxError(objection)
     if node.op.kind not in EMITTERS:
         raise QjaxError("it has no such operator.")
-    if (site.accumulator_bits or 0) > LITERT.accumulator_bits(site):
-        raise QjaxError(f'its accumulator takes {site.accumulator_bits} bits. Quantize with target="litert".')
+    if (site.accumulator_bits or 0) > file.target.accumulator_bits(site):
+        raise QjaxError(
+            f'its accumulator takes {site.accumulator_bits} bits. Quantize with target="{file.target.name}".'
+        )
 
 
 def _write_input(file: LitertExport, edge: Edge) -> Tensor:

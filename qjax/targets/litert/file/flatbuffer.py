@@ -38,6 +38,8 @@ SUBGRAPH_NAME = "qjax.subgraph_name"
 UNNAMED_BUFFER = "qjax.metadata_buffer"
 # The zip archive that follows the flatbuffer, with the labels and vocabularies that TFLITE_METADATA names.
 ASSOCIATED_FILES = "qjax.associated_files"
+# The entry that names the target whose arithmetic a file was made for, unless that is `litert`.
+TARGET = "qjax.target"
 
 # These describe a file's operators, tensors or bytes, and would be false of an export.
 _OF_THE_OLD_BYTES = (
@@ -50,6 +52,7 @@ _OF_THE_OLD_BYTES = (
     "OfflineMemoryAllocation",
     "COMPRESSION_METADATA",
     "vela_version",
+    TARGET,
 )
 _EMPTY_ARCHIVE_BYTES = 22
 
@@ -123,6 +126,7 @@ class Subgraph:
     interface: Interface | None = None
     other_signatures: tuple[str, ...] = ()  # those of its file that were not read
     other_operators: tuple[tuple[str, str], ...] = ()  # the code and the label of those of other subgraphs
+    target: str = ""
     variables: int = 0  # so many of its last outputs are its last inputs in the next call
 
 
@@ -225,7 +229,8 @@ def _subgraph(model: Any, content: bytes, key: str | None) -> Subgraph:
         tuple(_metadata(model, main, content)),
     )
     unread = tuple(name for name in signatures if name != key)
-    return Subgraph(inputs, operators, outputs, interface, unread, tuple(others))
+    marks = (_buffer(model, content, x.buffer) for x in model.metadata or () if _text(x.name) == TARGET)
+    return Subgraph(inputs, operators, outputs, interface, unread, tuple(others), _text(next(marks, None)))
 
 
 def _ports(edges: list[Tensor], entries: Any, tensors: list[Tensor]) -> tuple[Port, ...]:

@@ -68,7 +68,7 @@ def pack(subgraph: Subgraph) -> bytes:
         outputs=_signature_entries(interface.outputs, main.outputs),
         signatureKey="serving_default" if interface.signature is None else interface.signature,
     )
-    arrays = [None, *(tensor.data for tensor in buffers), *(np.frombuffer(raw, np.uint8) for _, raw in extra)]
+    arrays = [None, *map(_stored, buffers), *(np.frombuffer(raw, np.uint8) for _, raw in extra)]
     model = fb.ModelT(
         version=3,
         description=entries.get(flatbuffer.DESCRIPTION, "qjax"),
@@ -82,6 +82,14 @@ def pack(subgraph: Subgraph) -> bytes:
     builder = require("flatbuffers", "litert").Builder(1024)
     builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
     return _with_files(bytes(builder.Output()), entries.get(flatbuffer.ASSOCIATED_FILES))
+
+
+def _stored(constant: Tensor) -> np.ndarray:
+    """A record holds each int4 in a byte, and the file holds two, the first in the low bits."""
+    if constant.dtype != "int4":
+        return constant.data
+    nibbles = np.append(constant.data, np.zeros(constant.data.size % 2, np.int8)) & 15
+    return nibbles[::2] | nibbles[1::2] << 4
 
 
 def _with_files(content: bytes, stored: str | bytes | None) -> bytes:
@@ -133,8 +141,7 @@ def _tensor(tensor: Tensor, buffer: int, grids: dict[Any, _PackedOnce]) -> Any:
     fb = schema()
     stored = fb.TensorT(name=tensor.name, shape=list(tensor.shape), buffer=buffer, hasRank=True)
     stored.isVariable = tensor.variable
-    dtype = "int8" if tensor.dtype == "int4" else tensor.dtype  # `parse` has unpacked these
-    stored.type = getattr(fb.TensorType, dtype.upper())
+    stored.type = getattr(fb.TensorType, tensor.dtype.upper())
     if tensor.free:
         stored.shapeSignature = [-1 if i in tensor.free else size for i, size in enumerate(tensor.shape)]
     if tensor.scale is not None:

@@ -28,6 +28,7 @@ _BY_TYPE = {
     "CAST": (3, 1),
 }
 _UINT8 = {"ABS": 2, "GELU": 2, "RELU": 2}
+_INT4 = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10}
 _BOOL = {"GATHER": 3, "STRIDED_SLICE": 3, "TRANSPOSE": 3}
 _OVER_FOUR_AXES = {
     **dict.fromkeys(("PAD", "PADV2", "STRIDED_SLICE", "TRANSPOSE"), 4),
@@ -58,6 +59,7 @@ def _needs(operator: Operator) -> Iterator[int]:
     types, rank = {tensor.dtype for tensor in tensors}, max(len(tensor.shape) for tensor in tensors)
     int8, int16 = _BY_TYPE.get(code, (1, 1))
     yield int16 if "int16" in types else int8 if "int8" in types else 1
+    yield _INT4.get(code, 1) if "int4" in types else 1
     for applies, table in (("uint8" in types, _UINT8), ("bool" in types, _BOOL), (rank > 4, _OVER_FOUR_AXES)):
         yield table.get(code, 1) if applies else 1
     yield from (_BY_OPTION.get((code, name), 1) for name, value in options.items() if np.any(value))

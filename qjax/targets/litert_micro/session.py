@@ -1,0 +1,46 @@
+"""Runs a `.tflite` file in TFLite Micro, for `verify`."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from qjax.errors import QjaxError, require
+from qjax.targets.litert.file.flatbuffer import CODES_SUFFIX, Subgraph
+from qjax.targets.litert.file.serialize import pack, tensors_of
+from qjax.targets.litert.session import LitertSession
+from qjax.targets.litert_micro.interpreter import invoke, open_interpreter
+
+
+class MicroSession(LitertSession):
+    """It runs a file at the shapes that it stores."""
+
+    def __init__(self, path: Any) -> None:
+        super().__init__(path)
+        require("tflite_micro", "micro")
+        self.name = f"TFLite Micro {version('tflite-micro')}"
+        self.input_shapes = [x.shape for x in self._subgraph.inputs]
+
+    @cached_property
+    def _interpreter(self) -> Any:
+        return open_interpreter(self._subgraph, self._content)
+
+    def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        subgraph = self._subgraph
+        interpreter = open_interpreter(subgraph, pack(subgraph), keep_tensors=True)
+        invoke(interpreter, inputs, 0)
+        computed = {tensor for operator in subgraph.operators for tensor in operator.outputs}
+        return {
+            x.name.removesuffix(CODES_SUFFIX): np.array(interpreter.GetTensor(index, 0)["tensor_data"])
+            for index, x in enumerate(tensors_of(subgraph))
+            if x in computed and x.scale is not None
+        }
+
+    def _run(self, part: Subgraph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            interpreter = self._interpreter if part is self._subgraph else open_interpreter(part, pack(part))
+            return invoke(interpreter, inputs, len(part.outputs))
+        except (RuntimeError, ValueError) as error:
+            raise QjaxError(f"TFLite Micro cannot run {self._path}: {error}") from error
