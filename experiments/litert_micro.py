@@ -1,4 +1,4 @@
-"""Real models in TFLite Micro: mismatches, our memory figure beside its arena, and what Vela leaves to the CPU.
+"""Real models in TFLite Micro: mismatches, our memory figure beside its arena, and what Vela leaves over.
 
 Usage: python experiments/litert_micro.py MODEL[=SHAPE] ...
 Inputs are seeded random values, since none of these figures depends on what the inputs show.
@@ -50,10 +50,11 @@ def measure(source: str, shape: str, folder: Path) -> None:
         integer, path = qjax.lower(qjax.quantize(model, recipe, calibration)), folder / "model.tflite"
         qjax.save(integer, path)
         result, left = qjax.verify(path, test, integer), left_by_vela(path)
+        count = len(parse(path).operators)
         print(
             f"{Path(source).stem}, {activations}: {result.mismatches} mismatches in {result.compared:,}, "
             f"{len(result.float_nodes)} float nodes; memory {activation_bytes(integer):,} against "
-            f"{arena_head(path):,}; Vela leaves {len(left)} of {len(parse(path).operators)} {sorted({*left})}",
+            f"{arena_head(path):,}; Vela leaves {len(left)} of {count} {sorted({*left})}",
             flush=True,
         )
 
