@@ -13,6 +13,7 @@ python experiments/minilm_embeddings.py "$data"
 python experiments/resnet18_sensitivity.py "$data/imagenet/calibration"
 python experiments/litert_exactness.py "$data"
 python experiments/litert_micro.py "$data"/mlperf-tiny/{ad01_fp32,kws_ref_model_float32,pretrainedResnet,vww_96_float}.tflite
+python experiments/qonnx_differences.py "$data"
 python experiments/onnxruntime_resnet18.py "$data/imagenet/calibration" --check "$data/imagenet/val"
 python experiments/onnxruntime_distilbert.py "$data/sst2/train.tsv" --check "$data/sst2/dev.tsv"
 python experiments/onnxruntime_models.py "$data"/onnx/*.onnx

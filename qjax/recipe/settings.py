@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from qjax.analysis.edges import edge_nodes
-from qjax.analysis.whole_numbers import PERIODIC, ROUNDING, kept_exact
+from qjax.analysis.whole_numbers import PERIODIC, ROUNDING, detection_tail, kept_exact
 from qjax.errors import QjaxError, unknown
 from qjax.graph.attention import cached_operands
 from qjax.graph.graph import Graph, Node
@@ -104,7 +104,7 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
             requantize="activations" in own,
         )
 
-    whole = kept_exact(model, specs, _ordinary_functions(recipe))
+    whole, tail = kept_exact(model, specs, _ordinary_functions(recipe)), detection_tail(graph)
     nodes: dict[str, Settings] = {}
     # Backwards, because a skipped node's output is quantized only if something wants it so.
     for node in reversed(graph.live_nodes):
@@ -113,6 +113,8 @@ def node_settings(recipe: Recipe, model: Model) -> tuple[dict[str, Settings], di
         asked_for = any(overridden.get(node.name, {}).get(field) for field in ("weights", "activations"))
         if node.output in logic:
             own = Settings(weights=None, activations=None, constants=None, skipped="it computes a mask")
+        elif node.output in tail and not asked_for:
+            own = Settings(None, None, None, skipped="it post-processes detections")
         elif node.output in whole and not asked_for:
             own = _whole_numbers(node, own, whole)
         elif not asked_for and (reason := recipe.select.objection(node, graph, specs)):

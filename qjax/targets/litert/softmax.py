@@ -93,7 +93,7 @@ def _table(function: Callable[[np.ndarray], np.ndarray], start: float, stop: flo
     def nearest(x: np.ndarray) -> np.ndarray:
         return np.trunc(x + np.copysign(0.5, x))
 
-    values = function(np.linspace(start, stop, 1025)).astype(real) * 2**15
+    values: np.ndarray = function(np.linspace(start, stop, 1025)).astype(real) * 2**15
     knots = nearest(values[::2])
     error = nearest((values[2::2] + knots[:-1]) / 2) - nearest(values[1::2])
     return np.minimum(knots - np.append(nearest(error / 2), 0), 32767).astype(np.int32)

@@ -64,8 +64,8 @@ def _grid(step: Step, operands: list[_Value]) -> tuple[Array, Array]:
     if step.code in ("BOUND", "MAXIMUM", "MINIMUM"):
         return operands[0].scale, operands[0].zero_point
     if step.code in ("LOGISTIC", "TANH"):
-        scale, zero_point = functions.s_curve_grid(step.code == "TANH", wide)
-        return jnp.float32(scale), jnp.int64(zero_point)
+        unit, zero_point = functions.s_curve_grid(step.code == "TANH", wide)
+        return jnp.float32(unit), jnp.int64(zero_point)
     if step.code == "CONSTANT":
         return jnp.float32(max(abs(step.number) / limits.max, MIN_SCALE)), jnp.int64(0)
     function = FUNCTIONS.get(step.code.lower(), operator.pos)

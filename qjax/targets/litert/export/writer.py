@@ -56,7 +56,7 @@ def written_subgraph(file: LitertExport, emitters: Mapping[str, Emitter]) -> tup
     )
     assert file.target.runtime is not None
     inputs = [_write_input(file, edge) for edge in file.inputs]
-    authors, misfits = ["the inputs"] * len(file.operators), {}
+    authors, misfits = ["the inputs"] * len(file.operators), dict[Any, str]()
     for node in model.graph.live_nodes:
         name = file.original(node.name)
         try:
