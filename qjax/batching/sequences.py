@@ -10,7 +10,18 @@ import numpy as np
 from qjax import sharding
 from qjax.batching.batches import HEAD_ROWS, Batches, one_call
 from qjax.batching.forms import attempt, is_data_set, is_one_batch, named_arrays, read_rows
-from qjax.batching.rows import LABEL, Arrays, Batch, Rows, batch_axes, fullest, row_shapes, sharded, spread
+from qjax.batching.rows import (
+    LABEL,
+    Arrays,
+    Batch,
+    Rows,
+    batch_axes,
+    fullest,
+    row_shapes,
+    sharded,
+    spread,
+    take_rows,
+)
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.state import count_steps, frames_of, state_shapes
@@ -22,6 +33,8 @@ _FORMS = (
     "iterator of consecutive calls; a list of such lists, one for each sequence; or, with a free time axis, "
     "one array of whole sequences."
 )
+# Of sequences that differ in length, so many are held and run side by side.
+_ABREAST = 32
 
 
 def batches_for(model: Reading, source: Any, what: str) -> Batches:
@@ -48,6 +61,8 @@ def batches_for(model: Reading, source: Any, what: str) -> Batches:
         read_rows(frames, first, what, stored=stored)
     except QjaxError as error:
         raise QjaxError(f"{error} {_FORMS}") from None
+    if stored and stepped and getattr(source, "_ragged", False):
+        return RaggedSequences(model, [_read(frames, source, what)], what, False, stepped)
     if stored and stepped and batch_axes(frames):
         _check_steps(frames, source, stepped, what)
     if whole and not stepped and not any(None in shape[1:] for shape in row_shapes(frames).values()):
@@ -90,8 +105,8 @@ class Sequences(Batches):
 
     @cached_property
     def count(self) -> int:
-        sizes = ((len(calls), len(calls[0])) for calls in self._sequences())
-        return sum(steps * -(-rows // self._first.fitting(rows)) for steps, rows in sizes)
+        sized = ((calls, self._first.fitting(len(calls[0]))) for calls in self._sequences())
+        return sum(-(-len(call) // size) for calls, size in sized for call in calls)
 
     def __iter__(self) -> Iterator[Batch]:
         runner, most = Runner(sharding.replicate(self._model)), 0
@@ -105,9 +120,16 @@ class Sequences(Batches):
             for rows in (slice(start, start + size) for start in range(0, len(first), size)):
                 yield (batch := first.take(rows).batch(size))
                 for step, call in enumerate(rest, 1):
+                    if len(call) <= rows.start:
+                        break
                     runner(batch)
                     batch = call.take(rows).batch(size, step)
                     batch.inputs.update(runner.state)
+                    if len(call) < len(first):  # a sequence that has ended leaves filler
+                        places = np.arange(size)
+                        batch.inputs.update(
+                            take_rows(self.graph, batch.inputs, places * (places < batch.size))
+                        )
                     check_constraints(self.graph, batch.inputs, f" in call {step} of {where}")
                     yield batch
 
@@ -162,6 +184,18 @@ class Sequences(Batches):
         shapes = state_shapes(self.graph, self._model.constant_specs, len(call), frame)
         zeros = {name: np.zeros(shape, dtypes[name]) for name, shape in shapes.items()}
         return Rows(self.graph, call.arrays | Rows.of(self.graph, zeros).arrays)
+
+
+class RaggedSequences(Sequences):
+    """Rows of a data set that differ in length. The longest lead, so that each call has the first few."""
+
+    def _sequences(self) -> Iterator[list[Rows]]:
+        (part,) = self._parts
+        part.batch_size = 1
+        singles = map(self._steps, part.read())
+        while group := list(itertools.islice(singles, _ABREAST if batch_axes(self.graph) else 1)):
+            steps = itertools.zip_longest(*sorted(group, key=len, reverse=True))
+            yield [Rows.joined([call for call in calls if call is not None]) for calls in steps]
 
 
 def _read(frames: Graph, source: Any, what: str) -> Batches:

@@ -96,7 +96,7 @@ class PreparedReader(Reader):
 def read_npy(path: Path, inputs: Inputs | None, labels: str | None) -> ArrayReader:
     """One memory-mapped input, with the labels of a separate file, if any."""
     check_one_input(inputs, f"The array in {path}")
-    return _with_labels({SINGLE_INPUT: _map_npy(path, "data file")}, path, labels)
+    return _with_labels({SINGLE_INPUT: map_npy(path, "data file")}, path, labels)
 
 
 def read_npz(
@@ -171,7 +171,7 @@ def _read_member(raw: BinaryIO, archive: zipfile.ZipFile, name: str) -> np.ndarr
         return npy.read_array(stream, allow_pickle=False)
 
 
-def _map_npy(path: str | Path, what: str) -> np.ndarray:
+def map_npy(path: str | Path, what: str) -> np.ndarray:
     file = checked_file(path, what)
     with _reading(file, ".npy"):
         return npy.open_memmap(file, mode="r")
@@ -181,7 +181,7 @@ def _with_labels(arrays: dict[str, np.ndarray], path: Path, labels: str | None) 
     if labels is None:
         return ArrayReader(arrays, path)
     if labels.lower().endswith(".npy"):
-        return ArrayReader(arrays | {LABEL: _map_npy(labels, "labels file")}, f"{path} and {labels}")
+        return ArrayReader(arrays | {LABEL: map_npy(labels, "labels file")}, f"{path} and {labels}")
     indices = []
     for number, line in enumerate(read_text(labels, "labels file").split("\n"), start=1):
         if text := line.strip():

@@ -5,7 +5,7 @@ import hashlib
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,14 @@ Inputs = Mapping[str, Shape]
 
 SINGLE_INPUT = "x"
 LABEL = "label"
+_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir"}
 
 
 class Reader(ABC):
     """Random access to all the examples of one source."""
 
     class_folders: Sequence[str] = ()
+    ragged = False  # whether its examples are sequences that may differ in length
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -60,7 +62,7 @@ class Dataset:
 
     def __init__(self, reader: Reader, name: str, rows: np.ndarray | None = None) -> None:
         self._reader = reader
-        self._name = name
+        self._name, self._ragged = name, reader.ragged
         self._rows = np.arange(len(reader)) if rows is None else rows
         if not len(self._rows):
             raise QjaxError(f"The data {name} holds no examples.")
@@ -128,6 +130,29 @@ def held_out(data: Dataset, count: int) -> tuple[Dataset, Dataset | None]:
 def thinned(data: Dataset, count: int) -> Dataset:
     """At most so many examples, at even distances over all of the data."""
     return Dataset(data._reader, data._name, data._rows[spread(len(data), count)])
+
+
+def entries_of(folder: Path) -> list[Path]:
+    """What a user put in `folder`, without what operating systems leave there."""
+    try:
+        entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
+    except OSError as error:
+        raise QjaxError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+    return [
+        entry for entry in entries if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS
+    ]
+
+
+def find_files(folder: Path, suffixes: Container[str], ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Those below `folder`, in sorted path order."""
+    real = folder.resolve()
+    if real in ancestors:  # A link back to a folder that is being listed.
+        return
+    for entry in entries_of(folder):
+        if entry.is_dir():
+            yield from find_files(entry, suffixes, (*ancestors, real))
+        elif entry.suffix.lower() in suffixes:
+            yield entry
 
 
 def check_one_input(inputs: Inputs | None, what: str) -> None:

@@ -1,4 +1,4 @@
-"""Folders of images: one subfolder per class, or a flat folder without labels."""
+"""Folders of images: one subfolder per class, a file of labelled boxes, or no labels."""
 
 import copy
 import dataclasses
@@ -9,18 +9,28 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from qjax.data.classes import KnownClasses, number_folders
-from qjax.data.dataset import LABEL, SINGLE_INPUT, Examples, Inputs, Reader, check_one_input, stack
+from qjax.data.coco import LabelledBoxes
+from qjax.data.dataset import (
+    LABEL,
+    SINGLE_INPUT,
+    Examples,
+    Inputs,
+    Reader,
+    check_one_input,
+    entries_of,
+    find_files,
+    stack,
+)
 from qjax.data.preprocess import Preprocess, completed_for_images, finish_images, fit_image
 from qjax.errors import QjaxError, unknown, warn
 from qjax.files import checked_file
 from qjax.importers.hub.labels import ClassNames
 
 # HEIC needs a Pillow plug-in. It is listed so that such photographs are named in an error, not left out.
-_SUFFIXES = {
+IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
 }
-_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir"}
 
 
 class ImageReader(Reader):
@@ -33,6 +43,7 @@ class ImageReader(Reader):
         inputs: Inputs | None,
         classes: ClassNames | None,
         known: KnownClasses,
+        boxes: str | None = None,
     ) -> None:
         check_one_input(inputs, f"The images in {folder}")
         names = [SINGLE_INPUT, *(inputs or ())]
@@ -40,13 +51,14 @@ class ImageReader(Reader):
             raise unknown("input to preprocess", steps.input, names)
         self._shape = next(iter(inputs.values())) if inputs else None
         self._steps = completed_for_images(steps, self._shape)
-        self._files = list(_find_images(folder))
+        self._files = list(find_files(folder, IMAGE_SUFFIXES))
         if not self._files:
             raise QjaxError(f"The folder {folder} holds no images (.jpg, .png and the like). Check the path.")
         self._folder, self._classes, self._known = folder, classes, known
-        self._owners = _owners(folder, self._files)
+        self._boxes = LabelledBoxes(boxes, folder, self._files, classes) if boxes else None
+        self._owners = [] if boxes else _owners(folder, self._files)
         self.class_folders = sorted(set(self._owners))
-        if classes is not None and not self._owners:
+        if classes is not None and not (self._owners or boxes):
             raise QjaxError(f"`classes` is given, but {folder} has no class folders. Leave it out.")
         self._labels = self._number()
 
@@ -55,9 +67,15 @@ class ImageReader(Reader):
 
     def read(self, rows: np.ndarray) -> Examples:
         files = [self._files[row] for row in rows]
-        fitted = [fit_image(_decode(file), self._steps) for file in files]
+        fitted, boxes = [], []
+        for row, file in zip(rows, files, strict=True):
+            pixels = _decode(file)
+            fitted.append(fit_image(pixels, self._steps))
+            boxes += [self._boxes.fitted(row, pixels.shape[:2], self._steps)] if self._boxes else []
         images = stack(fitted, files, "Give preprocess a crop, or a resize of [height, width].")
         batch = {SINGLE_INPUT: finish_images(images, self._steps, self._shape)}
+        if boxes:
+            return batch | {LABEL: np.stack(boxes)}
         return batch if self._labels is None else batch | {LABEL: self._labels[rows]}
 
     def content(self, rows: np.ndarray) -> Iterator[bytes]:
@@ -65,7 +83,7 @@ class ImageReader(Reader):
         for row in rows:
             encoded = checked_file(self._files[row], "image").read_bytes()
             yield repr((len(encoded), None if self._labels is None else int(self._labels[row]))).encode()
-            yield encoded
+            yield encoded + (self._boxes.content(row) if self._boxes else b"")
 
     def labelled_for(self, known: KnownClasses) -> Reader:
         reader, before = copy.copy(self), self._known
@@ -79,7 +97,7 @@ class ImageReader(Reader):
         if not self._owners:
             return None
         folder, names, known = self._folder, self.class_folders, self._known
-        empty = [entry.name for entry in _entries(folder) if entry.is_dir() and entry.name not in names]
+        empty = [entry.name for entry in entries_of(folder) if entry.is_dir() and entry.name not in names]
         try:
             index = number_folders(folder, names, empty, self._classes, known)
         except QjaxError as error:
@@ -89,28 +107,6 @@ class ImageReader(Reader):
                 warn(f"The images get no labels. {error}")
             return None
         return None if index is None else np.array([index[owner] for owner in self._owners], np.int64)
-
-
-def _entries(folder: Path) -> list[Path]:
-    """What a user put in `folder`, without what operating systems leave there."""
-    try:
-        entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
-    except OSError as error:
-        raise QjaxError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    return [
-        entry for entry in entries if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS
-    ]
-
-
-def _find_images(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in ancestors:  # A link back to a folder that is being listed.
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _find_images(entry, (*ancestors, real))
-        elif entry.suffix.lower() in _SUFFIXES:
-            yield entry
 
 
 def _owners(folder: Path, files: list[Path]) -> list[str]:
@@ -130,7 +126,7 @@ def _decode(file: Path) -> np.ndarray:
     """The upright image as uint8 RGB of shape (height, width, 3). Transparency is dropped."""
     checked_file(file, "image")
     # Pillow goes by content, and would hand PostScript under any name to Ghostscript, which runs it.
-    formats = [name for suffix, name in Image.registered_extensions().items() if suffix in _SUFFIXES]
+    formats = [name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES]
     try:
         with Image.open(file, formats=formats) as stored:
             image = ImageOps.exif_transpose(stored)

@@ -1,7 +1,7 @@
 """What happens to an example between its file and the model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
@@ -86,14 +86,22 @@ def fit_image(pixels: np.ndarray, steps: Preprocess) -> np.ndarray:
     """Colour, resize and crop for one image of shape (height, width, channels)."""
     if steps.color is not None:
         pixels = _recolor(pixels, steps.color)
-    size = steps.resize
-    if steps.crop_pct is not None and isinstance(steps.crop, int):
-        size = max(1, math.floor(steps.crop / steps.crop_pct))
-    if size is not None:
+    if size := _resized(pixels.shape[:2], steps):
         pixels = _resize(pixels, size, Image.Resampling[steps.interpolation.upper()])
-    if steps.crop is not None:
-        pixels = _centre_crop(pixels, steps.crop, math.floor if steps.crop_pct is None else round)
-    return pixels
+    return pixels if steps.crop is None else _centre_crop(pixels, steps)
+
+
+def fit_corners(corners: np.ndarray, size: Sequence[int], steps: Preprocess) -> np.ndarray:
+    """Boxes in pixels of an image of this height and width, as fractions of what `fit_image` leaves of it.
+
+    A box is left, top, right and bottom. One that the crop cuts is cut too.
+    """
+    resized = _resized(size, steps) or size
+    fractions = corners / np.tile(size[::-1], 2)
+    if steps.crop is None:
+        return fractions
+    start, kept = (np.tile(pair[::-1], 2) for pair in _window(resized, steps))
+    return np.clip((fractions * np.tile(resized[::-1], 2) - start) / kept, 0, 1)
 
 
 def finish_images(images: np.ndarray, steps: Preprocess, shape: Shape | None) -> np.ndarray:
@@ -162,24 +170,40 @@ def _recolor(pixels: np.ndarray, color: str) -> np.ndarray:
     return gray[..., None]
 
 
-def _resize(pixels: np.ndarray, size: Size, method: Image.Resampling) -> np.ndarray:
-    height, width, channels = pixels.shape
-    if isinstance(size, int):
-        short = min(height, width)
-        size = (size * height // short, size * width // short)
-    if pixels.dtype == np.uint8 and channels == 3:
+def _resized(size: Sequence[int], steps: Preprocess) -> tuple[int, int] | None:
+    """The height and width that an image of this size is resized to, if it is."""
+    wanted = steps.resize
+    if steps.crop_pct is not None and isinstance(steps.crop, int):
+        wanted = max(1, math.floor(steps.crop / steps.crop_pct))
+    if isinstance(wanted, int):
+        return wanted * size[0] // min(size), wanted * size[1] // min(size)
+    return wanted
+
+
+def _resize(pixels: np.ndarray, size: tuple[int, int], method: Image.Resampling) -> np.ndarray:
+    if pixels.dtype == np.uint8 and pixels.shape[-1] == 3:
         return np.asarray(Image.fromarray(pixels).resize(size[::-1], method))
     # Pillow has no other mode whose channels are independent, so these go one plane at a time.
     planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), -1, 0)
     return np.stack([np.asarray(Image.fromarray(plane).resize(size[::-1], method)) for plane in planes], -1)
 
 
-def _centre_crop(pixels: np.ndarray, size: Size, whole: Callable[[float], int]) -> np.ndarray:
-    height, width = (size, size) if isinstance(size, int) else size
+def _window(size: Sequence[int], steps: Preprocess) -> tuple[list[int], list[int]]:
+    """The crop's top and left, which are negative where the image is padded, and its height and width."""
+    kept, whole = (
+        np.broadcast_to(steps.crop or size, 2).tolist(),
+        math.floor if steps.crop_pct is None else round,
+    )
+    spare = (length - wanted for length, wanted in zip(size, kept, strict=True))
+    return [whole(count / 2) if count >= 0 else -(-count // 2) for count in spare], kept
+
+
+def _centre_crop(pixels: np.ndarray, steps: Preprocess) -> np.ndarray:
+    (top, left), (height, width) = _window(pixels.shape[:2], steps)
     missing = (max(height - pixels.shape[0], 0), max(width - pixels.shape[1], 0), 0)
     if any(missing):
         pixels = np.pad(pixels, [(count // 2, (count + 1) // 2) for count in missing])
-    top, left = whole((pixels.shape[0] - height) / 2), whole((pixels.shape[1] - width) / 2)
+    top, left = max(top, 0), max(left, 0)
     # A view would keep the whole photograph alive until its batch is stacked.
     return pixels[top : top + height, left : left + width].copy()
 

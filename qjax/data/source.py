@@ -11,10 +11,11 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 from qjax.batching.rows import row_shapes
 from qjax.data import named, table, text
 from qjax.data.arrays import PreparedReader, read_npy, read_npz
+from qjax.data.audio import FrameReader, Framing, RecordingReader
 from qjax.data.calibration_list import CalibrationListReader
 from qjax.data.classes import KnownClasses
-from qjax.data.dataset import Dataset, Inputs, Reader, read_text
-from qjax.data.images import ImageReader
+from qjax.data.dataset import Dataset, Inputs, Reader, find_files, read_text
+from qjax.data.images import IMAGE_SUFFIXES, ImageReader
 from qjax.data.preprocess import Preprocess
 from qjax.errors import QjaxError, unknown
 from qjax.files import checked_file
@@ -26,13 +27,14 @@ from qjax.importers.hub.labels import ClassNames
 from qjax.readings.reading import Reading
 
 _OPTION_USES = {
-    "labels": ".npy and .npz files",
+    "labels": ".npy and .npz files and folders of images",
     "arrays": ".npz files",
     "classes": "folders of images and tables of text",
     "folder": named.FASHION_MNIST,
     "tokenizer": "text",
     "length": "text",
     "columns": "tables of text",
+    "audio": "recordings",
 }
 
 
@@ -40,19 +42,21 @@ class Source(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True)
     """A data set and the options for reading it. A plain string validates as `{"path": ...}`.
 
     Attributes:
-        path: A .npz or .npy file, a folder of images, a file of text, an Arm NN calibration list, or a name
-            such as "digits:test".
+        path: A .npz or .npy file, a folder of images or recordings, a file of text, an Arm NN calibration
+            list, or a name such as "digits:test".
         offset: How many examples to skip.
         step: Of the rest, take one in every `step`.
         limit: Of those, take at most this many.
         preprocess: The steps between the file and the model.
-        labels: For array files, a .npy file of labels, or a text file with one class index a line.
+        labels: For array files, a .npy file of labels, or a text file with one class index a line. For
+            images, a JSON file of boxes in COCO's format.
         arrays: For .npz files, which array holds what: {"x": "x_test", "label": "y_test"}.
         classes: The names of class folders or of a table's labels in index order, or a file with one a line.
         folder: For Fashion-MNIST, where its files are.
         tokenizer: For text, "hf:owner/name" or a folder. With it, .csv and .txt files are read as text.
         length: For text, the most tokens in an example. By default the model's window.
         columns: For tables of text, which column holds what: {"text": "a", "pair": "b", "label": "y"}.
+        audio: For recordings, how they are cut: {"sample_rate": 16000, "frame": 512, "context": 64}.
     """
 
     path: str = Field(min_length=1)
@@ -67,6 +71,7 @@ class Source(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True)
     tokenizer: str | None = Field(default=None, min_length=1)
     length: PositiveInt | None = None
     columns: dict[Literal["text", "pair", "label"], str] | None = None
+    audio: Framing | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -102,15 +107,26 @@ class Source(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True)
         reader: Reader
         if is_name(self.path, Path()):
             reader = self._named_reader()
+        elif self.audio:
+            self._allow_only("audio")
+            recordings = RecordingReader(
+                path, self.audio, steps, row_shapes(frames_of(graph)) if graph else inputs
+            )
+            reader = FrameReader(recordings) if graph and not graph.state else recordings
+        elif _holds_recordings(path):
+            raise QjaxError(
+                f"To read {path} as sound, give the option `audio` in a config or to qjax.data.load, as in "
+                "{sample_rate: 16000, frame: 512, context: 64}."
+            )
         elif os.path.isdir(path):
-            self._allow_only("classes")
-            reader = ImageReader(path, steps, inputs, self.listed_classes(), known)
+            self._allow_only("classes", "labels")
+            reader = ImageReader(path, steps, inputs, self.listed_classes(), known, self.labels)
         elif tokenizer and checked_file(path, "data").suffix.lower() in text.SUFFIXES:
             encoder = text.Encoder(tokenizer, text_model or tokenizer, inputs, self.length)
             reader = self._text_reader(path, encoder, known, used)
         else:
             reader = self._file_reader(path, inputs, graph)
-        if len(reader) and not isinstance(reader, ImageReader | text.TokenReader):
+        if len(reader) and not (self.audio or isinstance(reader, ImageReader | text.TokenReader)):
             reader = PreparedReader(reader, steps, inputs, self.path)
         return Dataset(reader, self.path)[used]
 
@@ -170,6 +186,13 @@ class Source(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True)
                 raise QjaxError(f"The option `{option}` is for {use}, not for {self.path}. Leave it out.")
 
 
+def _holds_recordings(path: Path) -> bool:
+    """Whether it is a .wav file, or a folder with some and with no image."""
+    if not os.path.isdir(path):
+        return path.suffix.lower() == ".wav"
+    return not any(find_files(path, IMAGE_SUFFIXES)) and any(find_files(path, {".wav"}))
+
+
 def is_name(path: str, folder: Path) -> bool:
     """Whether `path` is a data set's name, or an attempt at one that names no file in `folder`."""
     has_split = ":" in path and not set(path) & set("./\\")
@@ -192,6 +215,7 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
     length: int | None = None,
     columns: Mapping[str, str] | None = None,
+    audio: Mapping[str, int] | None = None,
 ) -> Dataset:
     """Opens a data set. `Source` describes the options; those given here replace the ones in `source`.
 
@@ -217,10 +241,11 @@ def described(source: Any) -> Source:
     except ValidationError as error:
         problem = error.errors()[0]
     keys = [str(key) for key in problem["loc"]]
-    in_preprocess = keys[:1] == ["preprocess"]
+    records: dict[str, type[BaseModel]] = {"preprocess": Preprocess, "audio": Framing}
+    inner = records.get(keys[0]) if keys else None
     if problem["type"] == "extra_forbidden":
-        raise unknown("data option", keys[-1], (Preprocess if in_preprocess else Source).model_fields)
-    where = ".".join(keys[: 2 if in_preprocess else 1]) or "source"
+        raise unknown("data option", keys[-1], (inner or Source).model_fields)
+    where = ".".join(keys[: 2 if inner else 1]) or "source"
     raise QjaxError(f"Bad data option {where}: {problem['msg'].removeprefix('Value error, ')}.")
 
 

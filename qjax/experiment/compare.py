@@ -18,7 +18,7 @@ from qjax.experiment.costs import file_cost, running_costs
 from qjax.experiment.report import Report, Row, failures
 from qjax.graph.graph import Graph
 from qjax.health import is_ruin
-from qjax.metrics.definitions import AGAINST_FLOAT, Metric, metric_name, tally
+from qjax.metrics.definitions import Metric, reads_classes, tally
 from qjax.metrics.evaluation import Evaluation
 from qjax.pipeline import prepare, quantize, ruin
 from qjax.progress import track
@@ -66,7 +66,7 @@ def compare(
         raise QjaxError("seeds must be a list of distinct whole numbers from 0, such as [0, 1, 2].")
     if isinstance(model, Model):
         splits = calibration, evaluation, train
-        evaluation = labelled_for(evaluation, model, *splits, needed=metric not in AGAINST_FLOAT)
+        evaluation = labelled_for(evaluation, model, *splits, needed=reads_classes(metric))
         calibration, train = (labelled_for(data, model, *splits, needed=False) for data in splits[::2])
     comparison = Comparison(model, calibration, evaluation, train, metric)
     named = {}
@@ -164,7 +164,7 @@ class Comparison:
         row: Row = {
             "recipe": name,
             "seed": seed,
-            "metric": metric_name(self._evaluation.metric),
+            "metric": self._evaluation.name,
             "float": self._float,
             "float_bytes": sum(weight.nbytes for weight in jax.tree.leaves(self.model)),
             "settings": recipe.to_config(),

@@ -15,9 +15,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pla
 
 from qjax.data.source import Source, described, is_name
 from qjax.errors import QjaxError, blaming, unknown, warn
-from qjax.experiment.config_file import find_config, parse_override, read_tree, set_key
+from qjax.experiment.config_file import find_config, header_of, parse_override, read_tree, set_key
 from qjax.formats import EXPORT_TARGETS
 from qjax.limits import MAX_ROWS
+from qjax.metrics.definitions import BOX_AP, box_decoding
 from qjax.metrics.definitions import NAMES as METRICS
 from qjax.options import Options
 from qjax.passes.pinning import parse_shape
@@ -118,9 +119,11 @@ def _model(choice: Any) -> Any:
 
 
 def _metric(choice: Any) -> Any:
-    if isinstance(choice, Mapping):
+    if isinstance(choice, Mapping) and choice.keys() & {"python", "folder"}:
         return Python(**choice)
-    if choice is not None and choice not in METRICS:
+    if isinstance(choice, Mapping) or choice == BOX_AP:
+        box_decoding(choice)
+    elif choice is not None and choice not in METRICS:
         raise unknown("metric", choice, METRICS)
     return choice
 
@@ -158,7 +161,7 @@ class Config(Options):
     from_scratch: Annotated[
         Scratch | None, BeforeValidator(lambda on: ({} if on else None) if isinstance(on, bool) else on)
     ] = None
-    metric: Annotated[str | Python | None, PlainValidator(_metric)] = None
+    metric: Annotated[str | Python | dict[str, Any] | None, PlainValidator(_metric)] = None
     seeds: Annotated[tuple[Seed, ...], BeforeValidator(_seeds), Field(min_length=1)] = (0,)
     recipes: Annotated[dict[str, dict[str, Any] | None], Field(min_length=1)]
     environment: Any = None
@@ -215,6 +218,7 @@ class Experiment(NamedTuple):
     config: Config
     tree: dict[str, Any]
     entries: list[Entry]
+    header: str = ""  # the comment that the file starts with
 
     def rows(self, shard: tuple[int, int] = (0, 1)) -> list[tuple[Entry, int]]:
         """The recipe and seed of each row in shard i of n."""
@@ -230,7 +234,7 @@ def load_experiment(source: str | Path, overrides: Sequence[str] = ()) -> Experi
     with blaming(file):
         _anchor_paths(tree, file.absolute().parent, overridden)
         config = Config(**tree)
-        return Experiment(file.stem, config, tree, config.entries())
+        return Experiment(file.stem, config, tree, config.entries(), header_of(file))
 
 
 def _sources(tree: dict[str, Any]) -> dict[str, Any]:
@@ -275,6 +279,9 @@ def _anchor_paths(tree: dict[str, Any], folder: Path, overridden: list[tuple[str
         if isinstance(code := tree.get(key), dict) and code.keys() & {"python", "init"}:
             given = next(name for name in ("folder", "python", "init") if name in code)
             code["folder"] = anchored(str(code.get("folder", ".")), key, given)
+    boxes = tree["metric"].get(BOX_AP) if isinstance(tree.get("metric"), dict) else None
+    if isinstance(boxes, dict) and isinstance(boxes.get("anchors"), str):
+        boxes["anchors"] = anchored(boxes["anchors"], "metric", BOX_AP, "anchors")
     for use, source in _sources(tree).items():
         for option in _SOURCE_PATHS if isinstance(source, dict) else ():
             if isinstance(path := source.get(option), str) and path:

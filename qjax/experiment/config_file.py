@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parents[1]
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # The keys whose values are names, even those that look like 007, 1.10 or no.
 _NAMES = re.compile(
-    r"model|(model|metric)\.folder"
+    r"model|(model|metric)\.folder|metric\.box-ap\.(boxes|scores|classes|count)"
     r"|data\.\w+(\.(path|labels|classes|folder|tokenizer|arrays|columns|preprocess\.input)(\..*)?)?"
 )
 
@@ -82,6 +82,12 @@ def read_tree(file: Path) -> dict[str, Any]:
     if not isinstance(tree, dict) or not tree:
         raise QjaxError(f"{file} must hold a mapping with the keys model, data and recipes.")
     return tree
+
+
+def header_of(file: Path) -> str:
+    """The comment at the top, which by custom says where the config's files come from."""
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    return "\n".join(itertools.takewhile(lambda line: line.startswith("#"), lines))
 
 
 def parse_override(text: str) -> tuple[str, Any]:

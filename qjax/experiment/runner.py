@@ -21,10 +21,11 @@ from qjax.experiment.config import Entry, Experiment, Zoo
 from qjax.experiment.costs import file_cost
 from qjax.experiment.report import Report, Row
 from qjax.experiment.scratch import FromScratch
-from qjax.experiment.sources import open_sources, trained
+from qjax.experiment.sources import Sources, open_sources, trained
 from qjax.experiment.store import Store
 from qjax.files import write_text
 from qjax.formats import save
+from qjax.metrics.definitions import box_decoding
 from qjax.readings.integer import IntegerModel
 from qjax.readings.simulated import SimulatedModel
 from qjax.targets import RUNTIMES
@@ -58,12 +59,25 @@ def run_experiment(
     return Report(finished)
 
 
+def _opened(experiment: Experiment) -> Sources:
+    """If a file is missing, the error quotes the config's header."""
+    try:
+        return open_sources(experiment.config)
+    except QjaxError as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, FileNotFoundError):
+            cause = cause.__context__
+        if cause and experiment.header:
+            raise QjaxError(f"{error} The config says:\n{experiment.header}") from None
+        raise
+
+
 class _Run:
     """With several processes, all compute, and only the first has a `store`."""
 
     def __init__(self, experiment: Experiment, out: Path) -> None:
         self.experiment, config = experiment, experiment.config
-        self.sources = sources = open_sources(config)
+        self.sources = sources = _opened(experiment)
         model, data, metric, _ = sources
         self.comparison = (
             FromScratch(sources, experiment)
@@ -80,6 +94,7 @@ class _Run:
             [code.python for code in config.user_code],
             model.graph.output_kinds,
             getattr(config.metric, "python", config.metric),
+            isinstance(metric, dict) and np.asarray(box_decoding(metric).anchor_boxes).tolist(),
             [fingerprint.of_files(code.files()) for code in config.user_code],
         )
         self.keys = {

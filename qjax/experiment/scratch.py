@@ -17,7 +17,7 @@ from qjax.experiment.config import Experiment
 from qjax.experiment.report import Row
 from qjax.experiment.sources import Sources
 from qjax.metrics.counted import Tokens
-from qjax.metrics.definitions import AGAINST_FLOAT, Seen, tally
+from qjax.metrics.definitions import Seen, reads_classes, tally
 from qjax.metrics.evaluation import Evaluation, outputs_of
 from qjax.passes.free_batch import output_axes
 from qjax.pipeline import prepare
@@ -149,7 +149,7 @@ class FromScratch(Comparison):
 
     def _check_task(self) -> None:
         model, output = self.model, self.model.outputs[0]
-        if self.metric in AGAINST_FLOAT:
+        if not reads_classes(self.metric):
             raise QjaxError(
                 f"The metric {self.metric!r} compares with the float model, and from_scratch trains each row "
                 "apart from that. Use a metric of the labels."

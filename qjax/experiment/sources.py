@@ -19,7 +19,7 @@ from qjax.experiment.store import Store
 from qjax.formats import load, save
 from qjax.importers.jaxpr import trace
 from qjax.importers.jaxpr.weights import weight_positions
-from qjax.metrics.definitions import AGAINST_FLOAT, Metric
+from qjax.metrics.definitions import Metric, reads_classes
 from qjax.readings.model import Model
 from qjax.recipe import Recipe
 from qjax.transform import Training
@@ -133,7 +133,7 @@ def _open_data(config: Config, model: Model) -> dict[str, Dataset]:
             data[use] = source.open(inputs, model_file, known)
     # A recipe that trains on labels says so itself if its data has none.
     needed = {
-        "evaluation": config.metric not in AGAINST_FLOAT,
+        "evaluation": isinstance(config.metric, Python) or reads_classes(config.metric),
         "train": classifier is None,
         "validation": True,
     }

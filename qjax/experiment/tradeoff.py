@@ -62,7 +62,7 @@ def tradeoff(frame: pd.DataFrame, cost: str) -> Plot:
 def _higher_is_better(rows: pd.DataFrame) -> bool:
     """For a user's own metric, the noisiest recipe is taken to be worse than float."""
     metric, measured = rows["metric"].iloc[0], rows.dropna(subset=["sqnr", "float"])
-    if metric in NAMES or measured.empty:
+    if metric in (*NAMES, *SHARES) or measured.empty:
         return metric not in ("mse", "mae", "perplexity", "kl")
     noisiest = measured.loc[measured["sqnr"].idxmin()]
     return bool(noisiest["integer"] <= noisiest["float"])

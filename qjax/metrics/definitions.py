@@ -1,8 +1,9 @@
 """Metrics, tallied batch by batch on the host. Each keeps at most a number for each example."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -13,18 +14,34 @@ from scipy import special
 
 from qjax.analysis.decibels import decibels
 from qjax.analysis.output_kinds import kind_of
-from qjax.errors import QjaxError, unknown, warn
+from qjax.data.coco import BOX_COLUMNS
+from qjax.errors import QjaxError, blaming, unknown, warn
 from qjax.graph.graph import Graph
 from qjax.importers.hub.transformer import IDS
 from qjax.metrics.counted import Tokens, by_place, is_by_token, powers
+from qjax.metrics.detections import Decoding
+from qjax.metrics.precision import Matched, average_precision, match
 
 # Each output has one row for each example.
 Outputs = tuple[np.ndarray, ...]
-Metric = str | Callable[[Any, np.ndarray | None], Any]
+Metric = str | Mapping[str, Any] | Callable[[Any, np.ndarray | None], Any]
 
-NAMES = ("accuracy", "top-5", "agreement", "sqnr", "mse", "mae", "perplexity", "kl")
-SHARES = ("accuracy", "top-5", "agreement")
-NEED_LABELS = ("accuracy", "top-5")
+NAMES = (
+    "accuracy",
+    "top-5",
+    "agreement",
+    "sqnr",
+    "mse",
+    "mae",
+    "perplexity",
+    "kl",
+    "f1",
+    "roc-auc",
+    "box-ap",
+)
+BOX_AP, BOX_AP_VS_FLOAT = "box-ap", "box-ap-vs-float"
+NEED_LABELS = ("accuracy", "top-5", "f1", "roc-auc")
+SHARES = (*NEED_LABELS, "agreement", BOX_AP, BOX_AP_VS_FLOAT)
 AGAINST_FLOAT = ("agreement", "sqnr", "kl")
 
 # A user's metric sees all the outputs at once, up to this size.
@@ -53,6 +70,8 @@ class Seen(NamedTuple):
 class Tally:
     """The mean of a measure, which gives a total and a count for each example of a batch."""
 
+    nothing_counted = "There is no token to score: the rows are all masked, or too short."
+
     def __init__(self, measure: Callable[[Seen], np.ndarray]) -> None:
         self.measure = measure
         self.values: list[np.ndarray] = []
@@ -63,7 +82,7 @@ class Tally:
     def score(self) -> Score:
         totals, counts = np.concatenate(self.values, axis=1)
         if not counts.any():
-            raise QjaxError("There is no token to score: the rows are all masked, or too short.")
+            raise QjaxError(self.nothing_counted)
         mean = float(totals.sum() / counts.sum())
         if (counts == counts[0]).all():
             return Score(mean, totals / counts)
@@ -92,6 +111,50 @@ class _Decisions(Tally):
                 "a config."
             )
         return super().score()
+
+
+class _F1(_Decisions):
+    nothing_counted = "F1 needs an example of class 1, but neither the labels nor the predictions have one."
+
+
+class _BoxPrecision(Tally):
+    """Against labelled boxes or, without any, against the float model's confident detections."""
+
+    def __init__(self, decoding: Decoding, outputs: tuple[str, ...]) -> None:
+        decoding.check(outputs)
+        self.decoding, self.outputs, self.labelled = decoding, outputs, False
+        self.images: list[Matched] = []
+
+    def add(self, seen: Seen) -> None:
+        def decoded(outputs: Outputs, row: int, min_score: float) -> Any:
+            return self.decoding.decode(
+                {n: x[row] for n, x in zip(self.outputs, outputs, strict=True)}, min_score
+            )
+
+        self.labelled = has_boxes(seen.labels)
+        for row in range(len(seen.outputs[0])):
+            if seen.labels is not None and self.labelled:
+                labels = seen.labels[row].astype(np.float64)
+                boxes, classes, crowd = labels[:, :4], labels[:, 4], labels[:, 5] != 0
+            else:
+                boxes, classes, _ = decoded(seen.floats, row, self.decoding.float_score)
+                crowd = np.zeros(len(boxes), bool)
+            real = (classes >= 0) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+            found = decoded(seen.outputs, row, self.decoding.min_score)
+            self.images.append(match(found, boxes[real], classes[real], crowd[real]))
+
+    def score(self) -> Score:
+        whole = average_precision(self.images)
+        if math.isnan(whole):
+            raise QjaxError(
+                "box-ap has no object to find: the labels have no box for these images."
+                if self.labelled
+                else f"The float model detects no box with a score of {self.decoding.float_score} or more. "
+                "Check the preprocessing and box-ap's options, or use images that show its objects."
+            )
+        return _jackknifed(
+            whole, len(self.images), lambda kept: average_precision(list(compress(self.images, kept)))
+        )
 
 
 class _Perplexity(Tally):
@@ -136,7 +199,9 @@ class _Own(Tally):
             samples = np.concatenate(values)
             return Score(float(samples.mean()), samples)
         if len(values) == 1:
-            return Score(float(values[0]), self._jackknife(arrays, float(values[0])))
+            return _jackknifed(
+                float(values[0]), len(arrays[0]), lambda kept: self._call([x[kept] for x in arrays])
+            )
         warn(
             "The outputs are too large or too varied in shape for one call of the metric, so it is averaged "
             "over parts of the data. To be exact, have it return one value for each example."
@@ -156,25 +221,19 @@ class _Own(Tally):
             raise QjaxError(f"A metric must return a number, or one for each example, not {result!r:.60}.")
         return _row_means(result) if result.ndim else result
 
-    def _jackknife(self, arrays: list[np.ndarray], whole: float) -> np.ndarray | None:
-        """Tukey's pseudo-values, from leaving out one group of examples at a time."""
-        count = _JACKKNIFE_GROUPS
-        if len(arrays[0]) < 2 * count:
-            return None
-        group = np.arange(len(arrays[0])) % count
-        try:
-            others = [self._call([x[group != index] for x in arrays]) for index in range(count)]
-        except (ValueError, TypeError, IndexError):  # a metric with labels of its own needs every example
-            return None
-        return count * whole - (count - 1) * np.array(others, np.float64)
-
 
 def tally(metric: Metric, graph: Graph) -> Tally:
-    """An empty tally. All metrics but `sqnr` and the user's own look at the first output."""
+    """An empty tally. All metrics but `sqnr`, `box-ap` and the user's own look at the first output."""
     if callable(metric):
         return _Own(metric)
+    if isinstance(metric, Mapping) or metric == BOX_AP:
+        return _BoxPrecision(box_decoding(metric), graph.results)
     if metric not in NAMES:
         raise unknown("metric", metric, NAMES)
+    if metric == "roc-auc":
+        return _Own(_roc_auc)
+    if metric == "f1":
+        return _F1(_f1, graph.results[0], kind_of(graph, graph.results[0]))
     if metric == "sqnr":
         return _Sqnr(_powers)
     if metric == "perplexity":
@@ -187,7 +246,37 @@ def tally(metric: Metric, graph: Graph) -> Tally:
     return _Decisions(measure, graph.results[0], kind_of(graph, graph.results[0]))
 
 
-def metric_name(metric: Metric) -> str:
+def box_decoding(metric: Any) -> Decoding:
+    """The options in `{"box-ap": options}`."""
+    if not (isinstance(metric, Mapping) and list(metric) == [BOX_AP] and isinstance(metric[BOX_AP], Mapping)):
+        raise QjaxError(
+            "The one metric with options is box-ap, which must be told how to read the outputs, as in "
+            "{box-ap: {boxes: NAME, scores: NAME, classes: NAME, order: yxyx, divisor: 1}}."
+        )
+    with blaming(BOX_AP):
+        return Decoding(**metric[BOX_AP])
+
+
+def has_boxes(labels: np.ndarray | None) -> bool:
+    """A class for each image, as its folder gives it, says nothing of boxes."""
+    if labels is None or labels.ndim == 1:
+        return False
+    if labels.ndim != 3 or labels.shape[-1] != BOX_COLUMNS:
+        raise QjaxError(
+            f"The labels of an image have the shape {labels.shape[1:]}, but box-ap needs a row for each box: "
+            "left, top, right, bottom, class and crowd. A COCO file, given as `labels`, is read as that."
+        )
+    return True
+
+
+def reads_classes(metric: Metric | None) -> bool:
+    """Whether it matters how the evaluation data's class folders are numbered."""
+    return metric not in AGAINST_FLOAT and not isinstance(metric, Mapping)
+
+
+def metric_name(metric: Metric, labels: np.ndarray | None) -> str:
+    if isinstance(metric, Mapping):
+        return BOX_AP if has_boxes(labels) else BOX_AP_VS_FLOAT
     return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
 
 
@@ -212,6 +301,18 @@ def paired_interval(ours: Score, theirs: Score) -> tuple[float | None, float | N
         centre, variance = net / (count + 2), (changed - net**2 / (count + 2)) / (count + 2) ** 2
     margin = special.stdtrit(count - 1, 0.975) * math.sqrt(variance)
     return float(centre - margin), float(centre + margin)
+
+
+def _jackknifed(whole: float, examples: int, score: Callable[[np.ndarray], Any]) -> Score:
+    """With Tukey's pseudo-values, from leaving out one group at a time. `score` gets a mask of the rest."""
+    count = _JACKKNIFE_GROUPS
+    if examples < 2 * count:
+        return Score(whole)
+    try:
+        others = np.array([score(np.arange(examples) % count != index) for index in range(count)], np.float64)
+    except (ValueError, TypeError, IndexError):  # a metric with labels of its own needs every example
+        return Score(whole)
+    return Score(whole, count * whole - (count - 1) * others if np.isfinite(others).all() else None)
 
 
 def _squeezed(x: np.ndarray) -> np.ndarray:
@@ -261,6 +362,34 @@ def _top(k: int, kind: str | None, seen: Seen) -> np.ndarray:
     own = np.take_along_axis(scores, classes, axis=-1)
     ahead = (scores > own) | ((scores == own) & (np.arange(count) < classes))
     return _means((ahead.sum(axis=-1) < k) & ~np.isnan(own[..., 0]), seen)
+
+
+def _margins(name: str, output: np.ndarray, labels: Any, kind: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """By how much class 1 leads class 0, and whether it is the label, with a row for each example."""
+    scores, wanted = _class_scores(output.astype(np.float64), labels, kind), _squeezed(labels)
+    if scores.shape != (*wanted.shape, 2) or not np.isin(wanted, (0, 1)).all():
+        raise QjaxError(
+            f"The metric {name!r} needs a label of 0 or 1 for each score or pair of scores. The "
+            f"output has shape {output.shape[1:]}, and the labels {labels.shape[1:]} with values up to "
+            f"{labels.max()}."
+        )
+    return (scores[..., 1] - scores[..., 0]).reshape(len(scores), -1), wanted.reshape(len(scores), -1) == 1
+
+
+def _f1(kind: str | None, seen: Seen) -> np.ndarray:
+    """`2·hits / (predicted + labelled)`, of class 1."""
+    margins, wanted = _margins("f1", seen.outputs[0], seen.labels, kind)
+    return np.stack([2 * ((margins > 0) & wanted).sum(1), (margins > 0).sum(1) + wanted.sum(1)]).astype(float)
+
+
+def _roc_auc(outputs: Any, labels: np.ndarray | None) -> float:
+    """The chance that an example of class 1 outscores one of class 0. A tie counts half."""
+    first = outputs[0] if isinstance(outputs, tuple) else outputs
+    margins, wanted = _margins("roc-auc", first, labels, None)
+    ones, zeros = margins[wanted], np.sort(margins[~wanted])
+    if not (ones.size and zeros.size):
+        raise QjaxError("The metric 'roc-auc' needs examples of both classes, but the labels have only one.")
+    return sum(np.searchsorted(zeros, ones, side).mean() for side in ("left", "right")) / (2 * zeros.size)
 
 
 def _agreement(kind: str | None, seen: Seen) -> np.ndarray:

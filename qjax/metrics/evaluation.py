@@ -1,6 +1,7 @@
 """Runs readings of a model over evaluation data."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -36,14 +37,16 @@ def evaluate(
 
     Args:
         data: real-valued inputs and any labels, in any form that `quantize` takes.
-        metric: "accuracy", "top-5", "mse", "mae", "perplexity", "agreement", "sqnr" or "kl"; or a
-            function `(outputs, labels)` that returns a number, or one for each example.
-        reference: the float model, for "agreement", "sqnr" and "kl", and for "mse" and "mae" without labels.
+        metric: "accuracy", "top-5", "mse", "mae", "perplexity", "agreement", "sqnr", "kl", "f1" or
+            "roc-auc"; `{"box-ap": options}`; or a function `(outputs, labels)` that returns a number, or
+            one for each example.
+        reference: the float model, for "agreement", "sqnr" and "kl", and for "mse", "mae" and "box-ap"
+            without labels.
     """
     for given in (model, model if reference is None else reference):
         if not isinstance(given, Reading):
             raise QjaxError(f"evaluate takes a qjax model, not {type(given).__name__}. See qjax.trace.")
-    data = labelled_for(data, model, needed=metric not in AGAINST_FLOAT)
+    data = labelled_for(data, model, needed=definitions.reads_classes(metric))
     scores, batches = tally(metric, model.graph), batches_for(model, data, "evaluation data")
     if metric in NEED_LABELS and not batches.labelled:
         raise QjaxError(
@@ -51,8 +54,10 @@ def evaluate(
             "or pass metric='agreement' or 'sqnr' with the float model as reference=."
         )
     relative = metric in AGAINST_FLOAT or (metric in ("mse", "mae") and not batches.labelled)
+    name = definitions.metric_name(metric, batches.example.labels)
+    relative |= name == definitions.BOX_AP_VS_FLOAT
     if relative and reference is None:
-        raise QjaxError(f"The metric {metric!r} compares with the float model here. Pass it as reference=.")
+        raise QjaxError(f"The metric {name!r} compares with the float model here. Pass it as reference=.")
     if reference and relative and reference.inputs != model.inputs:
         raise QjaxError(f"The model takes {list(model.inputs)}, and the reference {list(reference.inputs)}.")
     states = [dict(each.graph.state).keys() for each in (model, reference or model)]
@@ -84,7 +89,9 @@ class Evaluation:
         first = next(iter(data))
         declared = model.graph.kind_of(model.graph.results[0])
         self._classifies = definitions.looks_like_classes(self._floats(first)[0]) or bool(declared)
+        self._classifies &= not isinstance(metric, Mapping)  # a detector's boxes are no class scores
         self.metric = self._choose(metric, first.labels)
+        self.name = definitions.metric_name(self.metric, first.labels)
 
     def float_score(self) -> float:
         """The float pass. It also finds whatever is wrong with the data and its labels."""
@@ -117,7 +124,7 @@ class Evaluation:
         low, high = definitions.paired_interval(score, baseline)
         classifies = self._classifies or self.metric in SHARES
         return {
-            "metric": definitions.metric_name(self.metric),
+            "metric": self.name,
             "float": baseline.value,
             "simulated": of_sim.score().value,
             "integer": score.value,

@@ -31,7 +31,7 @@ def test_overrides_and_where_paths_start(tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     changes = ["data.evaluation=mine.npz", "recipes.é.5.ranges.learned.steps=7", "recipes.8=null", "seeds=3"]
-    _, config, _, (entry,) = load(tmp_path, CLEAN, *changes)
+    _, config, _, (entry,), _ = load(tmp_path, CLEAN, *changes)
     assert (config.model, config.data.calibration.path) == (str(tmp_path / "m.onnx"), str(tmp_path / "c.npz"))
     assert (config.data.evaluation.path, config.data.evaluation.limit) == (str(tmp_path / "here/mine.npz"), 5)
     assert (entry.recipe.ranges.steps, config.seeds) == (7, (3,))
@@ -84,7 +84,7 @@ def test_names_stay_as_typed_and_survive_the_resolved_config(tmp_path):
     data = f"data:\n  evaluation: {{path: 007, classes: [{', '.join(names)}], columns: {{label: 1.50}}}}\n"
     text = "model: 1e3\n" + data + "recipes:\n" + "".join(f"  {name}:\n" for name in names)
     changes = ["data.train=010", "data.train.classes=[off, 01]", "recipes.1e-3.train.learning_rate=1e-5"]
-    _, config, tree, entries = load(tmp_path, text, *changes)
+    _, config, tree, entries, _ = load(tmp_path, text, *changes)
     evaluation, train = config.data.evaluation, config.data.train
     assert [entry.name for entry in entries] == list(evaluation.classes) == names
     assert (config.model, evaluation.path) == (str(tmp_path / "1e3"), str(tmp_path / "007"))
