@@ -1,6 +1,6 @@
 """Runs the integer primitives on a device, and compares them with answers that NumPy gives on the host.
 
-`qjax.devices` calls this before the first use of an accelerator.
+`qjax.devices` calls this before the first use of an accelerator, and before that of each fast form.
 """
 
 from typing import Any
@@ -22,11 +22,11 @@ def program(probes: list[Probe]) -> Any:
     return jax.jit(lambda arguments: [p.function(*own) for p, own in zip(probes, arguments, strict=True)])
 
 
-def wrong_primitives(device: Any) -> list[str]:
-    """The names of the probes whose result on the device is not the known one."""
+def wrong_primitives(device: Any, probes: list[Probe] | None = None) -> list[str]:
+    """The names of the probes whose result on the device is not the known one. By default all are run."""
     with jax.default_device(device), jax.transfer_guard("allow"), jax.debug_nans(False):
-        probes = all_probes()
-        results = program(probes)(jax.device_put([probe.arguments for probe in probes], device))
+        probes = probes or all_probes()
+        results = program(probes)([probe.place(*jax.device_put(probe.arguments, device)) for probe in probes])
         return [
             probe.name
             for probe, result in zip(probes, jax.device_get(results), strict=True)

@@ -16,6 +16,7 @@ class Probe(NamedTuple):
     arguments: tuple[Any, ...]
     answer: np.ndarray
     tolerance: int = 0
+    place: Callable[..., tuple[Any, ...]] = lambda *arguments: arguments  # lays them out on the device
 
 
 ROUNDED: dict[str, Callable[[np.ndarray], np.ndarray]] = {

@@ -11,6 +11,7 @@ from qjax.graph.op import Role
 from qjax.graph.target import Target
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel, assemble
+from qjax.readings.layout import laid_out
 from qjax.readings.lowering import accumulator_bounds
 from qjax.readings.model import Model, constant_values
 from qjax.readings.plan import Plan, make_plan
@@ -64,7 +65,7 @@ class Placer:
         widths = {name: bits for name, (_, bits) in accumulator_bounds(plan, qparams, self.weights).items()}
         for node in (node for node in self.graph.nodes if wraps and node.name in widths):
             widths[node.name] = min(widths[node.name], plan.target.accumulator_bits(plan.site(node)))
-        return assemble(plan.replace(accumulator_bits=widths), qparams, self.weights)
+        return laid_out(assemble(plan.replace(accumulator_bits=widths), qparams, self.weights))
 
     def _floats(self) -> dict[str, Any]:
         return {name: self.values[original] for name, original in self._copies.items()}

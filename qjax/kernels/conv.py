@@ -8,8 +8,9 @@ On CPU:
 - the rest use XLA's convolution.
 
 Other platforms get none of this tuning, and floats there always use XLA's convolution. On a GPU it cannot
-convolve int8 into int32, so integers are plain shifted multiply-adds or patches. Every form of the integer
-convolution gives the same bits.
+convolve int8 into int32. Integers go through float32 where that is exact and passes a trial on the device,
+and are otherwise plain shifted multiply-adds or patches. Every form of the integer convolution gives the same
+bits.
 """
 
 import functools
@@ -20,11 +21,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from qjax.devices import passes_trial
 from qjax.errors import QjaxError
 from qjax.kernels.depthwise import depthwise_conv
-from qjax.kernels.dot import accumulator_dtype, chosen_precision, matmul
+from qjax.kernels.dot import matmul, xla_conv
+from qjax.kernels.tensor_cores import conv_through_float32, part_size
 from qjax.kernels.windows import (
     MAX_UNROLLED_TAPS,
     Padding,
@@ -35,6 +39,7 @@ from qjax.kernels.windows import (
     window_slices,
     window_starts,
 )
+from qjax.sharding import device_count
 
 __all__ = ["conv_float", "conv_int8", "patches", "window_slices"]
 
@@ -59,14 +64,17 @@ def conv_int8(
     groups: int,
     padding: Padding,
     pad_value: jax.Array | int,
+    bounded: bool = False,
 ) -> jax.Array:
     """Convolve int8 `x` with int8 `w` exactly, giving int32 [N, *out, O].
 
     `padding` holds (before, after) for each spatial axis, and is filled with the int8 scalar `pad_value`.
+    `bounded` promises that no input could take a sum beyond ±2^24.
     """
     _check_channels(x, w, groups)
     fill = jnp.asarray(pad_value, x.dtype)
-    return _conv_int8(x, w, fill, tuple(strides), tuple(dilation), tuple(map(tuple, padding)))
+    geometry = tuple(strides), tuple(dilation), tuple(map(tuple, padding))
+    return _conv_int8(x, w, fill, *geometry, _tried_part_size(x, w, *geometry, bounded))
 
 
 def conv_float(
@@ -85,12 +93,30 @@ def _check_channels(x: jax.Array, w: jax.Array, groups: int) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _tried_part_size(
+    x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding, bounded: bool
+) -> int:
+    """The `size` with which `conv_through_float32` is right for this layer on the accelerators, or 0."""
+    is_static = all(isinstance(size, int) for size in (*x.shape, *w.shape))
+    is_dense = x.shape[-1] == w.shape[-2] and _form_without_convolution(x, w) is not depthwise_conv
+    is_matmul = math.prod((*w.shape[:-2], *strides)) == 1
+    if not is_static or not is_dense or is_matmul or x.ndim > 4 or max(dilation) > 1:
+        return 0
+    spatial = [size + sum(pair) for size, pair in zip(x.shape[1:-1], padding, strict=True)]
+    if not x.size or any(size < taps for size, taps in zip(spatial, w.shape, strict=False)):
+        return 0
+    share, size = (-(-len(x) // device_count()), *spatial, x.shape[-1]), part_size(w.shape, bounded)
+    return size if size and passes_trial("convolution", share, w.shape, strides, size) else 0
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _conv_int8(
-    x: jax.Array, w: jax.Array, fill: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding
+    x: jax.Array, w: jax.Array, fill: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding, size: int
 ) -> jax.Array:
     form = _form_without_convolution(x, w)
     on_cpu, elsewhere = form or _dense_int8_form_on_cpu(x, w), form or _patch_conv
+    if size:
+        elsewhere = functools.partial(_tried_conv, size)
     return lax.platform_dependent(
         cpu=lambda: on_cpu(pad_by_rows(x, padding, fill), w, strides, dilation),
         default=lambda: elsewhere(pad_spatial(x, padding, fill), w, strides, dilation),
@@ -99,7 +125,7 @@ def _conv_int8(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _conv_float(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding) -> jax.Array:
-    plain = functools.partial(_xla_conv, x, w, strides, dilation, padding)
+    plain = functools.partial(xla_conv, x, w, strides, dilation, padding)
     form = _form_without_convolution(x, w)
     if form is None and x.shape[-1] < _MIN_INPUT_CHANNELS and max(strides) > 1 and max(dilation) == 1:
         return lax.platform_dependent(cpu=lambda: _stem_conv(x, w, strides, dilation, padding), default=plain)
@@ -113,7 +139,7 @@ def _conv_float(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, pad
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
 def _stem_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding) -> jax.Array:
     """A strided layer on few channels. XLA's own gradient to its input, which a range needs, is very slow."""
-    return _xla_conv(x, w, strides, dilation, padding)
+    return xla_conv(x, w, strides, dilation, padding)
 
 
 @functools.partial(_stem_conv.defjvp, symbolic_zeros=True)
@@ -123,9 +149,9 @@ def _stem_conv_jvp(
     (x, w), (dx, dw) = operands, tangents
     terms = []
     if not isinstance(dx, SymbolicZero):
-        terms.append(_xla_conv(*space_to_depth(pad_spatial(dx, padding), w, strides), dilation, dilation))
+        terms.append(xla_conv(*space_to_depth(pad_spatial(dx, padding), w, strides), dilation, dilation))
     if not isinstance(dw, SymbolicZero):
-        terms.append(_xla_conv(x, dw, strides, dilation, padding))
+        terms.append(xla_conv(x, dw, strides, dilation, padding))
     return _stem_conv(x, w, strides, dilation, padding), sum(terms[1:], terms[0])
 
 
@@ -144,28 +170,19 @@ def _dense_int8_form_on_cpu(x: jax.Array, w: jax.Array) -> Form:
     if jax.__version_info__ >= (0, 12):
         return _folded_conv
     # On JAX 0.10, XLA's int8 convolution beats patches only at about 64 channels.
-    return _xla_conv if 32 < x.shape[-1] < 128 else _patch_conv
+    return xla_conv if 32 < x.shape[-1] < 128 else _patch_conv
 
 
-def _xla_conv(
-    x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes, padding: Padding | None = None
-) -> jax.Array:
-    """XLA's own convolution."""
-    if x.ndim == 3:  # XLA's fast int8 path needs two spatial axes, as does cuDNN
-        padding = padding and ((0, 0), *padding)
-        return _xla_conv(x[:, None], w[None], (1, *strides), (1, *dilation), padding)[:, 0]
-    axes = "HWD"[: x.ndim - 2]
-    return lax.conv_general_dilated(
-        x,
-        w,
-        strides,
-        padding or "VALID",
-        rhs_dilation=dilation,
-        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
-        feature_group_count=x.shape[-1] // w.shape[-2],
-        precision=chosen_precision(x),
-        preferred_element_type=accumulator_dtype(x),
-    )
+def _tried_conv(size: int, x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> jax.Array:
+    """`conv_through_float32`; but patches under `vmap`, which makes a convolution that has had no trial."""
+    convolve = custom_vmap(lambda x, w: conv_through_float32(x, w, strides, size))
+
+    @convolve.def_vmap
+    def mapped(_: int, is_mapped: Sequence[bool], x: jax.Array, w: jax.Array) -> tuple[jax.Array, bool]:
+        axes = [0 if flag else None for flag in is_mapped]
+        return jax.vmap(lambda x, w: _patch_conv(x, w, strides, dilation), axes)(x, w), True
+
+    return convolve(x, w)
 
 
 def _patch_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) -> jax.Array:
@@ -192,7 +209,7 @@ def _folded_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) ->
     while fold * stride * inputs < _MIN_INPUT_CHANNELS or fold * max(inputs, outputs) <= _NARROW_CHANNELS:
         fold *= 2
     if fold == 1:
-        return _xla_conv(x, w, strides, dilation)
+        return xla_conv(x, w, strides, dilation)
     if dilation[-1] > 1:  # the folded kernel would be nearly all zeros
         return _patch_conv(x, w, strides, dilation)
 
@@ -208,7 +225,7 @@ def _folded_conv(x: jax.Array, w: jax.Array, strides: Sizes, dilation: Sizes) ->
         jnp.pad(w, [*untouched, (shift, folded_length * block - length - shift), (0, 0), (0, 0)])
         for shift in range(0, block, stride)
     ]
-    y = _xla_conv(
+    y = xla_conv(
         x.reshape(*x.shape[:-2], blocks, block * inputs),
         jnp.stack(copies, axis=-2).reshape(*rows, folded_length, block * inputs, fold * outputs),
         (*strides[:-1], 1),

@@ -69,11 +69,11 @@ class Conv(Product):
     def static_range(self, *inputs: Range) -> Range | None:  # type: ignore[override]
         return None if self.transposed else DEFAULT_RANGE
 
-    def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
+    def byte_product(self, x: Array, w: Array, fill: Array, bounded: bool = False) -> Array:
         if (terms := math.prod(w.shape[:-1])) > wide.MAX_TERMS:
             raise QjaxError(f"A convolution sums {terms} products per output; the limit is {wide.MAX_TERMS}.")
         x, geometry = self.geometry(x, w.shape[:-2], fill)
-        return conv_int8(x, w, pad_value=fill, **geometry)
+        return conv_int8(x, w, pad_value=fill, bounded=bounded, **geometry)
 
     def input_sums(self, x: Array, weight_shape: tuple[int, ...], fill: Array) -> Array:
         sums = self.byte_product(x, jnp.ones((*weight_shape[:-1], self.groups), jnp.int8), fill)

@@ -31,7 +31,7 @@ class Dense(Product):
     def result_axes(self, x: Shape, w: Shape, *bias: Shape) -> Axes:
         return with_axis(aligned(x), -1, w[-1])
 
-    def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
+    def byte_product(self, x: Array, w: Array, fill: Array, bounded: bool = False) -> Array:
         if len(w) <= wide.MAX_TERMS:
             return matmul(x, w)
         parts = (slice(start, start + wide.MAX_TERMS) for start in range(0, len(w), wide.MAX_TERMS))

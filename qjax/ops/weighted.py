@@ -36,8 +36,11 @@ class Product(WeightedOp):
     `sum(X * W) + (ow - zw) * sum(X) + offset`, and `offset = (ox - zx) * sum(w - zw) + bias` is constant.
     """
 
-    def byte_product(self, x: Array, w: Array, fill: Array) -> Array:
-        """The op on int8 operands, with `fill` wherever the float form pads with zero."""
+    def byte_product(self, x: Array, w: Array, fill: Array, bounded: bool = False) -> Array:
+        """The op on int8 operands, with `fill` wherever the float form pads with zero.
+
+        `bounded` promises that no input could take a sum beyond ±2^24.
+        """
         raise NotImplementedError
 
     def input_sums(self, x: Array, weight_shape: tuple[int, ...], fill: Array) -> Array:
@@ -106,18 +109,20 @@ class Product(WeightedOp):
         if site.scheme(1).group_size:
             weights, weight_zero = _weight_steps(site, w, constants), jnp.int32(0)
         x_bytes, fills = wide.signed_bytes(x.values), wide.signed_bytes(x.zero_point.astype(x.values.dtype))
+        scheme = site.scheme(1)
+        is_centred = (
+            not scheme.group_size
+            and scheme.symmetric
+            and scaling.centre(scheme) == wide.byte_offset(weights.dtype)
+        )
+        bounded = is_centred and weights.dtype.itemsize == 1 and _sums_fit_float32(site)
         total = wide.sum_of_byte_products(
-            lambda place, a, b: self.byte_product(a, b, fills[place]),
+            lambda place, a, b: self.byte_product(a, b, fills[place], bounded),
             x_bytes,
             wide.signed_bytes(weights),
             dtype,
         )
-        scheme = site.scheme(1)
-        if (
-            scheme.group_size
-            or not scheme.symmetric
-            or scaling.centre(scheme) != wide.byte_offset(weights.dtype)
-        ):
+        if not is_centred:
             sums = wide.sum_of_byte_products(
                 lambda place, a, b: self.input_sums(a, b.shape, fills[place]), x_bytes, [weights], dtype
             )
@@ -148,6 +153,15 @@ def _may_be_wide(site: Site, weight_shape: tuple[int, ...]) -> bool:
 
 def _is_wide(site: Site, weight_shape: tuple[int, ...]) -> bool:
     return _may_be_wide(site, weight_shape) if site.accumulator_bits is None else site.accumulator_bits > 32
+
+
+def _sums_fit_float32(site: Site) -> bool:
+    """Whether `128 * sum(|w - zw|) <= 2^24` in each channel, by the width that `lower` proved.
+
+    Over all inputs an accumulator spans `(highest - lowest) * sum(|w - zw|)`, which is below 2^bits.
+    """
+    lowest, highest = site.scheme(0).format.code_range
+    return site.accumulator_bits is not None and 2**site.accumulator_bits <= 2**17 * int(highest - lowest)
 
 
 def _bias_limit(site: Site, weight_shape: tuple[int, ...]) -> int:

@@ -14,6 +14,7 @@ from qjax.progress import track
 from qjax.readings import encoding, streamed
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.integer import IntegerModel, assemble
+from qjax.readings.layout import laid_out
 from qjax.readings.model import stored_constants
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
@@ -36,7 +37,7 @@ def lower(sim: SimulatedModel) -> IntegerModel:
 
 def _assembled(plan: Plan, qparams: ParamsByTensor, weights: Tensors) -> IntegerModel:
     plan = prove_accumulators(plan, qparams, weights)
-    return IntegerModel(plan, *assemble(by_width(plan), qparams, weights).tree_flatten()[0])
+    return laid_out(IntegerModel(plan, *assemble(by_width(plan), qparams, weights).tree_flatten()[0]))
 
 
 def _lower_in_turn(sim: SimulatedModel) -> IntegerModel:

@@ -116,9 +116,15 @@ def without_gradients(tensors: Mapping[str, Any], names: Container[str]) -> dict
     return {name: jax.lax.stop_gradient(x) if name in names else x for name, x in tensors.items()}
 
 
+def apply_precisely(node: Node, tensors: Mapping[str, Any]) -> Array:
+    """For a constant. Whatever precision the user has chosen, all readings must round the same weights."""
+    with jax.default_matmul_precision("highest"):
+        return node.apply(tensors)
+
+
 def constant_values(model: Model) -> Tensors:
     """The stored weights and the constants derived from them."""
-    return interpret(model.graph.constant_nodes, kept(model.stored))
+    return interpret(model.graph.constant_nodes, kept(model.stored), apply_precisely)
 
 
 def stored_constants(model: Model) -> Stored:
@@ -128,11 +134,11 @@ def stored_constants(model: Model) -> Stored:
     specs = infer_specs(model)
 
     def read(node: Node, inputs: Stored, columns: slice) -> Array:
-        return node.apply({name: loaded(x) for name, x in inputs.items()})[..., columns]
+        return apply_precisely(node, {name: loaded(x) for name, x in inputs.items()})[..., columns]
 
     def apply(node: Node, tensors: Mapping[str, Any]) -> Any:
         if not any_deferred(inputs := {name: tensors[name] for name in node.reads}):
-            return node.apply(inputs)
+            return apply_precisely(node, inputs)
         is_alias = node.op.kind == "identity" and node.clip is None
         return (
             inputs[node.inputs[0]]

@@ -26,7 +26,7 @@ from qjax.readings import encoding, streamed
 from qjax.readings.dynamic import execute_dynamic
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.execute import execute_float, execute_integer
-from qjax.readings.model import Model, is_float, without_gradients
+from qjax.readings.model import Model, apply_precisely, is_float, without_gradients
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
 from qjax.schemes import QuantParams
@@ -210,8 +210,7 @@ def in_force(sim: SimulatedModel) -> tuple[Tensors, ParamsByTensor]:
 
 
 def _constants(graph: Graph, weights: Tensors) -> Tensors:
-    with jax.default_matmul_precision("highest"):
-        return interpret(graph.constant_nodes, weights)
+    return interpret(graph.constant_nodes, weights, apply_precisely)
 
 
 @jax.jit
@@ -350,7 +349,9 @@ class _Simulation:
             return both(self.dynamic(node, values, stored, step))
         if not self.plan.exact or node.name not in self.plan.integer_nodes:
             result = execute_float(node, values)
-            if node.name in self.products:
+            # The value is at full precision, so a faster backward pass needs a product of its own.
+            is_fast = jax.config.jax_default_matmul_precision and isinstance(node.op, WeightedOp | MatMul)
+            if node.name in self.products or (is_fast and is_float(result)):
                 result = straight_through(result, node.clipped(self.surrogate(node, values, step)))
             return both(result)
 

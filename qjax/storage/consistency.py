@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from qjax.devices import unchecked
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.interface import OUTPUT_KINDS
@@ -40,7 +41,8 @@ def check_model(model: Model | SimulatedModel | IntegerModel) -> None:
     _check_plan(model.plan)
     if isinstance(model, IntegerModel):
         _check_codes(model)
-    results = jax.eval_shape(_activations, model, inputs)
+    with unchecked():
+        results = jax.eval_shape(_activations, model, inputs)
     for name, result in results.items():
         shape = result.shape[len(loops.get(name, ())) :]
         _require(

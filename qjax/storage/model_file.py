@@ -20,6 +20,7 @@ from qjax.limits import check_nodes, check_tensor
 from qjax.ops.gradients import CustomGradient
 from qjax.passes.free_batch import output_axes
 from qjax.readings.integer import IntegerModel, pack_weights, parameter_layout
+from qjax.readings.layout import laid_out
 from qjax.readings.model import Model
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading
@@ -85,7 +86,9 @@ def read(path: Path, as_float: bool = False) -> Reading:
             f"({_cause(error)}). "
             "If a newer qjax wrote it, upgrade qjax-quant."
         ) from error
-    return float_model(model) if as_float and not isinstance(model, Model) else model
+    if as_float and not isinstance(model, Model):
+        return float_model(model)
+    return laid_out(model) if isinstance(model, IntegerModel) else model
 
 
 def _without_code(model: Reading) -> Reading:

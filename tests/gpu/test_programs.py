@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -11,11 +12,15 @@ import pytest
 
 import qjax
 from qjax import device_check
+from qjax.graph.deferred import Deferred, loaded
+from qjax.graph.graph import Graph, Input, Node
 from qjax.kernels.conv import conv_float
+from qjax.ops.conv import Conv
 from qjax.ops.pooling import MaxPool
 from qjax.pipeline import prepare
+from qjax.readings.model import stored_constants
 from qjax.schemes.params import encode
-from tests.gpu.checks import network
+from tests.gpu.checks import identical, network
 from tests.gpu.programs import for_cuda, lost_roundings
 
 PROBES = device_check.all_probes()
@@ -77,7 +82,7 @@ def test_no_rounding_to_float32_is_a_cast_that_a_gpu_would_drop():
 
 def precisions(function, *args):
     """Those that the products ask for, by the type of their result."""
-    text, found = for_cuda(function, *args).mlir_module(), {"f32": set(), "i32": set()}
+    text, found = for_cuda(function, *args).mlir_module(), defaultdict(set)
     for line, dtype in re.findall(r"(stablehlo.(?:dot_general|convolution).*-> tensor<[\dx]*(\w+)>)", text):
         found[dtype].add(match[0] if (match := re.search("HIGHEST|HIGH|bf16", line)) else "DEFAULT")
     return found
@@ -89,6 +94,27 @@ def test_a_chosen_precision_reaches_the_float_model_and_the_backward_pass():
         assert precisions(lambda x: model(x), x)["f32"] == {"HIGH"}
         step = jax.grad(lambda params: sim.apply(params, x).sum())
         assert precisions(step, sim.params) == {"f32": {"HIGH"}, "i32": {"DEFAULT"}}
+
+
+def test_bfloat16_reaches_convolutions_and_the_gradients_of_float_nodes_but_not_their_values():
+    (model, x), (sim, _) = network("convolutional"), simulated("convolutional", activations=None)
+    values = sim(x)
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        assert precisions(lambda x: model(x), x) == {"bf16": {"bf16"}, "f32": {"bf16"}}
+        assert identical(sim(x), values)
+        gradient = for_cuda(jax.grad(lambda x: sim(x).sum()), x).mlir_module()
+    assert re.search(r"stablehlo.convolution.*-> tensor<32x8x8x3xbf16>", gradient)
+
+
+def test_a_chosen_precision_changes_no_weight_that_is_a_product():
+    """Of all products, the CPU rounds only a convolution's operands to bfloat16."""
+    graph = Graph((Input("x", (), ()),), (Node("merge", Conv(), ("a", "b"), "w"),), ("w",))
+    arrays = dict(zip("ab", np.random.default_rng(0).normal(size=(2, 2, 2, 2, 2)).astype("f"), strict=True))
+    deferred = {name: Deferred(w.shape, lambda at, w=w: w[..., at]) for name, w in arrays.items()}
+    expected = stored_constants(qjax.Model(graph, arrays))["w"]
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        for weights in (arrays, deferred):
+            assert identical(loaded(stored_constants(qjax.Model(graph, weights))["w"]), expected)
 
 
 @pytest.mark.parametrize("fields", [{}, {"activations": None}, {"activations": "int8/group16"}], ids=str)

@@ -104,7 +104,7 @@ def test_gpu_form_equals_numpy(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_cuda_program_holds_no_integer_convolution(name):
+def test_cuda_program_holds_no_integer_convolution_without_a_trial(name):
     def program(platform):
         export = jax.export.export(jax.jit(int8_kernel(LAYERS[name])), platforms=[platform])
         return export(*LAYERS[name].operands(), np.int8(0)).mlir_module()
