@@ -140,7 +140,7 @@ class Evaluation:
         if labels is not None:
             regression = labels.dtype.kind == "f" and (labels.ndim > 1 or not self._classifies)
             return metric if metric is not None else "mse" if regression else "accuracy"
-        fallback = "agreement" if self._classifies else "sqnr"
+        fallback = "agreement" if self._classifies or metric in ("f1", "roc-auc") else "sqnr"
         if metric in NEED_LABELS:
             warn(f"The {self.data.what} has no labels, so the metric is {fallback!r}, not {metric!r}.")
         return fallback if metric is None or metric in NEED_LABELS else metric

@@ -1,5 +1,6 @@
 """Recordings as frames, and scores over them with a model's state carried along."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.io import wavfile
@@ -67,3 +68,11 @@ def test_recordings_of_any_lengths_keep_their_own_state(tmp_path):
     (row,) = qjax.compare(model, {"a": {}}, calibration=data, evaluation=data, metric="f1").rows
     assert row["float"] == pytest.approx(f1_score(labels, np.array(scores) > 0))
     assert (row["examples"], row["mismatches"]) == (47, 0)
+
+
+def test_without_labels_a_lone_probability_is_scored_by_agreement():
+    x = np.linspace(-1, 1, 8, dtype=np.float32)[:, None]
+    model = qjax.trace(lambda _, x: jax.nn.sigmoid(x), {}, x)
+    with pytest.warns(qjax.QjaxWarning, match="'agreement', not 'f1'"):
+        (row,) = qjax.compare(model, {"a": {}}, calibration=x, evaluation=x, metric="f1").rows
+    assert (row["metric"], row["integer"]) == ("agreement", 1)
