@@ -23,8 +23,9 @@ test-long: $(VENV)/.test
 experiments: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" experiments/all.sh
 
+# On a GPU, JAX must leave memory for PyTorch and for child processes.
 benchmark: $(VENV)/.bench
-	$(BIN)/python experiments/benchmark.py $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python experiments/benchmark.py $(ARGS)
 
 # This one installs nothing, so that it needs no network: PYTHON must have qjax's dependencies and JAX for the GPU.
 gpu:

@@ -4,8 +4,9 @@
 
 It needs jax-cuda13-plugin, jax-cuda13-pjrt and nvidia-cuda-nvdisasm, and CUDA's ptxas under CUDA_HOME. Each
 probe of the device check is compiled by itself, or with --together as the one program that the check runs.
-Then comes a small lowered network for each target. FOLDER gets each program's PTX and machine code. The exit
-status is 1 if a kernel adds 1.5 × 2²³ to a float, whose bits ptxas 13.0 then stores as a saturated number.
+Then come two trials of cuDNN's convolution, and a small lowered network for each target. FOLDER gets each
+program's PTX and machine code. The exit status is 1 if a kernel adds 1.5 × 2²³ to a float, whose bits ptxas
+13.0 then stores as a saturated number.
 """
 
 import argparse
@@ -43,12 +44,17 @@ def programs(together: bool) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
 
     import qjax
     from qjax import device_check, nn
+    from qjax.device_check import trials
 
     probes = device_check.all_probes()
     if together:
         yield "the device check", device_check.program(probes), ([probe.arguments for probe in probes],)
     else:
         yield from ((probe.name, probe.function, probe.arguments) for probe in probes)
+
+    for kernel, size in (((7, 7, 3, 64), 16), ((3, 3, 256, 64), 64)):
+        probe = trials.convolution((8, 16, 16, kernel[2]), kernel, (2, 2), size)
+        yield probe.name, probe.function, probe.arguments
 
     def network(params: Any, x: jax.Array) -> jax.Array:
         hidden = nn.relu(nn.conv(params[0], x))

@@ -25,6 +25,14 @@ CASES = {
     "mxfp4": ("attention", {"weights": "mxfp4", "activations": None}, 10),
 }  # the network, the recipe, and the decibels by which the signal must exceed the error
 
+# The trials of the fast forms that these networks are too small for.
+FAST_FORMS = {
+    "a convolution in parts": ("convolution", (8, 16, 16, 256), (3, 3, 256, 64), (1, 1), 64),
+    "a long convolution within its bound": ("convolution", (8, 16, 16, 256), (3, 3, 256, 64), (2, 2), 256),
+    "a stem": ("convolution", (8, 38, 38, 3), (7, 7, 3, 64), (2, 2), 16),
+    "weights by columns": ("columns",),
+}
+
 
 def convolutional(p, x):
     hidden = nn.relu(nn.conv({"weight": p["stem"]}, x, stride=2))
@@ -122,6 +130,10 @@ def main():
     device, failed = devices.accelerators()[0], False
     devices.check_devices(device)
     print(f"ok      the primitives on {device} ({device.device_kind}), JAX {jax.__version__}", flush=True)
+    for name, trial in FAST_FORMS.items():
+        with jax.default_device(device):
+            passes = devices.passes_trial(*trial)
+        print(f"ok      {name}" if passes else f"SLOW    {name}: the plain form takes its place", flush=True)
     for case in options.cases or CASES:
         found = list(failures(case, device, jax.devices("cpu")[0]))
         print(f"FAILED  {case}: {'; '.join(found)}" if found else f"ok      {case}", flush=True)

@@ -179,7 +179,9 @@ def test_a_tpu_is_refused_with_the_reason(capsys):
 
 @pytest.mark.long
 def test_the_gpu_checks_pass_on_a_stand_in():
-    assert python("-m", "tests.gpu.checks", "--stand-in", "attention").count("ok") == 2
+    assert python("-m", "tests.gpu.checks", "--stand-in", "attention").count("ok  ") == 2 + len(
+        checks.FAST_FORMS
+    )
 
 
 @pytest.mark.long
