@@ -25,10 +25,10 @@ def convolution(images: Sizes, kernel: Sizes, strides: Sizes, size: int) -> Prob
     rng = np.random.default_rng(0)
     x, w = _bytes(rng, images), _bytes(rng, kernel)
     window, spatial = kernel[:-2], tuple(range(1, len(images) - 1))
-    first = x[0, *map(slice, window)]
+    first = x[0][tuple(map(slice, window))]
     first[:] = -128 + (rng.random(first.shape) < 0.1)
     columns = w.reshape(-1, kernel[-1])
-    columns[:, :2] = np.int8([-127, 127])[: kernel[-1]]
+    columns[:, :2] = np.array([-127, 127])[: kernel[-1]]
     if size >= kernel[-2]:  # in one part, the weights' magnitudes add up to at most 2^17
         norms = np.abs(columns.astype(np.int32)).cumsum(axis=0)
         columns[:, :2] *= norms[:, :2] <= 2**17

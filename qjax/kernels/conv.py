@@ -73,8 +73,8 @@ def conv_int8(
     """
     _check_channels(x, w, groups)
     fill = jnp.asarray(pad_value, x.dtype)
-    geometry = tuple(strides), tuple(dilation), tuple(map(tuple, padding))
-    return _conv_int8(x, w, fill, *geometry, _tried_part_size(x, w, *geometry, bounded))
+    size = _tried_part_size(x, w, tuple(strides), dilation, padding, bounded)
+    return _conv_int8(x, w, fill, tuple(strides), tuple(dilation), tuple(map(tuple, padding)), size)
 
 
 def conv_float(
