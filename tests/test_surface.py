@@ -14,6 +14,7 @@ import typer
 import qjax
 from qjax.adapters import Adapted
 from qjax.cli.app import app
+from qjax.data.audio import Framing
 from qjax.data.named import NAMES as DATA_SETS
 from qjax.data.preprocess import Preprocess
 from qjax.data.source import Source
@@ -25,6 +26,7 @@ from qjax.formats import writer
 from qjax.graph.op import OPS
 from qjax.methods.method import METHODS
 from qjax.metrics import definitions
+from qjax.metrics.detections import Decoding
 from qjax.ranges.task import PASSES
 from qjax.readings.reading import Reading
 from qjax.recipe.presets import PRESETS
@@ -71,6 +73,8 @@ KEYS = {
     "config.from_scratch": config.Scratch,
     "source": Source,
     "source.preprocess": Preprocess,
+    "source.audio": Framing,
+    "metric(box-ap)": Decoding,
     "recipe.overrides": Override,
     "recipe.select": Select,
     "recipe.train": Train,
@@ -147,7 +151,7 @@ def surface():
         "bundled config": [file.stem for file in (ROOT / "configs").glob("*.yaml")],
         **{
             f"option to save {suffix}": list(inspect.signature(writer(Path("model" + suffix))).parameters)[2:]
-            for suffix in (".safetensors", ".onnx", ".tflite")
+            for suffix in (".safetensors", ".onnx", ".tflite", ".h", ".qonnx")
         },
     }
     return {
