@@ -151,7 +151,7 @@ def _in_spans(file: Path, times: np.ndarray, duration: float) -> np.ndarray:
     labels = np.zeros(len(times), np.int64)
     lines = read_text(file, "label track").split("\n") if file.stat().st_size else []
     for number, line in enumerate(lines, start=1):
-        if not line.strip():
+        if not line.strip() or line.startswith("\\"):  # the latter holds the frequencies of the span above
             continue
         try:
             start, end = map(float, line.split()[:2])

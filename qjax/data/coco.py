@@ -32,10 +32,15 @@ class LabelledBoxes:
                 image["file_name"].replace("\\", "/"): (image["id"], (image["height"], image["width"]))
                 for image in content["images"]
             }
+            ids = {identifier for identifier, _ in images.values()}
+            if len(ids) < len(content["images"]):
+                raise ValueError("two images have the same id or the same file_name")
             for label in content["annotations"]:
                 x, y, width, height = map(float, label["bbox"])
                 if not np.isfinite([x, y, width, height]).all() or min(width, height) < 0:
                     raise ValueError(f"{label['bbox']} is no left, top, width and height")
+                if label["image_id"] not in ids:
+                    raise ValueError(f"no image has the id {label['image_id']!r}, which a box names")
                 if (number := index.get(names[label["category_id"]].casefold())) is not None:
                     crowd = bool(label.get("iscrowd"))
                     boxes[label["image_id"]].append((x, y, x + width, y + height, number, crowd))

@@ -13,7 +13,7 @@ AUDIO = {"sample_rate": 1000, "frame": 4, "context": 2}
 
 def test_frames_have_their_context_and_their_labels(tmp_path):
     wavfile.write(tmp_path / "a.wav", 1000, np.arange(1, 11, dtype=np.int16))
-    (tmp_path / "a.labels.txt").write_text("0.003\t0.009\tspeech\n")
+    (tmp_path / "a.labels.txt").write_text("0.003\t0.009\tspeech\n\\\t100.0\t400.0\n")
     batch = qjax.data.load(tmp_path, audio=AUDIO, preprocess={"scale": 2**15}).take([0])
     assert batch["x"].tolist() == [[[0, 0, 1, 2, 3, 4], [3, 4, 5, 6, 7, 8], [7, 8, 9, 10, 0, 0]]]
     assert batch["label"].tolist() == [[0, 1, 0]]

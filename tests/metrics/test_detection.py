@@ -99,3 +99,11 @@ def test_a_config_scores_labelled_boxes_or_else_the_float_models(tmp_path, capsy
     for override, message in ((labels, "Give `classes`"), ("model=absent.onnx", "# Ask Ada for it.")):
         assert run(file, override, "--out", tmp_path / "out") == 2
         assert message in capsys.readouterr().err
+    # Either would lose boxes unnoticed.
+    for images, message in (
+        ([coco["images"][0] | {"id": "9"}], "the id 9,"),
+        (coco["images"] * 2, "same id"),
+    ):
+        (tmp_path / "coco.json").write_text(json.dumps(coco | {"images": images}))
+        with pytest.raises(qjax.QjaxError, match=message):
+            qjax.data.load(tmp_path / "photos", labels=tmp_path / "coco.json", classes=["cat", "dog"])
