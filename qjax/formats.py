@@ -48,6 +48,11 @@ def load(
     try:
         if is_hub_model(source):
             return pin_reading(resolve_name("qjax.importers.hub:read")(source), shapes, constants)
+        if path.suffix.lower() == HEADER_SUFFIX:
+            raise QjaxError(
+                f"qjax writes C headers such as {source}, but does not read them. Save the model as .tflite "
+                "too, with the target litert-micro, which gives the same bytes."
+            )
         if _suffix(path) == _OWN_SUFFIX:
             return pin_reading(model_file.read(checked_file(path, "model"), as_float), shapes, constants)
         if _suffix(path) == ".gguf":
@@ -91,11 +96,11 @@ def writer(path: Path, model: Reading | None = None) -> Callable[..., Any]:
     """The function that writes such a file. Asking for it checks the suffix and any optional package."""
     if path.suffix.lower() == HEADER_SUFFIX:
         return resolve_name("qjax.targets.litert_micro.header:write")
-    suffix = _suffix(path)
+    suffix = _suffix(path, HEADER_SUFFIX)
     return model_file.write if suffix == _OWN_SUFFIX else resolve_name(runtime_for(suffix, model).writer)
 
 
-def _suffix(path: Path) -> str:
-    if format_suffix(path) not in (known := sorted((_OWN_SUFFIX, *RUNTIMES))):
+def _suffix(path: Path, *others: str) -> str:
+    if format_suffix(path) not in (known := sorted((_OWN_SUFFIX, *RUNTIMES, *others))):
         raise unknown(f"model format of {str(path)!r}:", path.suffix, known)
     return format_suffix(path)

@@ -18,7 +18,7 @@ _TEXT_LENGTH, _TEXT_EXAMPLES = 512, 64
 
 def quantize(
     model: Annotated[str, Argument(help="A float .onnx, .tflite or .safetensors, hf:NAME or a folder.")],
-    out: Annotated[Path, Option("--out", "-o", help="A .safetensors, .onnx, .tflite, .qonnx or .gguf.")],
+    out: Annotated[Path, Option("--out", "-o", help="A .safetensors, .onnx, .tflite, .h, .qonnx, .gguf.")],
     preset: Annotated[str | None, Option(help="w8a16, gguf-q4_0, armnn, mindspore, ...")] = None,
     weights: Annotated[str | None, Option(help="A scheme such as int4/group128, or float.")] = None,
     activations: Annotated[str | None, Option(help="A scheme such as QSymmS16, or float.")] = None,

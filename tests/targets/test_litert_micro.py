@@ -10,9 +10,11 @@ import pytest
 from tflite_micro.python.tflite_micro import runtime
 
 import qjax
+from qjax.importers.builder import Builder
 from qjax.ops.arithmetic import Power
 from qjax.ops.conv import Conv
 from qjax.ops.dense import Dense
+from qjax.ops.detection import Detect, DetectionField
 from qjax.ops.elementwise import Elementwise
 from qjax.ops.indexing import TopIndices
 from qjax.ops.movement import Gather, Pad, Reshape, Slice, Transpose
@@ -109,6 +111,18 @@ def test_activations_are_exact_at_any_scale_close_to_float_and_no_gathers(width,
         saved(model, tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:The output .slow. hardly varies")
+def test_a_slow_function_is_not_taken_for_a_line_and_a_coarse_one_is_warned_of(tmp_path):
+    def layers(g):
+        yield g.add(Elementwise((("mul", "x", 1e-5), ("exp", "t0"))), g.a, name="slow")
+        yield g.add(Elementwise((("pow", "x", 3.0), ("clip", "t0", -0.1, 0.1))), g.b, name="coarse")
+
+    model = lowered(cases.build(layers))
+    assert model.float_ops == ("slow",)
+    with pytest.warns(qjax.QjaxWarning, match="'coarse' is off its function"):
+        saved(model, tmp_path)
+
+
 @pytest.fixture(scope="module")
 def four_bits():
     def layers(g):
@@ -127,9 +141,19 @@ def test_4_bit_weights_are_packed_and_verify_knows_the_runtime(four_bits, tmp_pa
         assert result.runtime.startswith("TFLite Micro") and (result.mismatches, result.compared) == (0, 168)
 
 
+def post_processing():
+    """Its scratch is far larger than its tensors."""
+    g = Builder()
+    inputs = g.input("boxes", (1, 200, 4)), g.input("scores", (1, 200, 3))
+    found = g.add(Detect(100, 2, 0.5, 0.5, (10.0,) * 4), *inputs, g.constant("anchors", np.ones((200, 4))))
+    recipe = qjax.Recipe(target="litert-micro", activations=None)
+    return qjax.lower(qjax.quantize(g.build(*(g.add(DetectionField(i), found) for i in range(4))), recipe))
+
+
 def test_the_memory_figure_is_the_head_of_the_arena(four_bits, tmp_path, capfd):
-    runtime.Interpreter.from_file(str(saved(four_bits, tmp_path)), arena_size=2**20).print_allocations()
-    assert activation_bytes(four_bits) == int(re.search(r"head (\d+)", capfd.readouterr().err)[1])
+    for model in (four_bits, post_processing()):
+        runtime.Interpreter.from_file(str(saved(model, tmp_path)), arena_size=2**20).print_allocations()
+        assert activation_bytes(model) == int(re.search(r"head (\d+)", capfd.readouterr().err)[1])
 
 
 def test_the_header_compiles_and_holds_the_file(four_bits, tmp_path):
@@ -138,7 +162,7 @@ def test_the_header_compiles_and_holds_the_file(four_bits, tmp_path):
         f"int Add{name}() {{ return ++added, 0; }}" for name in ("Conv2D", "DepthwiseConv2D", "Reshape")
     )
     (tmp_path / "main.cc").write_text(
-        f'#include <cstdio>\nconst int kTfLiteOk = 0;\n#include "2 my-net.h"\n'
+        f'#include <cstdio>\n#include "2 my-net.h"\n'
         f"struct {{ int added = 0; {methods} }} all;\n"
         "int main() { fwrite(model_2_my_net_data, sizeof model_2_my_net_data, 1, stdout);\n"
         "  return !model_2_my_net_add_operators(all) || all.added != MODEL_2_MY_NET_OPERATOR_COUNT; }"
@@ -146,6 +170,8 @@ def test_the_header_compiles_and_holds_the_file(four_bits, tmp_path):
     subprocess.run(["c++", "main.cc", "-o", "main"], cwd=tmp_path, check=True)
     held = subprocess.run(tmp_path / "main", check=True, capture_output=True).stdout
     assert held == saved(four_bits, tmp_path).read_bytes()
+    with pytest.raises(qjax.QjaxError, match=r"Save the model as \.tflite"):
+        qjax.load(tmp_path / "2 my-net.h")
 
 
 def test_one_error_names_every_operator_that_it_lacks(tmp_path):

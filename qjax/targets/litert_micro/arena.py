@@ -1,14 +1,14 @@
 """What TFLite Micro keeps in the activation part of its arena."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from qjax.readings.integer import IntegerModel
 from qjax.readings.memory import Buffer
-from qjax.targets.litert.file.flatbuffer import Operator, Subgraph
+from qjax.targets.litert.file.flatbuffer import Subgraph
 from qjax.targets.litert.file.serialize import tensors_of
+from qjax.targets.litert_micro.interpreter import scratch
 from qjax.targets.litert_micro.writer import default_subgraph
 
 
@@ -28,13 +28,4 @@ def subgraph_buffers(subgraph: Subgraph) -> list[Buffer]:
         for x in tensors_of(subgraph)
         if x in first
     ]
-    return held + [Buffer(nbytes, time, time) for time, op in timed for nbytes in _scratch(op)]
-
-
-def _scratch(operator: Operator) -> Iterator[int]:
-    code, y = operator.code, operator.outputs[0]
-    for x in operator.inputs:
-        if x is not None and x.dtype == "int4":  # unpacked on each call
-            yield math.prod(x.shape)
-    if y.scale is not None and code in ("TRANSPOSE_CONV", "MEAN", "SUM"):  # accumulators
-        yield math.prod(y.shape) * (8 if code == "TRANSPOSE_CONV" and y.dtype == "int16" else 4)
+    return held + [Buffer(nbytes, time, time) for time, op in timed for nbytes in scratch(op)]

@@ -31,7 +31,8 @@ _TEMPLATE = """\
 #define {upper}_OPERATOR_COUNT {count}
 
 #ifdef __cplusplus
-/* Give it a tflite::MicroMutableOpResolver<{upper}_OPERATOR_COUNT>. It returns whether all were added. */
+/* Give it a tflite::MicroMutableOpResolver<{upper}_OPERATOR_COUNT>. It returns whether all were added.
+   0 is kTfLiteOk, which needs no header this way. */
 template <typename Resolver>
 bool {name}_add_operators(Resolver& resolver) {{
   return {additions};
@@ -68,6 +69,6 @@ def _source(subgraph: Subgraph, name: str) -> str:
         upper=name.upper(),
         arena=arena_bytes(subgraph_buffers(subgraph)),
         count=len(codes),
-        additions=" &&\n         ".join(f"resolver.Add{method}() == kTfLiteOk" for method in methods),
+        additions=" &&\n         ".join(f"resolver.Add{method}() == 0" for method in methods),
         rows="\n".join(f"  0x{row.hex(',').replace(',', ', 0x')}," for row in rows),
     )

@@ -1,13 +1,30 @@
 """TFLite Micro's own interpreter, as the `tflite-micro` package builds it for a desktop."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from qjax.errors import require
+from qjax.targets.litert.file.detection import POST_PROCESS, detect_op
 from qjax.targets.litert.file.flatbuffer import Operator, Subgraph
 from qjax.targets.litert.file.serialize import pack, tensors_of
+
+
+def scratch(operator: Operator) -> Iterator[int]:
+    """The bytes of each buffer that its reference kernel asks the arena for."""
+    code, y = operator.code, operator.outputs[0]
+    for x in operator.inputs:
+        if x is not None and x.dtype == "int4":  # unpacked on each call
+            yield math.prod(x.shape)
+    if y.scale is not None and code in ("TRANSPOSE_CONV", "MEAN", "SUM"):  # accumulators
+        yield math.prod(y.shape) * (8 if code == "TRANSPOSE_CONV" and y.dtype == "int16" else 4)
+    if code == POST_PROCESS:  # as DetectionPostProcessPrepare does
+        op, scores = detect_op(operator), operator.inputs[1]
+        boxes, count = scores.shape[1], op.count
+        words = 4, scores.shape[2], 1, 1, count, count, 1, count, max(op.classes, count), min(boxes, count)
+        yield from (boxes, *(4 * boxes * each for each in words))
 
 
 def open_interpreter(subgraph: Subgraph, content: bytes, keep_tensors: bool = False) -> Any:
@@ -15,6 +32,7 @@ def open_interpreter(subgraph: Subgraph, content: bytes, keep_tensors: bool = Fa
     runtime = require("tflite_micro.python.tflite_micro.runtime", "micro")
     tensors = tensors_of(subgraph)
     sizes = [np.prod(x.shape, dtype=int) * (12 if x.data is None else 2) for x in tensors]
+    sizes += [nbytes for operator in subgraph.operators for nbytes in scratch(operator)]
     channels = sum(x.scale.size for x in tensors if x.scale is not None)
     config = runtime.InterpreterConfig
     return runtime.Interpreter.from_bytes(

@@ -18,8 +18,10 @@ from qjax.targets.exporting import SPELLED_OUT, run_steps
 # Up to so many operators that round, an 8-bit function stays in 8 bits, which halves its memory.
 _NARROW_STEPS = 2
 # A fitted function is this close to the real one. That is a step of 16 bits on a range of ±8.
+# For a function that varies by less than 1 around zero, it is this share of what it varies by.
 _TOLERANCE = 2.5e-4
-_DISTANCES = np.concatenate([np.linspace(0, 12, 385), np.geomspace(13, 512, 32)])
+_NEAR = np.linspace(0, 12, 385)
+_DISTANCES = np.concatenate([_NEAR, np.geomspace(13, 512, 32)])
 _UNARY = {"sigmoid": "LOGISTIC", "tanh": "TANH", "abs": "ABS", "leaky_relu": "LEAKY_RELU"}
 EXACT = ("INPUT", "CONSTANT", "BOUND", "MAXIMUM", "MINIMUM")
 
@@ -147,22 +149,23 @@ def _fitted(op: Elementwise, f: _Speller, x: _Value) -> _Value:
     """
     with jax.ensure_compile_time_eval():
         sides = op.sample(np.stack([-_DISTANCES, _DISTANCES])).astype(np.float64)
-    if not np.isfinite(sides).all():
+    if not np.isfinite(sides).all() or not (unit := min(1.0, float(np.ptp(sides[:, : len(_NEAR)])))):
         raise _Unspelled
     total: Any = float(sides[0, 0])
     for sign, clip, values in zip((-1, 1), ("min", "max"), sides - total, strict=True):
-        for term in _terms(f, f(clip, x, 0.0), sign * _DISTANCES, values):
+        for term in _terms(f, f(clip, x, 0.0), sign * _DISTANCES, values / unit, unit):
             total = f("add", total, term)
     if not isinstance(total, _Value):
         raise _Unspelled
     return total
 
 
-def _terms(f: _Speller, x: _Value, points: np.ndarray, values: np.ndarray) -> Iterator[_Value]:
+def _terms(f: _Speller, x: _Value, points: np.ndarray, values: np.ndarray, unit: float) -> Iterator[_Value]:
+    """Their sum is `unit * values` at the points."""
     slope = round(float((values[-1] - values[-8]) / (points[-1] - points[-8])), 6)
     rest = values - slope * points
     if slope:
-        yield f("mul", x, slope)
+        yield f("mul", x, slope * unit)
     if np.abs(rest).max() <= _TOLERANCE:
         return
     for degree, rate in product(range(1, 9), (1.0, 0.5, 0.75, 0.375, 0.25, 1.5, 2.0)):
@@ -173,7 +176,8 @@ def _terms(f: _Speller, x: _Value, points: np.ndarray, values: np.ndarray) -> It
     else:
         raise _Unspelled
     t = f("tanh", f("mul", x, rate))
-    result = f("mul", t, float(coefficients[0]))
-    for coefficient in coefficients[1:].tolist():  # Horner's rule
+    first, *others = (coefficients * unit).tolist()
+    result = f("mul", t, first)
+    for coefficient in others:  # Horner's rule
         result = f("mul", f("add", result, coefficient), t)
     yield result

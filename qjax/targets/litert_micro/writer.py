@@ -25,6 +25,8 @@ from qjax.targets.litert_micro.spelling import Program, spell
 from qjax.targets.plain_grids import on_plain_grids
 
 _TAKE_4_BITS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+# A table is close to its function within so many steps, or this share of its output's grid.
+_CLOSE_STEPS, _CLOSE_SHARE = 2, 0.02
 
 
 class MicroExport(LitertExport):
@@ -32,6 +34,9 @@ class MicroExport(LitertExport):
 
     target = LITERT_MICRO
     lacks = frozenset({"uint8", "RELU_N1_TO_1", "RELU_0_TO_1", "GELU"})
+    without_float_operator = (
+        "If it is a common activation, quantize it. Else write it with other functions, or run it outside."
+    )
 
     def __init__(self, model: IntegerModel, edges: str | None) -> None:
         model, cautions = with_static_shapes(model, "TFLite Micro has no free axes")
@@ -124,7 +129,23 @@ def _elementwise(call: Call) -> Tensor:
     call.within = table.min(), table.max()
     if not np.array_equal(np.clip(theirs, *call.within), table):
         raise QjaxError("at these scales its kernels overflow. Narrow the range of its input.")
+    _check_closeness(call)
     return file.clamp(_emit(call, program, x), call.within, (theirs.min(), theirs.max()))
+
+
+def _check_closeness(call: Call) -> None:
+    """Operators that round on their own grids, or a fitted curve, can stray at some ranges."""
+    x, y = (call.file.qparams[name] for name in (call.node.inputs[0], call.node.output))
+    steps = np.arange(x.scheme.qmin, x.scheme.qmax + 1) - x.zero_point.item()
+    wanted = call.op.sample(steps * x.scale.item()) / y.scale.item() + y.zero_point.item()
+    errors = np.abs(np.clip(wanted, y.scheme.qmin, y.scheme.qmax) - call.constant("table"))
+    error, span = errors[np.isfinite(wanted)].max(initial=0), y.scheme.qmax - y.scheme.qmin
+    if error > max(_CLOSE_STEPS, _CLOSE_SHARE * span):
+        call.file.cautions.append(
+            f"In TFLite Micro's operators, {call.name!r} is off its function by up to {error / span:.0%} of "
+            "its range, in the model as in the file. Narrow the range of its input, give it int16 "
+            f"activations, or leave it in float with overrides={{{call.name!r}: {{'activations': None}}}}."
+        )
 
 
 def _emit(call: Call, program: Program, x: Tensor) -> Tensor:

@@ -216,10 +216,7 @@ def _step(file: LitertExport, function: str, *operands: Any) -> Tensor:
     if function == "clip":
         return file.clamp(x, operands[1:], (-math.inf, math.inf))
     if function not in ("square", "silu", "hard_sigmoid"):  # others, such as expm1, would lose their digits
-        raise QjaxError(
-            f"it has no float operator for {function!r}. Quantize this node with target='litert', which "
-            "makes it a table."
-        )
+        raise QjaxError(f"it has no float operator for {function!r}. {file.without_float_operator}")
     return SPELLED_OUT[function](partial(_step, file), *operands)
 
 

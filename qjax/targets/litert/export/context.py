@@ -31,6 +31,7 @@ class LitertExport(Export):
 
     target = LITERT
     lacks: ClassVar[frozenset[str]] = frozenset()  # operators to do without, and "uint8" for its kernels
+    without_float_operator = "Quantize this node with target='litert', which makes it a table."
 
     def __init__(self, model: IntegerModel, edges: str | None) -> None:
         super().__init__(model, edges)
