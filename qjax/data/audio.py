@@ -19,6 +19,7 @@ from qjax.files import checked_file
 _SUFFIXES = {".wav", ".wave", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff"}
 _LABELS = ".labels.txt"
 _MOST_SAMPLES = 2**22
+_OVERHANG = 1.0  # seconds by which a span may outlast its recording; more suggests another unit
 _RATES = range(1000, 768_001)
 
 
@@ -134,6 +135,8 @@ def _decode(file: Path) -> tuple[int, np.ndarray]:
             rate, stored = wavfile.read(file)
         if not stored.size or rate not in _RATES:
             raise ValueError(f"it has {len(stored)} samples at {rate} Hz")
+        if not np.isfinite(stored).all():
+            raise ValueError("it has samples that are not finite")
     except (ValueError, OSError, ArithmeticError, NameError, TypeError, struct.error, Warning) as error:
         raise QjaxError(
             f"Cannot decode the recording {file} ({error}). Save it as a .wav file of PCM or float samples."
@@ -157,7 +160,7 @@ def _in_spans(file: Path, times: np.ndarray, duration: float) -> np.ndarray:
             start, end = map(float, line.split()[:2])
         except ValueError:
             start = end = math.nan
-        if not 0 <= start <= min(end, duration):
+        if not 0 <= start <= min(end, duration) or end > duration + _OVERHANG:
             raise QjaxError(
                 f"{file}, line {number}: expected a start and an end in seconds, within the recording's "
                 f"{duration:.2f}, but found {line[:40]!r}."

@@ -38,6 +38,7 @@ def test_other_rates_channels_and_types_are_converted(tmp_path):
         ({"b.wav": slice(60)}, {}, "Cannot decode the recording .*b.wav"),
         ({"b.flac": b"fLaC" * 9}, {}, "Cannot decode the recording .*b.flac"),
         ({"b.wav": slice(None), "b.labels.txt": b""}, {}, "a.labels.txt is missing"),
+        ({"a.labels.txt": b"0 32"}, {}, "line 1: expected a start and an end in seconds"),
         ({"a.labels.txt": b"16 32"}, {}, "line 1: expected a start and an end in seconds"),
     ],
 )
