@@ -196,6 +196,14 @@ def test_free_axes_are_fixed_with_a_warning_and_zero_points_of_weights_refused(t
         lowered(graph, weights="uint8/tensor")
 
 
+def test_weights_that_become_floats_are_warned_of(tmp_path):
+    def layers(g):
+        yield g.add(Dense(), g.a, g.weight(4, 2), name="head")
+
+    with pytest.warns(qjax.QjaxWarning, match="head.* as float32"):
+        saved(lowered(cases.build(layers), activations=None), tmp_path)
+
+
 @pytest.mark.long
 def test_a_gru_is_exact_and_runs_wholly_on_an_ethos_u(tmp_path):
     from flax import linen

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qjax.display import first_few
 from qjax.errors import QjaxError
 from qjax.readings.integer import IntegerModel
 from qjax.targets.exporting import write_file
@@ -25,6 +26,7 @@ from qjax.targets.litert_micro.spelling import Program, spell
 from qjax.targets.plain_grids import on_plain_grids
 
 _TAKE_4_BITS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_READ_WEIGHTS = (*_TAKE_4_BITS, "TRANSPOSE_CONV", "GATHER")
 # A table is close to its function within so many steps, or this share of its output's grid.
 _CLOSE_STEPS, _CLOSE_SHARE = 2, 0.02
 
@@ -80,7 +82,7 @@ def checked_subgraph(file: MicroExport) -> Subgraph:
         if kind not in verdicts:
             verdicts[kind] = can_abort(operator) or can_run(operator)
         if not verdicts[kind]:
-            x = tensors[0]
+            x = next((x for x in tensors if x.dtype != "bool"), tensors[0])
             name = f"{operator.code} on {x.dtype} with {len(x.shape)} axes"
             lacking.setdefault(name, []).append(authors[operator.outputs[-1]])
     if lacking:
@@ -95,6 +97,18 @@ def _subgraph(file: MicroExport) -> tuple[Subgraph, Mapping[Tensor, str]]:
     subgraph, authors = writer.written_subgraph(file, EMITTERS)
     by_result = {op.outputs[-1]: name for op, name in zip(subgraph.operators, authors, strict=True)}
     operators = [operator for operator in subgraph.operators if not _folded(operator, subgraph.outputs)]
+    dequantized = {op.outputs[0] for op in subgraph.operators if op.code == "DEQUANTIZE"}
+    widened_in = [
+        by_result[operator.outputs[-1]]
+        for operator in operators
+        if operator.code in _READ_WEIGHTS
+        and any(x in dequantized and x.data is not None for x in operator.inputs if x)
+    ]
+    if widened_in:
+        file.cautions.append(
+            f"TFLite Micro computes {first_few([*dict.fromkeys(widened_in)], 3)} on floats, so the file "
+            "holds their weights as float32, and is no smaller for them. Give those nodes 8-bit activations."
+        )
     for operator in operators:
         if operator.code in _TAKE_4_BITS and fits_4_bits(*operator.inputs[:2]):
             operator.inputs[1].dtype = "int4"
