@@ -59,7 +59,7 @@ def release_programs():
 
 
 # All that CI may lack. Any other skip there, such as for a package that does not import, is a failure.
-RIGHT_TO_SKIP = re.compile(r"needs (a GPU|an accelerator)")
+RIGHT_TO_SKIP = re.compile(r"needs (a GPU|an accelerator|a processor)")
 
 
 def failed_if_skipped(report):

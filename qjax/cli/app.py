@@ -8,14 +8,22 @@ import typer
 from typer import Option
 
 from qjax import __version__
-from qjax.cli import inspect, quantize, run, vectors, verify
+from qjax.cli import inspect, kernels, quantize, run, vectors, verify
 from qjax.cli.shared import say, warnings_shown_once
 from qjax.errors import QjaxError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _command in (run.run, quantize.quantize, inspect.inspect, run.report, verify.verify, vectors.vectors):
+for _command in (
+    run.run,
+    quantize.quantize,
+    inspect.inspect,
+    run.report,
+    verify.verify,
+    vectors.vectors,
+    kernels.kernels,
+):
     app.command()(_command)
 
 

@@ -125,8 +125,25 @@ def scale_ratio(scales: Sequence[Array], output_scale: Array) -> Array:
     return divide_wide(reduce(mul, (scale.astype(jnp.float64) for scale in scales)), output_scale)
 
 
+class Rescaling(NamedTuple):
+    """A rescaler's arithmetic as data that a native kernel reads.
+
+    Attributes:
+        rule: "float32" (ties to even) or "float64" (ties away), for a product in that type, with a float64
+            held as two words; or, for `multiplier / 2^shift` with 31 significant bits, gemmlowp's "twice" or
+            the name of one rounding.
+    """
+
+    rule: str
+    multiplier: Array
+    shift: Array | None = None
+
+
 class Rescaler(Protocol):
-    """Takes an accumulator whose unit is a product of scales to the output's scale."""
+    """Takes an accumulator whose unit is a product of scales to the output's scale.
+
+    Native kernels take its layers only if it also has `as_data(constants, rounding)`, giving a `Rescaling`.
+    """
 
     def prepare(self, scales: Sequence[Array], output_scale: Array) -> Constants: ...
 

@@ -109,12 +109,7 @@ class Product(WeightedOp):
         if site.scheme(1).group_size:
             weights, weight_zero = _weight_steps(site, w, constants), jnp.int32(0)
         x_bytes, fills = wide.signed_bytes(x.values), wide.signed_bytes(x.zero_point.astype(x.values.dtype))
-        scheme = site.scheme(1)
-        is_centred = (
-            not scheme.group_size
-            and scheme.symmetric
-            and scaling.centre(scheme) == wide.byte_offset(weights.dtype)
-        )
+        is_centred = not needs_input_sums(site, weights.dtype)
         bounded = is_centred and weights.dtype.itemsize == 1 and _sums_fit_float32(site)
         total = wide.sum_of_byte_products(
             lambda place, a, b: self.byte_product(a, b, fills[place], bounded),
@@ -128,6 +123,13 @@ class Product(WeightedOp):
             )
             total += sums * lifted(wide.byte_offset(weights.dtype) - weight_zero, sums.ndim).astype(dtype)
         return total + lifted(bias_integers(constants["offset"]), total.ndim).astype(dtype)
+
+
+def needs_input_sums(site: Site, weight_type: Any) -> bool:
+    """Whether the weights' zero point may be another code than the one that their signed bytes make 0."""
+    scheme = site.scheme(1)
+    is_centred = scheme.symmetric and scaling.centre(scheme) == wide.byte_offset(weight_type)
+    return bool(scheme.group_size) or not is_centred
 
 
 def bias_integers(stored: Array) -> Array:

@@ -10,45 +10,66 @@ from jax import Array, lax
 
 from qjax.devices import cpu_barrier
 from qjax.graph.graph import Node
-from qjax.graph.op import AccumulatingOp
+from qjax.graph.op import AccumulatingOp, WeightedOp
 from qjax.graph.target import Codes, Constants
+from qjax.native import layers
+from qjax.native.call import call
 from qjax.ops.tokens import RoundTokens
 from qjax.readings.encoding import zero_point
 from qjax.readings.model import is_float
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
+from qjax.readings.tiles import in_tiles
 
 
 def execute_integer(
-    plan: Plan, node: Node, constants: Constants, zero_points: Tensors, tensors: Tensors
+    plan: Plan,
+    node: Node,
+    constants: Constants,
+    zero_points: Tensors,
+    tensors: Tensors,
+    keeps_sums: bool = True,
 ) -> tuple[Array, Array | None]:
-    """The node's output, and its accumulator if it has one. Call it where 64-bit types are enabled."""
+    """The node's output, and its accumulator if it has one and `keeps_sums`.
+
+    Call it where 64-bit types are enabled.
+    """
     site = plan.site(node, tensors)
-    form = site.form
-    inputs = [_codes(plan, name, tensors.get(name), zero_points) for name in node.inputs]
-    scheme, view, zero = (
-        plan.scheme(node.output),
-        plan.made_as(node.output),
-        zero_point(plan, zero_points, node.output),
-    )
+    scheme, view = plan.scheme(node.output), plan.made_as(node.output)
+    zero = zero_point(plan, zero_points, node.output)
     constants = {**constants, "zero_point": zero if view is None or view.table is None else jnp.int32(0)}
-    accumulator = None
-    if isinstance(form, AccumulatingOp):
-        accumulator = form.accumulate(site, constants, *inputs)
-        result = form.finish(site, constants, accumulator)
-    else:
-        result = form.execute(site, constants, *inputs)
+    inputs = [_codes(plan, name, tensors.get(name), zero_points) for name in node.inputs]
+    limits: Any = constants.get("limits", (scheme.qmin, scheme.qmax) if scheme else (0, 0))
+
+    def clamped(result: Array) -> Array:
+        result = view.made(result, zero) if view else result
+        if scheme is None or (result.dtype == scheme.dtype and "limits" not in constants):
+            return result
+        if "limits" not in constants:
+            return jnp.clip(result, *limits).astype(scheme.dtype)
+        common = np.promote_types(result.dtype, scheme.dtype)
+        return jnp.clip(result.astype(common), *limits.astype(common)).astype(scheme.dtype)
+
+    def computed(*inputs: Codes) -> tuple[Array, ...]:
+        if not isinstance(site.form, AccumulatingOp):
+            return (clamped(site.form.execute(site, constants, *inputs)),)
+        sums = site.form.accumulate(site, constants, *inputs)
+        return (clamped(site.form.finish(site, constants, sums)), sums)[: 1 + keeps_sums]
+
+    def in_xla() -> tuple[Array, ...]:
+        if keeps_sums or not isinstance(node.op, WeightedOp):
+            return computed(*inputs)
+        x, *rest = inputs
+        return (in_tiles(lambda tile: computed(x._replace(values=tile), *rest)[0], x.values),)
+
+    launch = None if view else layers.layer(site, constants, inputs, limits, keeps_sums)
+    result, *sums = call(launch, in_xla)
     if scheme is None:
-        return (node.clipped(result) if is_float(result) else result), accumulator
-    result = view.made(result, zero) if view else result
-    if result.dtype != scheme.dtype or "limits" in constants:
-        limits: Any = scheme.qmin, scheme.qmax
-        if "limits" in constants:
-            common = np.promote_types(result.dtype, scheme.dtype)
-            result, limits = result.astype(common), constants["limits"].astype(common)
-        result = jnp.clip(result, *limits).astype(scheme.dtype)
-    # XLA would compute a residual sum, and all the sums before it, anew for each of its readers.
-    return (cpu_barrier(result) if plan.graph.uses(node.output) > 1 else result), accumulator
+        result = node.clipped(result) if is_float(result) else result
+    elif plan.graph.uses(node.output) > 1:
+        # XLA would compute a residual sum, and all the sums before it, anew for each of its readers.
+        result = cpu_barrier(result)
+    return result, sums[0] if sums else None
 
 
 def _codes(plan: Plan, tensor: str, values: Any, zero_points: Tensors) -> Codes:

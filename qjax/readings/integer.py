@@ -15,7 +15,6 @@ from qjax.devices import check_devices
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
-from qjax.graph.op import WeightedOp
 from qjax.graph.shapes import Specs, specs_of
 from qjax.graph.target import Constants
 from qjax.readings import encoding
@@ -26,7 +25,7 @@ from qjax.readings.float_weights import float_weights
 from qjax.readings.model import is_float
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading, Tensors, bind, over_batch, over_steps, unwrap
-from qjax.readings.tiles import in_tiles
+from qjax.readings.weight_only import execute_on_codes, weight_read_as_codes
 from qjax.schemes import QuantParams, scaling, stored_scales
 from qjax.schemes.bitstream import packed_size
 from qjax.schemes.packed import Packed, unpacked
@@ -137,9 +136,12 @@ class IntegerModel(Reading):
 
     def execute_node(self, node: Node, tensors: Mapping[str, Array]) -> Array:
         if node.name in self.plan.integer_nodes:
-            return self._execute_integer(
-                node, {name: tensors[name] for name in node.reads if name in tensors}
-            )
+            read = {name: tensors[name] for name in node.reads if name in tensors}
+            constants = self.constants.get(node.name, {})
+            with jax.enable_x64(True):
+                return execute_integer(self.plan, node, constants, self.zero_points, read, keeps_sums=False)[
+                    0
+                ]
         real = _RealValues(self, tensors)
         if node.name in self.plan.dynamic:
             weight = node.inputs[1]
@@ -147,20 +149,14 @@ class IntegerModel(Reading):
             return self._encode(
                 node.output, execute_dynamic(self.plan, node, real, params, unpacked(tensors[weight]))
             )
+        if coded := weight_read_as_codes(self.plan, node, tensors):
+            others = (real[name] for name in node.inputs if name != coded)
+            return self._encode(
+                node.output, execute_on_codes(node, self._params(coded), tensors[coded], *others)
+            )
         # Codes have the shape of their values, and need no scale to be measured.
         read = {name: (real if name in node.inputs else tensors)[name] for name in node.reads}
         return self._encode(node.output, execute_float(node, read))
-
-    def _execute_integer(self, node: Node, tensors: Tensors) -> Array:
-        first, constants = node.inputs[0], self.constants.get(node.name, {})
-
-        def run(tensors: Tensors) -> Array:
-            return execute_integer(self.plan, node, constants, self.zero_points, tensors)[0]
-
-        with jax.enable_x64(True):
-            if isinstance(node.op, WeightedOp):
-                return in_tiles(lambda x: run(tensors | {first: x}), tensors[first])
-            return run(tensors)
 
     def _run_codes(self, args: Any, kwargs: Any, names: tuple[str, ...]) -> tuple[Array, ...]:
         check_devices(self, args, kwargs)

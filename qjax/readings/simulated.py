@@ -29,6 +29,7 @@ from qjax.readings.execute import execute_float, execute_integer
 from qjax.readings.model import Model, apply_precisely, is_float, without_gradients
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Reading, Tensors, bind, over_batch, unwrap
+from qjax.readings.weight_only import execute_on_codes, weight_read_as_codes
 from qjax.schemes import QuantParams
 from qjax.schemes.estimators import Estimator, lsq, straight_through
 from qjax.schemes.params import decode, encode, steps_of, steps_with_gradients
@@ -349,6 +350,10 @@ class _Simulation:
             return both(self.dynamic(node, values, stored, step))
         if not self.plan.exact or node.name not in self.plan.integer_nodes:
             result = execute_float(node, values)
+            if self.rules.bits is None and (coded := weight_read_as_codes(self.plan, node, stored)):
+                others = (values[name] for name in node.inputs if name != coded)
+                known = lax.stop_gradient((self.qparams[coded], stored[coded], *others))
+                result = straight_through(execute_on_codes(node, *known), result)
             # The value is at full precision, so a faster backward pass needs a product of its own.
             is_fast = jax.config.jax_default_matmul_precision and isinstance(node.op, WeightedOp | MatMul)
             if node.name in self.products or (is_fast and is_float(result)):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from qjax.graph.target import Constants, Target, scale_ratio
+from qjax.graph.target import Constants, Rescaling, Target, scale_ratio
 from qjax.kernels import fixed_point
 from qjax.schemes import Scheme
 from qjax.schemes.rounding import Rounding
@@ -19,6 +19,9 @@ class FixedPoint:
 
     def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
         return fixed_point.multiply(accumulator, constants["multiplier"], constants["shift"], rounding)
+
+    def as_data(self, constants: Constants, rounding: Rounding) -> Rescaling:
+        return Rescaling(rounding, constants["multiplier"], constants["shift"])
 
 
 GENERIC = Target(

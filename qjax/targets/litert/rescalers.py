@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qjax.graph.target import Constants, Rescaler, Site, scale_ratio
+from qjax.graph.target import Constants, Rescaler, Rescaling, Site, scale_ratio
 from qjax.kernels import fixed_point
 from qjax.promotion import lifted
 from qjax.schemes.rounding import Rounding, round_values
@@ -42,6 +42,9 @@ class RoundingTwice:
 
     def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
         return multiply(accumulator, constants)
+
+    def as_data(self, constants: Constants, rounding: Rounding) -> Rescaling:
+        return Rescaling("twice", constants["multiplier"], constants["shift"])
 
 
 class ShortMultiplier(RoundingTwice):
@@ -80,6 +83,9 @@ class InFloat64:
         ratio = lax.bitcast_convert_type(constants["ratio"], jnp.float64)
         product = accumulator.astype(jnp.float64) * lifted(ratio, accumulator.ndim)
         return jnp.clip(round_values(product, "half_away"), -(2**30), 2**30).astype(jnp.int32)
+
+    def as_data(self, constants: Constants, rounding: Rounding) -> Rescaling:
+        return Rescaling("float64", constants["ratio"])
 
 
 TWICE = RoundingTwice()

@@ -21,7 +21,7 @@ def _objection(site: Site) -> str | None:
 LITERT_MICRO = dataclasses.replace(
     LITERT,
     name="litert-micro",
-    rescalers={**LITERT.rescalers, "dense": forms.Dense.at},
+    rescalers={**LITERT.rescalers, "dense": forms.dense_rescaler},
     forms={
         **LITERT.forms,
         "average_pool": forms.AveragePool(),

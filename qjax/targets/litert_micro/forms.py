@@ -1,7 +1,6 @@
 """Where TFLite Micro's arithmetic is not that of LiteRT's reference kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,30 +8,28 @@ from jax import Array
 
 from qjax.graph.target import Codes, Constants, Operand, Rescaler, Site
 from qjax.schemes import QuantParams, Scheme
-from qjax.schemes.rounding import Rounding
 from qjax.targets.litert import forms, softmax
 from qjax.targets.litert.constraints import is_16_bit
-from qjax.targets.litert.rescalers import by_width
+from qjax.targets.litert.rescalers import RoundingTwice, ShortMultiplier
 from qjax.targets.litert_micro.spelling import spell
 from qjax.targets.litert_micro.tables import tabulate
 
 
-@dataclass(frozen=True)
-class Dense:
-    """It rescales as a convolution does, but multiplies a weight's only scale by the input's in float32."""
-
-    rule: Rescaler
-
-    @staticmethod
-    def at(site: Site) -> "Dense":
-        return Dense(by_width(site))
+class _OfDense(RoundingTwice):
+    """A weight's only scale is multiplied by the input's in float32."""
 
     def prepare(self, scales: Sequence[Array], output_scale: Array) -> Constants:
         x, weight = scales
-        return self.rule.prepare([x * weight] if weight.size == 1 else scales, output_scale)
+        return super().prepare([x * weight] if weight.size == 1 else scales, output_scale)
 
-    def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
-        return self.rule.apply(accumulator, constants, rounding)
+
+class _OfWideDense(_OfDense, ShortMultiplier):
+    pass
+
+
+def dense_rescaler(site: Site) -> Rescaler:
+    """Dense layers round as convolutions do."""
+    return _OfWideDense() if is_16_bit(site) else _OfDense()
 
 
 class AveragePool(forms.AveragePool):

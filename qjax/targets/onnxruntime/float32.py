@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from qjax.graph.target import Constants
+from qjax.graph.target import Constants, Rescaling
 from qjax.promotion import lifted, same_rank
 from qjax.schemes.rounding import Rounding, divide, round_values
 
@@ -61,3 +61,6 @@ class FloatMultiplier:
     def apply(self, accumulator: Array, constants: Constants, rounding: Rounding) -> Array:
         # A product that goes straight into a rounding has nothing to be fused with.
         return nearest(accumulator.astype(jnp.float32) * lifted(constants["multiplier"], accumulator.ndim))
+
+    def as_data(self, constants: Constants, rounding: Rounding) -> Rescaling:
+        return Rescaling("float32", constants["multiplier"])

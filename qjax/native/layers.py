@@ -1,0 +1,137 @@
+"""Which nodes the kernels take, and what they are told of them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from qjax.graph.target import Codes, Constants, Rescaling, Site
+from qjax.kernels.few_rows import GroupedCodes
+from qjax.kernels.wide import MAX_TERMS
+from qjax.native.call import Launch
+from qjax.ops.conv import Conv
+from qjax.ops.dense import Dense
+from qjax.ops.weighted import needs_input_sums
+from qjax.ops.window import spans
+from qjax.schemes.packed import Packed, unpacked
+from qjax.schemes.rounding import deterministic
+
+KERNELS = ("convolution", "depthwise", "few_rows")
+RULES = ("real", "float32", "float64", "twice", "half_even", "half_away", "half_up")
+# A group with fewer outputs would leave most of a vector idle.
+_NARROWEST_GROUP = 4
+# The widest strip of columns that any vector path takes at once.
+_STRIP = 64
+
+
+class Layer(NamedTuple):
+    """Those of the struct in layer.h that follow the batch."""
+
+    height: int
+    width: int
+    inputs: int
+    kernel_height: int
+    kernel_width: int
+    outputs: int
+    groups: int
+    stride_y: int
+    stride_x: int
+    gap_y: int
+    gap_x: int
+    top: int
+    left: int
+    out_height: int
+    out_width: int
+    is_unsigned: bool
+    rule: int
+    multipliers: int
+    out_bytes: int
+    keeps_sums: bool
+
+
+class FewRows(NamedTuple):
+    """Those of the struct in few_rows.h that follow the rows."""
+
+    depth: int
+    outputs: int
+    block: int
+    blocks_per_scale: int
+    scales_per_row: int
+    in_nibbles: bool
+    is_unsigned: bool
+
+
+def layer(
+    site: Site, constants: Constants, inputs: Sequence[Codes], limits: Any, keeps_sums: bool
+) -> Launch | None:
+    """A dense layer or a convolution of bytes, up to its clamped codes or its real values; and its sums."""
+    if type(site.form) not in (Conv, Dense) or (rescaling := _rescaling(site, constants)) is None:
+        return None
+    (x, zero_point), w, offset = inputs[0], inputs[1].values, constants["offset"]
+    fits = x.dtype.itemsize == 1 and w.dtype == jnp.int8 and offset.ndim == 1  # else sums have 64 bits
+    if not fits or needs_input_sums(site, w.dtype) or w.ndim > 4 or not _has_plain_sizes(x, w):
+        return None
+    *window, depth, outputs = w.shape
+    geometry: dict[str, Any] = {"strides": (), "dilation": (), "groups": 1, "padding": ()}
+    if window:
+        x, geometry = site.op.geometry(x, tuple(window), zero_point)
+    strides, gaps, groups, pads = map(geometry.get, ("strides", "dilation", "groups", "padding"))
+    sizes = x.shape[x.ndim - w.ndim + 1 : -1]
+    reaches = zip(sizes, pads, spans(window, gaps), strides, strict=True)
+    counts = [(size + sum(pair) - reach) // stride + 1 for size, pair, reach, stride in reaches]
+    is_depthwise = 1 < groups == outputs and depth == 1
+    is_narrow = groups > 1 and outputs // groups < _NARROWEST_GROUP and not is_depthwise
+    if is_narrow or min(counts, default=1) < 1 or w.size // outputs > MAX_TERMS:
+        return None
+    fields = Layer(
+        *(*_two(sizes), x.shape[-1], *_two(window), outputs, groups, *_two(strides), *_two(gaps)),
+        *(*_two([before for before, _ in pads], 0), *_two(counts)),
+        is_unsigned=x.dtype == jnp.uint8,
+        rule=RULES.index(rescaling.rule),
+        multipliers=rescaling.multiplier.size // (2 if rescaling.rule == "float64" else 1),
+        out_bytes=site.output.dtype.itemsize if site.output else 4,
+        keeps_sums=keeps_sums,
+    )
+    codes = jnp.stack([jnp.int32(code) for code in (zero_point, constants["zero_point"], *limits)])
+    kernel = KERNELS.index("depthwise" if is_depthwise else "convolution")
+    shift = rescaling.multiplier if rescaling.shift is None else rescaling.shift.astype(jnp.int8)
+    return Launch((kernel, *fields), w.ndim - 1, (x, w, offset, codes, rescaling.multiplier, shift))
+
+
+def _rescaling(site: Site, constants: Constants) -> Rescaling | None:
+    if site.output is None:
+        return Rescaling("real", constants["unit"])
+    # A subclass that only changes `apply` has another rule than the one that it inherits.
+    if "as_data" not in next(vars(kind) for kind in type(site.rescaler).__mro__ if "apply" in vars(kind)):
+        return None
+    rescaling = site.rescaler.as_data(constants, deterministic(site.rounding))  # type: ignore[attr-defined]
+    return rescaling if rescaling.rule in RULES else None
+
+
+def _two(values: Sequence[int], unit: int = 1) -> tuple[int, ...]:
+    return (*(unit,) * (2 - len(values)), *values)
+
+
+def _has_plain_sizes(*arrays: Any) -> bool:
+    return all(isinstance(size, int) and 0 < size < 2**31 for x in arrays for size in (*x.shape, x.size))
+
+
+def few_rows(x: Array, weight: GroupedCodes) -> Launch | None:
+    """`kernels.few_rows.product`."""
+    codes, (depth, outputs) = weight.codes, weight.codes.shape
+    if outputs < _STRIP or not _has_plain_sizes(x):
+        return None
+    in_nibbles = isinstance(codes, Packed) and codes.bits == 4 and depth % (2 * weight.block) == 0
+    stored = codes.planes[0] if isinstance(codes, Packed) and in_nibbles else unpacked(codes)
+    fields = FewRows(
+        depth,
+        outputs,
+        weight.block,
+        blocks_per_scale=weight.group // weight.block,
+        scales_per_row=math.prod(weight.scales.shape[-1:]),
+        in_nibbles=in_nibbles,
+        is_unsigned=codes.dtype == jnp.uint8,
+    )
+    return Launch((KERNELS.index("few_rows"), *fields), 1, (x, stored, weight.scales, weight.zero_points))

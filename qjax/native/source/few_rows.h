@@ -1,0 +1,97 @@
+// A few rows of floats times weights that stay as codes, as in decoding. kernels/few_rows.py gives the order
+// of the sums, in which every product and every sum is rounded on its own.
+#pragma once
+
+#include "layer.h"
+
+namespace qjax {
+
+// The fields of `FewRows` in layers.py, in its order.
+struct FewRows {
+  int32_t rows, depth, outputs, block, blocks_per_scale, scales_per_row, in_nibbles, is_unsigned;
+};
+
+// The codes are [depth, outputs]. As nibbles, the second half of the rows lies in the high bits of the first.
+struct FewRowsOperands {
+  const float* x;
+  const uint8_t* codes;
+  const float *scales, *zero_points;
+};
+
+constexpr int kStripVectors = kRegisters / 8, kStrip = kStripVectors * kLanes;
+constexpr int64_t kColumnsPerTask = 2048, kWeightsPerWorker = 1 << 17;
+
+// The scaled sums of kStrip columns over one block of rows, or over both that share its bytes.
+template <int kHalves>
+void strip(const FewRows& p, const FewRowsOperands& in, int64_t block, int64_t column, const float* x,
+           const uint8_t* ahead, float* partial) {
+  const int64_t half = p.depth / p.block / 2, stride = p.outputs;
+  auto parameter = [&](const float* values, int h, int v) {
+    values += (block + h * half) / p.blocks_per_scale * p.scales_per_row;
+    return p.scales_per_row > 1 ? load<Floats>(values + column + v * kLanes) : Floats{} + *values;
+  };
+  // In the low bits of the float 2^23, an unsigned code counts in ones.
+  const int32_t sign = p.is_unsigned ? 0 : kHalves == 2 ? 8 : 128, bits = 0x4b000000 | sign;
+  Floats sums[kHalves][kStripVectors] = {}, zeros[kHalves][kStripVectors];
+#pragma GCC unroll 8
+  for (int i = 0; i < kHalves * kStripVectors; ++i) {
+    const int h = i / kStripVectors, v = i % kStripVectors;
+    zeros[h][v] = parameter(in.zero_points, h, v) + (0x1p23f + sign);
+  }
+  const uint8_t* codes = in.codes + block * p.block * stride + column;
+  for (int64_t k = block * p.block, end = k + p.block; k < end; ++k, codes += stride, ahead += kStrip) {
+    __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 4
+    for (int v = 0; v < kStripVectors; ++v) {
+      const Ints byte = widen(codes + v * kLanes);
+#pragma GCC unroll 2
+      for (int h = 0; h < kHalves; ++h) {
+        const Ints code = kHalves == 1 ? byte : h ? byte >> 4 : byte & 15;
+        sums[h][v] += x[k + h * (p.depth / 2)] * ((Floats)(code ^ bits) - zeros[h][v]);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kHalves * kStripVectors; ++i) {
+    const int h = i / kStripVectors, v = i % kStripVectors;
+    store(partial + (block + h * half) * stride + column + v * kLanes,
+          sums[h][v] * parameter(in.scales, h, v));
+  }
+}
+
+inline void few_rows(const FewRows& p, const FewRowsOperands& in, float* y, const Pool& pool) {
+  const int64_t width = p.outputs, terms = p.depth / p.block, stored = terms >> p.in_nibbles;
+  const int64_t ranges = std::max<int64_t>(width / kColumnsPerTask, 1);
+  const int64_t workers = pool.workers(width * p.depth * p.rows, kWeightsPerWorker);
+  auto end_of = [&](int64_t range) { return range + 1 == ranges ? width : (range + 1) * kColumnsPerTask; };
+  Scratch<float> partial(p.rows * terms * width);
+
+  share(pool, workers, stored * ranges, [&](Tasks& tasks) {
+    for (int64_t task; tasks.next(task);) {
+      const int64_t block = task / ranges, end = end_of(task % ranges);
+      for (int64_t next = task % ranges * kColumnsPerTask; next < end; next += kStrip) {
+        const int64_t column = std::min(next, end - kStrip);
+        // The processor does not see a stream in a strip's rows, so a later block is fetched in order.
+        const uint8_t* ahead = in.codes + ((block + workers) * width + column) * p.block;
+        for (int64_t row = 0; row < p.rows; ++row)
+          (p.in_nibbles ? strip<2> : strip<1>)(p, in, block, column, in.x + row * p.depth, ahead,
+                                               partial.data() + row * terms * width);
+      }
+    }
+  });
+  share(pool, workers, ranges, [&](Tasks& tasks) {
+    for (int64_t range; tasks.next(range);) {
+      const int64_t first = range * kColumnsPerTask, count = end_of(range) - first;
+      for (int64_t row = 0; row < p.rows; ++row) {
+        float* __restrict total = y + row * width + first;
+        std::fill_n(total, count, 0.0f);
+        for (int64_t term = 0; term < terms; ++term) {
+          const float* __restrict part = partial.data() + (row * terms + term) * width + first;
+          for (int64_t i = 0; i < count; ++i) total[i] += part[i];
+        }
+      }
+    }
+  });
+}
+
+}  // namespace qjax
