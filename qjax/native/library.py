@@ -9,6 +9,7 @@ import os
 import platform
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -19,7 +20,6 @@ import jaxlib
 import platformdirs
 
 from qjax.errors import unknown, warn
-from qjax.files import atomic_write
 
 SETTING = "QJAX_KERNELS"
 SOURCE = Path(__file__).parent / "source"
@@ -88,10 +88,12 @@ def _load(name: str, flags: Sequence[str]) -> ctypes.CDLL:
     if (file := next(filter(Path.exists, files), None)) is None:
         file = files[not os.access(SOURCE.parent, os.W_OK)]
         file.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(file) as temporary:
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:  # others may be building it too
+            built = Path(folder, file.name)
             command = [*compiler(), *FLAGS, *flags, "-shared", "-fPIC", "-fvisibility=hidden"]
-            command += [str(SOURCE / f"{name}.cc"), "-o", str(temporary)]
+            command += [str(SOURCE / f"{name}.cc"), "-o", str(built)]
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+            built.replace(file)
     return ctypes.CDLL(str(file))
 
 
