@@ -23,15 +23,17 @@ Results = tuple[Array, ...]
 
 
 class Launch(NamedTuple):
-    """A kernel, its operands, and how it sees the first of them.
+    """A kernel and its operands.
 
     Attributes:
         sizes: what the kernel is told, but for the number of examples, which goes in second place.
         rank: the number of axes of one example. All axes before those count examples, in the results too.
+        with_examples: so many of the first operands have those axes.
     """
 
     sizes: tuple[int, ...]
     rank: int
+    with_examples: int
     operands: tuple[Array, ...]
 
     def all_sizes(self) -> np.ndarray:
@@ -47,7 +49,7 @@ def call(launch: Launch | None, in_xla: Callable[[], Results]) -> Results:
         return in_xla()
     traced = jax.make_jaxpr(in_xla)()
     arrays = lax.stop_gradient([*launch.operands, *traced.consts])
-    return tuple(_kernel.bind(*arrays, sizes=launch.sizes, rank=launch.rank, in_xla=_InXla(traced.jaxpr)))
+    return tuple(_kernel.bind(*arrays, launch=launch._replace(operands=()), in_xla=_InXla(traced.jaxpr)))
 
 
 class _InXla(NamedTuple):
@@ -68,21 +70,24 @@ def _in_xla(*arrays: Array, in_xla: _InXla, **_: Any) -> Results:
     return in_xla(*arrays)
 
 
-def _natively(*arrays: Array, sizes: tuple[int, ...], rank: int, in_xla: _InXla) -> Results:
-    (x, *others), wanted = in_xla.split(arrays)[0], [result.aval for result in in_xla.jaxpr.outvars]
+def _natively(*arrays: Array, launch: Launch, in_xla: _InXla) -> Results:
+    operands, wanted = in_xla.split(arrays)[0], [result.aval for result in in_xla.jaxpr.outvars]
+    x = operands[0]
 
-    def run(share: Array, *others: Array) -> Results:
-        shapes = (y.shape if share.shape == x.shape else (len(share), *y.shape[1:]) for y in wanted)
+    def run(*own: Array) -> Results:
+        shapes = (y.shape if own[0].shape == x.shape else (len(own[0]), *y.shape[1:]) for y in wanted)
         types = [jax.ShapeDtypeStruct(shape, y.dtype) for shape, y in zip(shapes, wanted, strict=True)]
-        all_sizes = Launch(sizes, rank, (share,)).all_sizes()
-        return tuple(jax.ffi.ffi_call(kernels().target, types)(all_sizes, share, *others))
+        return tuple(
+            jax.ffi.ffi_call(kernels().target, types)(launch._replace(operands=own).all_sizes(), *own)
+        )
 
     # XLA cannot split a custom call, and would have every device compute all examples.
     mesh = jax.typeof(x).sharding.mesh
-    if set(mesh.axis_types) != {AxisType.Auto} or x.ndim == rank or len(x) % mesh.size:
-        return run(x, *others)
-    rows, whole = PartitionSpec(mesh.axis_names), [PartitionSpec()] * len(others)
-    return jax.shard_map(run, mesh=mesh, in_specs=(rows, *whole), out_specs=rows, check_vma=False)(x, *others)
+    if set(mesh.axis_types) != {AxisType.Auto} or x.ndim == launch.rank or len(x) % mesh.size:
+        return run(*operands)
+    rows = PartitionSpec(mesh.axis_names)
+    specs = tuple(rows if place < launch.with_examples else PartitionSpec() for place in range(len(operands)))
+    return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)(*operands)
 
 
 def _lowered_for_cpu(context: Any, *values: Any, **parameters: Any) -> Any:
@@ -91,12 +96,12 @@ def _lowered_for_cpu(context: Any, *values: Any, **parameters: Any) -> Any:
     return mlir.lower_fun(_in_xla if portable else _natively)(context, *values, **parameters)
 
 
-def _batched(arrays: Sequence[Array], axes: Sequence[Any], *, in_xla: _InXla, **launch: Any) -> Any:
+def _batched(arrays: Sequence[Array], axes: Sequence[Any], *, launch: Launch, in_xla: _InXla) -> Any:
     """More examples are still one call. Anything else, such as several weights, is left to XLA."""
-    (x, *others), (axis, *other_axes) = in_xla.split(arrays)[0], in_xla.split(axes)[0]
-    more = None
-    if axis is not None and all(own is None for own in other_axes):
-        more = Launch(**launch, operands=(jnp.moveaxis(x, axis, 0), *others))
+    mapped, more = [*zip(in_xla.split(arrays)[0], axes, strict=False)], None
+    if all((axis is not None) == (place < launch.with_examples) for place, (_, axis) in enumerate(mapped)):
+        operands = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in mapped)
+        more = launch._replace(operands=tuple(operands))
     results = call(more, partial(jax.vmap(in_xla, tuple(axes)), *arrays))
     return results, [0] * len(results)
 

@@ -12,13 +12,13 @@ from qjax.kernels.few_rows import GroupedCodes
 from qjax.kernels.wide import MAX_TERMS
 from qjax.native.call import Launch
 from qjax.ops.conv import Conv
-from qjax.ops.dense import Dense
+from qjax.ops.dense import Dense, MatMul, sums_fit_int32
 from qjax.ops.weighted import needs_input_sums
 from qjax.ops.window import spans
 from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.rounding import deterministic
 
-KERNELS = ("convolution", "depthwise", "few_rows")
+KERNELS = ("convolution", "depthwise", "matmul", "few_rows")
 RULES = ("real", "float32", "float64", "twice", "half_even", "half_away", "half_up")
 # A group with fewer outputs would leave most of a vector idle.
 _NARROWEST_GROUP = 4
@@ -27,7 +27,7 @@ _STRIP = 64
 
 
 class Layer(NamedTuple):
-    """Those of the struct in layer.h that follow the batch."""
+    """Those of the struct in layer.h that follow the batch, up to the types."""
 
     height: int
     width: int
@@ -44,11 +44,15 @@ class Layer(NamedTuple):
     left: int
     out_height: int
     out_width: int
-    is_unsigned: bool
-    rule: int
-    multipliers: int
-    out_bytes: int
-    keeps_sums: bool
+
+
+class _Sums(NamedTuple):
+    """How a kernel gets a node's sums. Its operands are those of the struct in layer.h, up to the offset."""
+
+    kernel: str
+    layer: Layer
+    rank: int
+    operands: tuple[Array, Array, Array]
 
 
 class FewRows(NamedTuple):
@@ -63,41 +67,62 @@ class FewRows(NamedTuple):
     is_unsigned: bool
 
 
-def layer(
+def product(
     site: Site, constants: Constants, inputs: Sequence[Codes], limits: Any, keeps_sums: bool
 ) -> Launch | None:
-    """A dense layer or a convolution of bytes, up to its clamped codes or its real values; and its sums."""
-    if type(site.form) not in (Conv, Dense) or (rescaling := _rescaling(site, constants)) is None:
+    """A layer or a matmul of bytes, up to its clamped codes or its real values; and its sums."""
+    if type(site.form) not in (Conv, Dense, MatMul) or (rescaling := _rescaling(site, constants)) is None:
         return None
-    (x, zero_point), w, offset = inputs[0], inputs[1].values, constants["offset"]
-    fits = x.dtype.itemsize == 1 and w.dtype == jnp.int8 and offset.ndim == 1  # else sums have 64 bits
-    if not fits or needs_input_sums(site, w.dtype) or w.ndim > 4 or not _has_plain_sizes(x, w):
+    x, w = (codes.values for codes in inputs[:2])
+    if x.dtype.itemsize > 1 or w.dtype.itemsize > 1 or not _has_plain_sizes(x, w):
         return None
+    sums = _of_matmul(site, *inputs) if type(site.form) is MatMul else _of_layer(site, constants, *inputs[:2])
+    if sums is None:
+        return None
+    types = (
+        *(x.dtype == jnp.uint8, w.dtype == jnp.uint8, RULES.index(rescaling.rule)),
+        rescaling.multiplier.size // (2 if rescaling.rule == "float64" else 1),
+        *(site.output.dtype.itemsize if site.output else 4, keeps_sums),
+    )
+    codes = jnp.stack([jnp.int32(code) for code in (inputs[0].zero_point, constants["zero_point"], *limits)])
+    shift = rescaling.multiplier if rescaling.shift is None else rescaling.shift.astype(jnp.int8)
+    operands = (*sums.operands, codes, rescaling.multiplier, shift)
+    sizes = (KERNELS.index(sums.kernel), *sums.layer, *types)
+    return Launch(sizes, sums.rank, 2 if sums.kernel == "matmul" else 1, operands)
+
+
+def _of_layer(site: Site, constants: Constants, activations: Codes, weight: Codes) -> _Sums | None:
+    x, w, offset = activations.values, weight.values, constants["offset"]
     *window, depth, outputs = w.shape
+    is_wide = offset.ndim > 1 or w.size // outputs > MAX_TERMS
+    if is_wide or w.dtype != jnp.int8 or needs_input_sums(site, w.dtype) or len(window) > 2:
+        return None
     geometry: dict[str, Any] = {"strides": (), "dilation": (), "groups": 1, "padding": ()}
     if window:
-        x, geometry = site.op.geometry(x, tuple(window), zero_point)
-    strides, gaps, groups, pads = map(geometry.get, ("strides", "dilation", "groups", "padding"))
+        x, geometry = site.op.geometry(x, tuple(window), activations.zero_point)
+    strides, gaps, groups, pads = (geometry[key] for key in ("strides", "dilation", "groups", "padding"))
     sizes = x.shape[x.ndim - w.ndim + 1 : -1]
     reaches = zip(sizes, pads, spans(window, gaps), strides, strict=True)
     counts = [(size + sum(pair) - reach) // stride + 1 for size, pair, reach, stride in reaches]
     is_depthwise = 1 < groups == outputs and depth == 1
     is_narrow = groups > 1 and outputs // groups < _NARROWEST_GROUP and not is_depthwise
-    if is_narrow or min(counts, default=1) < 1 or w.size // outputs > MAX_TERMS:
+    if is_narrow or min(counts, default=1) < 1 or x.shape[-1] != groups * depth:
         return None
-    fields = Layer(
+    layer = Layer(
         *(*_two(sizes), x.shape[-1], *_two(window), outputs, groups, *_two(strides), *_two(gaps)),
         *(*_two([before for before, _ in pads], 0), *_two(counts)),
-        is_unsigned=x.dtype == jnp.uint8,
-        rule=RULES.index(rescaling.rule),
-        multipliers=rescaling.multiplier.size // (2 if rescaling.rule == "float64" else 1),
-        out_bytes=site.output.dtype.itemsize if site.output else 4,
-        keeps_sums=keeps_sums,
     )
-    codes = jnp.stack([jnp.int32(code) for code in (zero_point, constants["zero_point"], *limits)])
-    kernel = KERNELS.index("depthwise" if is_depthwise else "convolution")
-    shift = rescaling.multiplier if rescaling.shift is None else rescaling.shift.astype(jnp.int8)
-    return Launch((kernel, *fields), w.ndim - 1, (x, w, offset, codes, rescaling.multiplier, shift))
+    return _Sums("depthwise" if is_depthwise else "convolution", layer, w.ndim - 1, (x, w, offset))
+
+
+def _of_matmul(site: Site, a: Codes, b: Codes) -> _Sums | None:
+    """Each matrix of `a` is an image of one row."""
+    x, w = a.values, b.values
+    if min(x.ndim, w.ndim) < 2 or x.shape[:-2] != w.shape[:-2] or not sums_fit_int32(site, x.shape[-1]):
+        return None
+    (rows, depth), outputs = x.shape[-2:], w.shape[-1]
+    layer = Layer(1, rows, depth, 1, 1, outputs, 1, 1, 1, 1, 1, 0, 0, 1, rows)
+    return _Sums("matmul", layer, 2, (x, w, b.zero_point))
 
 
 def _rescaling(site: Site, constants: Constants) -> Rescaling | None:
@@ -134,4 +159,4 @@ def few_rows(x: Array, weight: GroupedCodes) -> Launch | None:
         in_nibbles=in_nibbles,
         is_unsigned=codes.dtype == jnp.uint8,
     )
-    return Launch((KERNELS.index("few_rows"), *fields), 1, (x, stored, weight.scales, weight.zero_points))
+    return Launch((KERNELS.index("few_rows"), *fields), 1, 1, (x, stored, weight.scales, weight.zero_points))

@@ -63,9 +63,7 @@ class MatMul(AccumulatingOp):
         terms = a.values.shape[-1]
         if terms > wide.MAX_TERMS:
             raise QjaxError(f"Node {site.name!r} sums {terms} products; the limit is {wide.MAX_TERMS}.")
-        dtype = (
-            jnp.int32 if terms * code_span(site.scheme(0)) * code_span(site.scheme(1)) < 2**31 else jnp.int64
-        )
+        dtype = jnp.int32 if sums_fit_int32(site, terms) else jnp.int64
         total = wide.sum_of_byte_products(
             lambda _, x, y: matmul(x, y), wide.signed_bytes(a.values), wide.signed_bytes(b.values), dtype
         )
@@ -77,3 +75,8 @@ class MatMul(AccumulatingOp):
             total, a_shift, b_shift, row_sums, column_sums
         )
         return total + b_shift * row_sums + a_shift * column_sums
+
+
+def sums_fit_int32(site: Site, terms: int) -> bool:
+    """For a product of two activations."""
+    return terms * code_span(site.scheme(0)) * code_span(site.scheme(1)) < 2**31

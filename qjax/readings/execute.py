@@ -62,7 +62,7 @@ def execute_integer(
         x, *rest = inputs
         return (in_tiles(lambda tile: computed(x._replace(values=tile), *rest)[0], x.values),)
 
-    launch = None if view else layers.layer(site, constants, inputs, limits, keeps_sums)
+    launch = None if view else layers.product(site, constants, inputs, limits, keeps_sums)
     result, *sums = call(launch, in_xla)
     if scheme is None:
         result = node.clipped(result) if is_float(result) else result

@@ -260,7 +260,8 @@ def bind(
         )
     for spec in graph.inputs:
         value = given[spec.name]
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        leaves = [value] if isinstance(value, Array) else jax.tree.leaves(value)
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
         if not isinstance(value, Array):
             given[spec.name] = value = (
                 jnp.asarray(value) if traced else real_array(value, f"Input {spec.name!r}")
@@ -268,12 +269,14 @@ def bind(
         check_shape(spec, value.shape)
         if not traced:
             check_whole(spec, value)
-    inputs = {
-        spec.name: jnp.asarray(given[spec.name], (dtypes or {}).get(spec.name, spec.dtype))
-        for spec in graph.inputs
-    }
+    inputs = {x.name: _as_type(given[x.name], (dtypes or {}).get(x.name, x.dtype)) for x in graph.inputs}
     check_constraints(graph, inputs)
     return _with_equal_batches(graph, inputs) if graph.constraints else inputs
+
+
+def _as_type(x: Any, dtype: Any) -> Array:
+    """`jnp.asarray` takes a tenth of a small model's time to find that it has nothing to do."""
+    return x if isinstance(x, Array) and x.dtype == dtype and not x.weak_type else jnp.asarray(x, dtype)
 
 
 def _with_equal_batches(graph: Graph, inputs: Tensors) -> Tensors:

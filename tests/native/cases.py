@@ -13,12 +13,12 @@ from qjax.graph.target import Codes, Site
 from qjax.kernels import few_rows
 from qjax.native import layers
 from qjax.ops.conv import Conv
-from qjax.ops.dense import Dense
+from qjax.ops.dense import Dense, MatMul
 from qjax.schemes import Scheme
 from qjax.schemes.packed import Packed
 from qjax.targets import TARGETS
 
-EXAMPLES = int(os.environ.get("QJAX_EXAMPLES", 24))
+EXAMPLES = int(os.environ.get("QJAX_EXAMPLES", 30))
 # Every rule, with each type of output. LiteRT's dense layers have a rule of their own.
 OUTPUTS = [
     ("generic", "uint8"),
@@ -46,6 +46,9 @@ def random_layer(rng, kind):
     if kind == "dense":
         depth = pick(1, 3, 32, 67, 260)
         return Dense(), (*pick((), (1,), (7,), (3, 50)), depth), (depth, pick(1, 5, 16, 40, 64, 150))
+    if kind == "matmul":
+        batch, depth = pick((), (2,), (3, 4)), pick(1, 16, 67)
+        return MatMul(), (*batch, pick(1, 9, 60), depth), (*batch, depth, pick(1, 24, 70))
     axes = pick(1, 2, 2, 2)
     window, strides, gaps = (
         tuple(pick(*sizes) for _ in range(axes)) for sizes in ((1, 2, 3, 3, 5), (1, 1, 2, 3), (1, 1, 1, 2))
@@ -65,9 +68,11 @@ def layer_case(rng, op, shape, weight_shape, target, output, worst=False):
     """In the `worst` case every product is at its limit, where one instruction for bytes would saturate."""
     scheme, weights = Scheme.parse(rng.choice(["uint8", "int8-asym"])), Scheme.parse("int8-full/channel")
     output, channels = output and Scheme.parse(output), weight_shape[-1]
+    is_matmul = isinstance(op, MatMul)
+    weights = Scheme.parse(rng.choice(["uint8", "int8-asym"])) if is_matmul else weights
     site = Site("layer", op, (scheme, weights), (False, True), output, None, TARGETS[target], 32)
     x = rng.integers(scheme.qmin, scheme.qmax + 1, shape).astype(scheme.dtype)
-    w = rng.integers(-128, 128, weight_shape).astype(np.int8)
+    w = rng.integers(weights.qmin, weights.qmax + 1, weight_shape).astype(weights.dtype)
     offset = rng.integers(-9999, 9999, channels).astype(np.int32)
     # From far too fine to far too coarse a grid. Powers of two make ties common.
     typical = -math.log2(w.size / channels) / 2 - (0 if output and output.bits > 8 else 7)
@@ -92,11 +97,11 @@ def layer_case(rng, op, shape, weight_shape, target, output, worst=False):
                 site.rescaler.prepare([jnp.float32(1), scale], jnp.float32(1)) if output else {"unit": scale}
             )
             constants |= {"offset": offset, "zero_point": zero_points[1]}
-            inputs = Codes(x, zero_points[0]), Codes(w, jnp.int32(0))
+            inputs = Codes(x, zero_points[0]), Codes(w, jnp.int32(weights.qmin + 77 if is_matmul else 0))
             sums = op.accumulate(site, constants, *inputs)
             y = op.finish(site, constants, sums)
             y = jnp.clip(y, *limits).astype(output.dtype) if output else y
-            launch = layers.layer(site, constants, inputs, limits, keeps_sums=True)
+            launch = layers.product(site, constants, inputs, limits, keeps_sums=True)
         return [launch.all_sizes(), *launch.operands], [y, sums]
 
     label = f"{op} {shape} {weight_shape} {target} {output and output.name}"
@@ -123,9 +128,9 @@ def few_rows_case(rng, rows, shape, dtype, bits, group):
 
 
 def all_cases():
-    rng, kinds = np.random.default_rng(0), ("plain", "dense", "depthwise", "grouped")
+    rng, kinds = np.random.default_rng(0), ("plain", "dense", "depthwise", "grouped", "matmul")
     for index in range(EXAMPLES):
-        yield layer_case(rng, *random_layer(rng, kinds[index % 4]), *OUTPUTS[index % len(OUTPUTS)])
+        yield layer_case(rng, *random_layer(rng, kinds[index % 5]), *OUTPUTS[index % len(OUTPUTS)])
     same = Conv(padding="SAME")
     for target, output in OUTPUTS[:3]:
         yield layer_case(rng, Dense(), (9, 2000), (2000, 260), target, output, worst=True)

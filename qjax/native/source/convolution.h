@@ -9,8 +9,8 @@
 namespace qjax {
 
 constexpr int kMostVectors = kRegisters / 8, kPanelWidth = kMostVectors * kLanes;
-constexpr int kBlockPixels = 48;  // a multiple of every tile's
-constexpr int64_t kPartBytes = 1 << 16, kWholeInputBytes = 1 << 20, kPanelBytes = 1 << 19;
+constexpr int kBlockVectors = 24 * 12;  // of sums. For any panel, its pixels are a multiple of a tile's.
+constexpr int64_t kPartBytes = 1 << 15, kWholeInputBytes = 1 << 20, kPanelBytes = 1 << 19;
 constexpr int64_t kProductsPerWorker = 1 << 21;
 
 // The sums of some pixels for kVectors vectors of channels, held in registers. Rows of `sums` may overlap.
@@ -21,9 +21,15 @@ void tiles(const Element* x, const int64_t* pixels, int64_t count, const std::ve
   for (int64_t first = 0; first < count; first += kPixels) {
     Ints totals[kPixels][kVectors];
     const Element* windows[kPixels];
+    int64_t last[kPixels];
+    const int64_t* starts = pixels + first;
+    if (first + kPixels > count) {  // the last pixel stands in for those beyond it
+      for (int p = 0; p < kPixels; ++p) last[p] = pixels[std::min(first + p, count - 1)];
+      starts = last;
+    }
 #pragma GCC unroll 8
     for (int p = 0; p < kPixels; ++p) {
-      windows[p] = x + pixels[std::min(first + p, count - 1)];
+      windows[p] = x + starts[p];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) totals[p][v] = panel[v];
     }
@@ -65,7 +71,7 @@ class Convolution {
         panels_.push_back({group * size + c, std::min<int64_t>(kPanelWidth, size - c), group * depth});
   }
 
-  void run(const Rescale& rescale, const Pool& pool) const {
+  void run(const std::function<void(const Block&)>& rescale, const Pool& pool) const {
     const int64_t panels = panels_.size(), panel_size = (steps_.size() + 1) * kMostVectors;
     const int64_t work = (l_.pixels() + 32) * l_.outputs * (run_ * runs_ + 64);
     const int64_t workers = pool.workers(work, kProductsPerWorker);
@@ -82,7 +88,7 @@ class Convolution {
     share(pool, workers, blocks(panels, held) * parts.count, [&](Tasks& tasks) {
       Scratch<Element> padded(in_place_ ? 0 : parts.images * parts.image_size);
       Scratch<Ints> packed(held * panel_size);
-      alignas(Ints) int32_t sums[kBlockPixels * kPanelWidth + kLanes];
+      alignas(Ints) int32_t sums[(kBlockVectors + 1) * kLanes];
       for (int64_t task, last = -1; tasks.next(task); last = task) {
         const Part part = parts[task % parts.count];
         const Element* x = padded.data();
@@ -97,12 +103,13 @@ class Convolution {
           const Panel& panel = panels_[p];
           Ints* w = packed.data() + (p - first) * panel_size;
           if (last < 0 || last / parts.count != task / parts.count) pack(panel, w);
-          for (int64_t done = 0, all = part.images * part.rows * l_.out_width; done < all;
-               done += kBlockPixels) {
-            const int64_t count = std::min<int64_t>(kBlockPixels, all - done);
+          const int64_t all = part.images * part.rows * l_.out_width;
+          for (int64_t done = 0, most = kBlockVectors / blocks(panel.width, kLanes); done < all;
+               done += most) {
+            const int64_t count = std::min(most, all - done);
             kernel(panel)(x + panel.input, pixels.data() + done, count, steps_, w, sums, panel.width);
             const int64_t at = (part.first_pixel(l_) + done) * l_.outputs + panel.channel;
-            rescale({sums, count, panel.width, at, panel.channel});
+            rescale({sums, count, panel.width, panel.width, at, l_.outputs, panel.channel});
           }
         }
       }
@@ -122,13 +129,12 @@ class Convolution {
 
   // Where the window of each pixel of a part begins.
   std::vector<int64_t> window_starts(const Parts& parts) const {
-    std::vector<int64_t> starts;
-    starts.reserve(parts.images * parts.rows * l_.out_width);
-    for (int64_t image = 0, size = in_place_ ? l_.height * row_ : parts.image_size; image < parts.images;
-         ++image)
+    const int64_t width = l_.out_width, size = in_place_ ? l_.height * row_ : parts.image_size;
+    const int64_t down = l_.stride_y * row_, across = l_.stride_x * l_.inputs;
+    std::vector<int64_t> starts(parts.images * parts.rows * width);
+    for (int64_t image = 0, *to = starts.data(); image < parts.images; ++image)
       for (int64_t y = 0; y < parts.rows; ++y)
-        for (int64_t x = 0; x < l_.out_width; ++x)
-          starts.push_back(image * size + y * l_.stride_y * row_ + x * l_.stride_x * l_.inputs);
+        for (int64_t x = 0, start = image * size + y * down; x < width; ++x, start += across) *to++ = start;
     return starts;
   }
 

@@ -1,80 +1,100 @@
 // Depthwise convolutions with one output for each channel.
 //
-// Each padded row is rewritten once, so that a lane holds kDepth neighbouring taps of one output. A row of
-// the output is then a flat run of values, whatever the stride and however few the channels.
+// A lane holds kDepth neighbouring taps of one output. The kernel goes down each column of vectors, so that
+// weights stay in registers, as do the rows of a window that the next one shares.
 #pragma once
 
 #include "rescale.h"
 
 namespace qjax {
 
-constexpr int64_t kDepthwisePartValues = 1 << 14, kOutputsPerWorker = 1 << 15;
+constexpr int64_t kDepthwisePartBytes = 1 << 16, kOutputsPerWorker = 1 << 15;
 
-// `count` values of up to kDepth taps that lie `gap` apart. It may write a vector beyond them.
-inline void gather_taps(const int8_t* x, int64_t taps, int64_t gap, int64_t count, int32_t* to) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Ints elements = as_element(x + i, 0);
+// The distances in the padded input between the taps of a row, the rows of a window, and windows.
+struct Spacing {
+  int64_t tap, row, window;
+};
+
+// Adds the products of kRows rows of taps to a column of sums.
+template <int kRows, int kTaps>
+void add_taps(const int8_t* x, Spacing spacing, const int32_t* weights, int64_t pitch, Ints* sums,
+              int64_t count) {
+  auto gathered = [&](const int8_t* first) {
+    Ints elements = as_element(first, 0);
 #pragma GCC unroll 4
-    for (int j = 1; j < kDepth; ++j)
-      if (j < taps) elements |= as_element(x + i + j * gap, j);
-    store(to + i, elements);
+    for (int j = 1; j < kTaps; ++j) elements |= as_element(first + j * spacing.tap, j);
+    return elements;
+  };
+  Ints w[kRows], window[kRows];
+#pragma GCC unroll 4
+  for (int y = 0; y < kRows; ++y) w[y] = load<Ints>(weights + y * pitch);
+  for (int64_t i = 0; i < count; ++i, x += spacing.window) {
+    Ints sum = sums[i];
+#pragma GCC unroll 4
+    for (int y = 0; y < kRows; ++y) {
+      const bool is_shared = i && y + 1 < kRows && spacing.window == spacing.row;
+      window[y] = is_shared ? window[std::min(y + 1, kRows - 1)] : gathered(x + y * spacing.row);
+      sum = dot(sum, window[y], w[y]);
+    }
+    sums[i] = sum;
   }
 }
 
-inline void depthwise(const Layer& l, const Operands& in, const Rescale& rescale, const Pool& pool) {
-  const int64_t channels = l.outputs, length = l.out_width * channels, period = channels + kLanes;
-  const int64_t pieces = blocks(l.kernel_width, kDepth), stride = blocks(length + kLanes, kLanes) * kLanes;
+template <int kRows>
+auto tap_adder(int64_t taps) {
+  constexpr decltype(&add_taps<1, 1>) adders[] = {
+      add_taps<kRows, 1>, add_taps<kRows, 2>, add_taps<kRows, std::min(3, kDepth)>, add_taps<kRows, kDepth>};
+  return adders[std::min<int64_t>(taps, kDepth) - 1];
+}
 
-  // For each piece of each row of the window: where it lies among the gathered rows, and its weights.
-  std::vector<int64_t> places;
+inline void depthwise(const Layer& l, const Operands& in, const Rescale& rescale, const Pool& pool) {
+  const int64_t channels = l.outputs, length = l.out_width * channels, row = l.padded_width() * channels;
+  const int64_t pieces = blocks(l.kernel_width, kDepth), period = channels + kLanes;
+
+  // [kernel_height, pieces, period], and what the sums start from.
   std::vector<int32_t> weights(l.kernel_height * pieces * period);
-  std::vector<int32_t> starts =
-      by_channel<int32_t>(channels + kLanes, [&](int64_t c) { return in.offset[c % channels]; });
+  std::vector<int32_t> starts = by_channel<int32_t>(channels, [&](int64_t c) { return in.offset[c]; });
   for (int64_t y = 0; y < l.kernel_height; ++y) {
     for (int64_t x = 0; x < l.kernel_width; ++x) {
-      if (x % kDepth == 0) places.push_back((y * l.gap_y * pieces + x / kDepth) * stride);
       const int8_t* w = in.w + (y * l.kernel_width + x) * channels;
-      Element* to = reinterpret_cast<Element*>(&weights[(places.size() - 1) * period]) + x % kDepth;
-      for (int64_t i = 0, c = 0; i < period; ++i, c = c + 1 == channels ? 0 : c + 1) {
-        store(to + i * kDepth, Element{w[c]});
-        starts[i] -= kShift * w[c];
+      const std::vector<int8_t> tap = by_channel<int8_t>(channels, [=](int64_t c) { return w[c]; });
+      int32_t* to = &weights[(y * pieces + x / kDepth) * period];
+      for (int64_t c = 0; c < period; ++c) {
+        to[c] |= uint32_t(std::make_unsigned_t<Element>(tap[c])) << (32 / kDepth * (x % kDepth));
+        starts[c] -= kShift * tap[c];
       }
     }
   }
 
   const int64_t workers = pool.workers(l.pixels() * channels, kOutputsPerWorker);
-  const Parts parts(l, kDepthwisePartValues, 4 * workers);
+  const Parts parts(l, kDepthwisePartBytes, 4 * workers);
+  // With a stride of 1 a whole row is contiguous, and a vector may hold several pixels.
+  const int64_t run = l.stride_x == 1 ? length : channels;
+  const Spacing spacing{l.gap_x * channels, l.gap_y * row, l.stride_y * row};
   share(pool, workers, parts.count, [&](Tasks& tasks) {
-    Scratch<int8_t> padded(parts.image_size);
-    Scratch<int32_t> gathered(l.rows_for(parts.rows) * pieces * stride), sums(stride);
-    const int64_t gap = l.gap_x * channels, step = kLanes % channels, terms = places.size();
-    const int64_t run = l.stride_x == 1 ? length : channels;
+    Scratch<int8_t> padded(parts.images * parts.image_size);
+    Scratch<Ints> sums(parts.images * parts.rows);
     for (int64_t task; tasks.next(task);) {
       const Part part = parts[task];
-      for (int64_t image = 0; image < part.images; ++image) {
-        pad(l, in, part, image, padded.data());
-        for (int64_t y = 0, ready = 0; y < part.rows; ++y) {
-          for (; ready < l.rows_for(y + 1); ++ready) {
+      for (int64_t i = 0; i < part.images; ++i) pad(l, in, part, i, padded.data() + i * parts.image_size);
+      for (int64_t first = 0; first < length; first += run) {
+        for (int64_t i = 0; i < run; i += kLanes) {
+          const int64_t c = i % channels, rows = part.images * part.rows;
+          std::fill_n(sums.data(), rows, load<Ints>(&starts[c]));
+          for (int64_t y = 0, height; y < l.kernel_height; y += height) {
+            height = l.kernel_height - y >= 3 ? 3 : 1;
             for (int64_t piece = 0; piece < pieces; ++piece) {
-              const int8_t* x = padded.data() + ready * l.padded_width() * channels + piece * kDepth * gap;
-              int32_t* to = gathered.data() + (ready * pieces + piece) * stride;
-              for (int64_t i = 0; i < length; i += run)
-                gather_taps(x + i * l.stride_x, l.kernel_width - piece * kDepth, gap, run, to + i);
+              const auto add = (height == 3 ? tap_adder<3> : tap_adder<1>)(l.kernel_width - piece * kDepth);
+              const int8_t* x =
+                  padded.data() + y * spacing.row + piece * kDepth * spacing.tap + first * l.stride_x + i;
+              for (int64_t image = 0; image < part.images; ++image, x += parts.image_size)
+                add(x, spacing, &weights[(y * pieces + piece) * period + c], pieces * period,
+                    sums.data() + image * part.rows, part.rows);
             }
           }
-          const int32_t *x = gathered.data() + y * l.stride_y * pieces * stride, *w = weights.data();
-          const int32_t* start = starts.data();
-          const int64_t* place = places.data();
-          int32_t* to = sums.data();
-          for (int64_t i = 0, c = 0; i < length; i += kLanes) {
-            Ints total = load<Ints>(start + c);
-            for (int64_t t = 0; t < terms; ++t)
-              total = dot(total, load<Ints>(x + place[t] + i), load<Ints>(w + t * period + c));
-            store(to + i, total);
-            c += step - (c + step >= channels ? channels : 0);
-          }
-          const int64_t at = part.first_pixel(l) * channels + (image * part.rows + y) * length;
-          rescale({to, l.out_width, channels, at, 0});
+          const int64_t at = part.first_pixel(l) * channels + first + i;
+          rescale({reinterpret_cast<int32_t*>(sums.data()), rows, std::min<int64_t>(kLanes, run - i), kLanes,
+                   at, length, c});
         }
       }
     }

@@ -4,11 +4,12 @@
 #include "convolution.h"
 #include "depthwise.h"
 #include "few_rows.h"
+#include "matmul.h"
 
 namespace qjax {
 
 // In the order of `KERNELS` in layers.py.
-enum Kernel { kConvolution, kDepthwise, kFewRows };
+enum Kernel { kConvolution, kDepthwise, kMatmul, kFewRows };
 
 // The first operand holds the kernel's number and then its sizes. The rest are the fields of its operands.
 inline void run(const void* const* operands, void* const* results, const Pool& pool) {
@@ -20,7 +21,9 @@ inline void run(const void* const* operands, void* const* results, const Pool& p
   const Layer layer = load<Layer>(sizes + 1);
   const Operands in = load<Operands>(operands + 1);
   const Rescale rescale(layer, in, results);
-  sizes[0] == kDepthwise ? depthwise(layer, in, rescale, pool) : Convolution(layer, in).run(rescale, pool);
+  if (sizes[0] == kDepthwise) return depthwise(layer, in, rescale, pool);
+  if (sizes[0] == kMatmul) return matmul(layer, in, rescale, pool);
+  Convolution(layer, in).run(std::cref(rescale), pool);
 }
 
 }  // namespace qjax

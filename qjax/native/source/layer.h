@@ -12,7 +12,7 @@ namespace qjax {
 struct Layer {
   int32_t batch, height, width, inputs, kernel_height, kernel_width, outputs, groups;
   int32_t stride_y, stride_x, gap_y, gap_x, top, left, out_height, out_width;
-  int32_t is_unsigned, rule, multipliers, out_bytes, keeps_sums;
+  int32_t is_unsigned, weight_is_unsigned, rule, multipliers, out_bytes, keeps_sums;
 
   int64_t rows_for(int64_t out_rows) const {
     return (out_rows - 1) * stride_y + (kernel_height - 1) * gap_y + 1;
@@ -25,8 +25,8 @@ struct Layer {
 struct Operands {
   const uint8_t* x;
   const int8_t* w;
-  const int32_t* offset;
-  const int32_t* codes;  // the zero points of the input and the output, and the output's limits
+  const int32_t* offset;  // of each channel; for a matmul, the zero point of w
+  const int32_t* codes;   // the zero points of the input and the output, and the output's limits
   const void* multiplier;
   const int8_t* shift;
 };

@@ -1,6 +1,8 @@
 // From int32 sums to a layer's output, by any target's rule.
 #pragma once
 
+#include <numeric>
+
 #include "layer.h"
 
 namespace qjax {
@@ -21,41 +23,39 @@ class FixedPoint {
     multiplier_ = by_channel<int32_t>(channels, [=](int64_t c) { return multipliers[c * varies]; });
     left_ = by_channel<int32_t>(channels, left);
     right_ = by_channel<int32_t>(channels, right);
-    half_ = by_channel<int32_t>(channels, [=](int64_t c) { return 1 << std::max(right(c) - 1, 0); });
-    shifts_left_ = *std::max_element(left_.begin(), left_.end()) > 0;
   }
 
+  // The function of the sums of the channels from `c` on.
   template <Rule rule>
-  auto function() const {
-    return [multipliers = multiplier_.data(), lefts = left_.data(), rights = right_.data(),
-            halves = half_.data(), shifts_left = shifts_left_](Ints sum, int64_t c) {
-      if (shifts_left) {
-        Ints left = load<Ints>(lefts + c), most = splat(INT32_MAX) >> left;
-        sum = (Ints)((Words)clamp(sum, ~most, most) << (Words)left);
-      }
-      Ints multiplier = load<Ints>(multipliers + c), right = load<Ints>(rights + c),
-           half = load<Ints>(halves + c);
-      Ints high = high_words(sum, multiplier);
-      Words low = (Words)sum * (Words)multiplier;
+  auto at(int64_t c) const {
+    const Ints multiplier = load<Ints>(&multiplier_[c]), left = load<Ints>(&left_[c]);
+    const Ints right = load<Ints>(&right_[c]), most = splat(INT32_MAX) >> left;
+    const Ints mask = (Ints)(((Words)splat(1) << (Words)right) - 1), below_half = mask >> 1;
+    return [=, shifts_left = any_zero(left == 0)](Ints sum) {
+      if (shifts_left) sum = (Ints)((Words)clamp(sum, ~most, most) << (Words)left);
+      const Ints high = high_words(sum, multiplier);
+      const Words low = (Words)sum * (Words)multiplier;
       if (rule == kTwice) {  // half up by 31 bits, and then half away. A comparison gives -1 for true.
-        Ints x = high + high + (Ints)(((low >> 30) + 1) >> 1), whole = x >> right;
-        return whole - (x - (Ints)((Words)whole << (Words)right) > half - 1 - (x >> 31));
+        const Ints x = high + high + (Ints)(((low >> 30) + 1) >> 1);
+        return (x >> right) - ((x & mask) > below_half - (x >> 31));
       }
-      Ints x = high | (Ints)(low < 1 ? low : 1);  // an odd last bit marks that no tie is exact
-      Ints down = rule == kHalfEven ? ~(x >> right) & 1 : rule == kHalfAway ? (Ints)((Words)x >> 31) : Ints{};
-      return (x + half - down) >> right;
+      Ints half = below_half + 1;
+      if (rule != kHalfUp && __builtin_expect(any_zero((Ints)low), false)) {  // else there is no tie
+        half -= (low == 0) & (rule == kHalfEven ? ~(high >> right) : high >> 31) & 1;
+      }
+      return (high + half) >> right;
     };
   }
 
  private:
-  std::vector<int32_t> multiplier_, left_, right_, half_;
-  bool shifts_left_ = false;
+  std::vector<int32_t> multiplier_, left_, right_;
 };
 
-// Where `count` sums in each of some rows belong: from the output's entry `at` on, which is of `channel`.
+// Rows of `count` sums, which lie `pitch` apart. In the output they lie `stride` apart from its entry `at`
+// on, which is of `channel`.
 struct Block {
-  const int32_t* sums;
-  int64_t rows, count, at, channel;
+  int32_t* sums;
+  int64_t rows, count, pitch, at, stride, channel;
 };
 
 class Rescale {
@@ -63,8 +63,9 @@ class Rescale {
   Rescale(const Layer& l, const Operands& in, void* const* results)
       : l_(l),
         codes_(in.codes),
-        y_(static_cast<char*>(results[0])),
-        sums_(l.keeps_sums ? results[1] : nullptr) {
+        y_(results[0]),
+        sums_(l.keeps_sums ? results[1] : nullptr),
+        period_(std::lcm(l.outputs, kLanes)) {
     bool varies = l.multipliers > 1;
     auto each = [&](auto type) {
       using T = decltype(type);
@@ -81,67 +82,82 @@ class Rescale {
   }
 
   void operator()(const Block& block) const {
-    if (sums_) write(block, static_cast<char*>(sums_), 4, [](Ints sum, int64_t) { return sum; });
-    auto real = [ratios = floats_.data()](Ints sum, int64_t c) {
-      return __builtin_convertvector(sum, Floats) * load<Floats>(ratios + c);
+    if (sums_) write<4>(block, sums_, [](int64_t) { return [](Ints sum) { return sum; }; });
+    auto real = [&](int64_t c) {
+      return [ratio = load<Floats>(&floats_[c])](Ints sum) {
+        return __builtin_convertvector(sum, Floats) * ratio;
+      };
     };
     switch (l_.rule) {
       case kReal:
-        return write(block, y_, 4, [=](Ints sum, int64_t c) { return (Ints)real(sum, c); });
+        return write<4>(block, y_, real);
       case kFloat32:
-        return write_codes(block, [=](Ints sum, int64_t c) {
-          return nearest(clamp(real(sum, c), Floats{} - 0x1p17f, Floats{} + 0x1p17f));
+        return write_codes(block, [&](int64_t c) {
+          return [f = real(c)](Ints sum) {
+            return nearest(clamp(f(sum), Floats{} - 0x1p17f, Floats{} + 0x1p17f));
+          };
         });
       case kFloat64:
-        return write_codes(block, [ratios = doubles_.data()](Ints sum, int64_t c) {
-          Ints result;
-          for (int lane = 0; lane < kLanes; ++lane) {
-            double x = clamp(sum[lane] * ratios[c + lane], -0x1p17, 0x1p17);
-            result[lane] = int32_t(x + __builtin_copysign(0x1.fffffffffffffp-2, x));  // half away
-          }
-          return result;
+        return write_codes(block, [&](int64_t c) {
+          return [ratios = &doubles_[c]](Ints sum) {
+            Ints result;
+            for (int lane = 0; lane < kLanes; ++lane) {
+              double x = clamp(sum[lane] * ratios[lane], -0x1p17, 0x1p17);
+              result[lane] = int32_t(x + __builtin_copysign(0x1.fffffffffffffp-2, x));  // half away
+            }
+            return result;
+          };
         });
       case kTwice:
-        return write_codes(block, fixed_.function<kTwice>());
+        return write_codes(block, [&](int64_t c) { return fixed_.at<kTwice>(c); });
       case kHalfEven:
-        return write_codes(block, fixed_.function<kHalfEven>());
+        return write_codes(block, [&](int64_t c) { return fixed_.at<kHalfEven>(c); });
       case kHalfAway:
-        return write_codes(block, fixed_.function<kHalfAway>());
+        return write_codes(block, [&](int64_t c) { return fixed_.at<kHalfAway>(c); });
       default:
-        return write_codes(block, fixed_.function<kHalfUp>());
+        return write_codes(block, [&](int64_t c) { return fixed_.at<kHalfUp>(c); });
     }
   }
 
  private:
-  template <typename Steps>
-  void write_codes(const Block& block, Steps steps) const {
-    Ints zero = splat(codes_[1]), lowest = codes_[2] - zero, highest = codes_[3] - zero;
-    write(block, y_, l_.out_bytes,
-          [=](Ints sum, int64_t c) { return clamp(steps(sum, c), lowest, highest) + zero; });
+  template <typename StepsAt>
+  void write_codes(const Block& block, StepsAt steps_at) const {
+    const Ints zero = splat(codes_[1]), lowest = codes_[2] - zero, highest = codes_[3] - zero;
+    auto codes_at = [&](int64_t c) {
+      return [=, steps = steps_at(c)](Ints sum) { return clamp(steps(sum), lowest, highest) + zero; };
+    };
+    l_.out_bytes == 1 ? write<1>(block, y_, codes_at) : write<2>(block, y_, codes_at);
   }
 
-  template <typename Value>
-  void write(Block block, char* output, int64_t bytes, Value value) const {
-    const int64_t channels = l_.outputs, step = kLanes % channels;
-    if (block.count == channels) block.count *= block.rows, block.rows = 1;  // so narrow layers fill vectors
-    for (int64_t row = 0; row < block.rows; ++row) {
-      const int32_t* sums = block.sums + row * block.count;
-      char *to = output + (block.at + row * channels) * bytes, tail[sizeof(Ints)];
-      for (int64_t i = 0, c = block.channel; i < block.count; i += kLanes) {
-        Ints y = value(load<Ints>(sums + i), c);
-        char* place = i + kLanes <= block.count ? to + i * bytes : tail;
-        bytes == 1 ? store_bytes(place, y) : bytes == 2 ? store_shorts(place, y) : store(place, y);
-        c += step - (c + step >= channels ? channels : 0);
+  // It goes down each column of vectors, so that the channels' constants stay in registers.
+  template <int kBytes, typename FunctionAt>
+  void write(Block block, void* output, FunctionAt function_at) const {
+    const int64_t end = (block.rows - 1) * block.pitch + block.count;
+    // Contiguous pixels are taken as rows that fill their vectors, however few the channels.
+    if (block.count == block.pitch && block.count == block.stride)
+      block.count = block.pitch = block.stride = period_;
+    for (int64_t column = 0, c = block.channel; column < std::min(block.count, end); column += kLanes) {
+      const auto function = function_at(c);
+      auto put = [&](int64_t i, char* to) {
+        const Ints y = (Ints)function(load<Ints>(block.sums + i));
+        kBytes == 1 ? store_bytes(to, y) : kBytes == 2 ? store_shorts(to, y) : store(to, y);
+      };
+      char *to = static_cast<char*>(output) + (block.at + column) * kBytes, part[sizeof(Ints)];
+      int64_t i = column;
+      if (column + kLanes <= block.count)
+        for (; i + kLanes <= end; i += block.pitch, to += block.stride * kBytes) put(i, to);
+      for (; i < end; i += block.pitch, to += block.stride * kBytes) {
+        put(i, part);
+        std::memcpy(to, part, std::min(block.count - column, end - i) * kBytes);
       }
-      if (int64_t rest = block.count % kLanes)
-        std::memcpy(to + (block.count - rest) * bytes, tail, rest * bytes);
+      for (c += kLanes; c >= l_.outputs;) c -= l_.outputs;
     }
   }
 
   const Layer& l_;
   const int32_t* codes_;
-  char* y_;
-  void* sums_;
+  void *y_, *sums_;
+  int64_t period_;
   FixedPoint fixed_;
   std::vector<float> floats_;
   std::vector<double> doubles_;

@@ -64,6 +64,7 @@ inline Ints widen(const void* bytes) { return (Ints)_mm512_cvtepu8_epi32(load<__
 inline void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 inline Ints pair_sums(Ints x, Ints w) { return (Ints)_mm512_madd_epi16((__m512i)x, (__m512i)w); }
 inline Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32((__m512)x); }
+inline bool any_zero(Ints x) { return _mm512_testn_epi32_mask((__m512i)x, (__m512i)x); }
 inline Ints high_words(Ints a, Ints b) {
   auto odd_lanes = [](Ints x) { return _mm512_srli_epi64((__m512i)x, 32); };
   __m512i even = _mm512_mul_epi32((__m512i)a, (__m512i)b), odd = _mm512_mul_epi32(odd_lanes(a), odd_lanes(b));
@@ -79,6 +80,7 @@ inline void store_bytes(void* to, Ints x) {
 }
 inline Ints pair_sums(Ints x, Ints w) { return (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)w); }
 inline Ints nearest(Floats x) { return (Ints)_mm256_cvtps_epi32((__m256)x); }
+inline bool any_zero(Ints x) { return _mm256_movemask_epi8((__m256i)(x == 0)); }
 inline Ints high_words(Ints a, Ints b) {
   auto odd_lanes = [](Ints x) { return _mm256_srli_epi64((__m256i)x, 32); };
   __m256i even = _mm256_mul_epi32((__m256i)a, (__m256i)b), odd = _mm256_mul_epi32(odd_lanes(a), odd_lanes(b));
@@ -94,6 +96,7 @@ inline void store_bytes(void* to, Ints x) {
   store(to, __builtin_convertvector(x, int8_t __attribute__((vector_size(kLanes)))));
 }
 inline Ints nearest(Floats x) { return vcvtnq_s32_f32(x); }
+inline bool any_zero(Ints x) { return vminvq_u32((Words)x) == 0; }
 inline Ints high_words(Ints a, Ints b) {
   return vuzp2q_s32((Ints)vmull_s32(vget_low_s32(a), vget_low_s32(b)), (Ints)vmull_high_s32(a, b));
 }
