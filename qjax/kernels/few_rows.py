@@ -20,7 +20,7 @@ _BLOCK = 32
 class GroupedCodes(NamedTuple):
     """Whole `codes [depth, outputs]` of up to 8 bits, in which each `group` rows share their parameters.
 
-    `scales` and `zero_points` are float32 `[groups, outputs]`, or `[1, 1]`.
+    The float32 `scales`, and `zero_points` of the codes' type, are `[groups, outputs]` or `[1, 1]`.
     """
 
     codes: Array | Packed
@@ -38,7 +38,10 @@ def product(x: Array, weight: GroupedCodes) -> Array:
     (depth, outputs), block = weight.codes.shape, weight.block
     groups = np.arange(0, depth, block) // weight.group
     codes = unpacked(weight.codes).reshape(-1, block, outputs)
-    steps, scales = codes.astype(jnp.float32) - weight.zero_points[groups, None], weight.scales[groups, None]
+    scales, zero_points = (
+        part[np.minimum(groups, len(part) - 1), None] for part in (weight.scales, weight.zero_points)
+    )
+    steps = codes.astype(jnp.float32) - zero_points.astype(jnp.float32)
 
     def in_order() -> Array:
         rows = x.reshape(-1, depth // block, block).transpose(2, 1, 0)

@@ -1,6 +1,5 @@
 """Which nodes the kernels take, and what they are told of them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -63,6 +62,7 @@ class FewRows(NamedTuple):
     block: int
     blocks_per_scale: int
     scales_per_row: int
+    zeros_per_row: int
     in_nibbles: bool
     is_unsigned: bool
 
@@ -155,7 +155,8 @@ def few_rows(x: Array, weight: GroupedCodes) -> Launch | None:
         outputs,
         weight.block,
         blocks_per_scale=weight.group // weight.block,
-        scales_per_row=math.prod(weight.scales.shape[-1:]),
+        scales_per_row=weight.scales.shape[1],
+        zeros_per_row=weight.zero_points.shape[1],
         in_nibbles=in_nibbles,
         is_unsigned=codes.dtype == jnp.uint8,
     )

@@ -352,7 +352,8 @@ class _Simulation:
             result = execute_float(node, values)
             if self.rules.bits is None and (coded := weight_read_as_codes(self.plan, node, stored)):
                 others = (values[name] for name in node.inputs if name != coded)
-                known = lax.stop_gradient((self.qparams[coded], stored[coded], *others))
+                weight = self.qparams[coded], self.zero_points.get(coded), stored[coded]
+                known = lax.stop_gradient((*weight, *others))
                 result = straight_through(execute_on_codes(node, *known), result)
             # The value is at full precision, so a faster backward pass needs a product of its own.
             is_fast = jax.config.jax_default_matmul_precision and isinstance(node.op, WeightedOp | MatMul)

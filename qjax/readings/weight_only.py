@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from qjax.graph.graph import Node
@@ -14,7 +15,7 @@ from qjax.ops.dense import Dense
 from qjax.ops.lookup import Lookup
 from qjax.promotion import lifted
 from qjax.readings.plan import Plan
-from qjax.schemes import QuantParams
+from qjax.schemes import QuantParams, scaling
 from qjax.schemes.packed import unpacked
 from qjax.schemes.params import decode
 
@@ -46,13 +47,20 @@ def weight_read_as_codes(plan: Plan, node: Node, tensors: Any) -> str | None:
     return name if is_plain and isinstance(rows, int) and 0 < rows <= _FEW_ROWS else None
 
 
-def execute_on_codes(node: Node, params: QuantParams, codes: Any, *others: Array) -> Array:
-    """`others` are the real values of the node's inputs but the weight. It is fenced as any float node is."""
-    params, (x, *bias) = lax.optimization_barrier((params, others))
+def execute_on_codes(node: Node, params: QuantParams, zero_points: Any, codes: Any, *others: Array) -> Array:
+    """It is fenced as any float node is.
+
+    `zero_points` are as an integer model stores them, if it does. `others` are the real values of the node's
+    inputs but the weight.
+    """
+    scheme, (x, *bias) = params.scheme, lax.optimization_barrier(others)
     if isinstance(node.op, Lookup):
         return lax.optimization_barrier(node.clipped(_columns(node.op, params, unpacked(codes), x)))
-    scales, zero_points = (p.reshape(-1, *p.shape[-1:] or (1,)) for p in (params.scale, params.zero_point))
-    weight = GroupedCodes(codes, scales, zero_points, params.scheme.group_size or codes.shape[0])
+    zero_points = jnp.asarray(scaling.centre(scheme), codes.dtype) if zero_points is None else zero_points
+    scales, zero_points = (p.reshape(-1, *p.shape[-1:] or (1,)) for p in (params.scale, zero_points))
+    weight = GroupedCodes(
+        codes, lax.optimization_barrier(scales), zero_points, scheme.group_size or codes.shape[0]
+    )
     (y,) = call(layers.few_rows(x, weight), lambda: (few_rows.product(x, weight),))
     return lax.optimization_barrier(node.clipped(y + lifted(bias[0], y.ndim) if bias else y))
 
@@ -65,4 +73,4 @@ def _columns(op: Lookup, params: QuantParams, codes: Array, ids: Array) -> Array
         return columns.reshape(*table.shape[:-1], ids.size)
 
     own = QuantParams.tree_unflatten(params.scheme, [*map(chosen, (params.scale, params.zero_point))])
-    return decode(own, chosen(codes)).T.reshape(*ids.shape, len(codes))
+    return decode(lax.optimization_barrier(own), chosen(codes)).T.reshape(*ids.shape, len(codes))

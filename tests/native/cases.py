@@ -124,7 +124,7 @@ def few_rows_case(rng, rows, shape, dtype, bits, group):
 
     x = np.float32(rng.normal(size=(rows, shape[0])) * 10 ** rng.normal(0, 2, shape[0]))
     label = f"{rows} rows, {shape} {dtype} of {bits} bits in groups of {group}"
-    return Case(label, *jax.device_get(both(x, codes, np.float32(scales), np.float32(zero_points))))
+    return Case(label, *jax.device_get(both(x, codes, np.float32(scales), zero_points.astype(dtype))))
 
 
 def all_cases():

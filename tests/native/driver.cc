@@ -26,7 +26,8 @@ int main() {
     if (operands.empty()) return 0;
     std::vector<std::thread> helpers;
     auto schedule = [&](std::function<void()> task) { helpers.emplace_back(task); };
-    qjax::run(in.data(), out.data(), {1 + call % 3, schedule});
+    // A new thread has no scratch from earlier calls, which could hide an access beyond this one's.
+    std::thread([&] { qjax::run(in.data(), out.data(), {1 + call % 3, schedule}); }).join();
     for (auto& helper : helpers) helper.join();
     for (auto& result : results) fwrite(result.data(), 1, result.size(), stdout);
   }

@@ -8,47 +8,48 @@
 
 namespace qjax {
 
-constexpr int kMostVectors = kRegisters / 8, kPanelWidth = kMostVectors * kLanes;
+constexpr int kPanelWidth = kPanelVectors * kLanes;
 constexpr int kBlockVectors = 24 * 12;  // of sums. For any panel, its pixels are a multiple of a tile's.
 constexpr int64_t kPartBytes = 1 << 15, kWholeInputBytes = 1 << 20, kPanelBytes = 1 << 19;
 constexpr int64_t kProductsPerWorker = 1 << 21;
 
-// The sums of some pixels for kVectors vectors of channels, held in registers. Rows of `sums` may overlap.
+// The sums of kPixels pixels for kVectors vectors of channels, held in registers. Rows of `sums` may overlap.
+template <int kPixels, int kVectors>
+inline void tile(const Element* x, const int64_t* pixels, const std::vector<int64_t>& steps, const Ints* w,
+                 int32_t* sums, int64_t width) {
+  Ints totals[kPixels][kVectors];
+  const Element* windows[kPixels];
+#pragma GCC unroll 8
+  for (int p = 0; p < kPixels; ++p) {
+    windows[p] = x + pixels[p];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) totals[p][v] = w[v];
+  }
+  for (int64_t step : steps) {
+    w += kVectors;
+#pragma GCC unroll 8
+    for (int p = 0; p < kPixels; ++p) {
+      Ints elements = splat(load<int32_t>(windows[p] + step));
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) totals[p][v] = dot(totals[p][v], elements, w[v]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int p = 0; p < kPixels; ++p) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) store(sums + p * width + v * kLanes, totals[p][v]);
+  }
+}
+
 template <int kVectors>
 void tiles(const Element* x, const int64_t* pixels, int64_t count, const std::vector<int64_t>& steps,
            const Ints* panel, int32_t* sums, int64_t width) {
   constexpr int kPixels = kVectors * 8 + 4 < kRegisters ? 8 : 6;
-  for (int64_t first = 0; first < count; first += kPixels) {
-    Ints totals[kPixels][kVectors];
-    const Element* windows[kPixels];
-    int64_t last[kPixels];
-    const int64_t* starts = pixels + first;
-    if (first + kPixels > count) {  // the last pixel stands in for those beyond it
-      for (int p = 0; p < kPixels; ++p) last[p] = pixels[std::min(first + p, count - 1)];
-      starts = last;
-    }
-#pragma GCC unroll 8
-    for (int p = 0; p < kPixels; ++p) {
-      windows[p] = x + starts[p];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) totals[p][v] = panel[v];
-    }
-    const Ints* w = panel;
-    for (int64_t step : steps) {
-      w += kVectors;
-#pragma GCC unroll 8
-      for (int p = 0; p < kPixels; ++p) {
-        Ints elements = splat(load<int32_t>(windows[p] + step));
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) totals[p][v] = dot(totals[p][v], elements, w[v]);
-      }
-    }
-#pragma GCC unroll 8
-    for (int p = 0; p < kPixels; ++p) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) store(sums + (first + p) * width + v * kLanes, totals[p][v]);
-    }
-  }
+  int64_t p = 0;
+  for (; p + kPixels <= count; p += kPixels)
+    tile<kPixels, kVectors>(x, pixels + p, steps, panel, sums + p * width, width);
+  for (; p + 2 <= count; p += 2) tile<2, kVectors>(x, pixels + p, steps, panel, sums + p * width, width);
+  if (p < count) tile<1, kVectors>(x, pixels + p, steps, panel, sums + p * width, width);
 }
 
 class Convolution {
@@ -72,7 +73,7 @@ class Convolution {
   }
 
   void run(const std::function<void(const Block&)>& rescale, const Pool& pool) const {
-    const int64_t panels = panels_.size(), panel_size = (steps_.size() + 1) * kMostVectors;
+    const int64_t panels = panels_.size(), panel_size = (steps_.size() + 1) * kPanelVectors;
     const int64_t work = (l_.pixels() + 32) * l_.outputs * (run_ * runs_ + 64);
     const int64_t workers = pool.workers(work, kProductsPerWorker);
     // A small input is padded once by each worker, which then takes whole panels. Otherwise each worker keeps
@@ -86,22 +87,21 @@ class Convolution {
     const std::vector<int64_t> pixels = window_starts(parts);
 
     share(pool, workers, blocks(panels, held) * parts.count, [&](Tasks& tasks) {
-      Scratch<Element> padded(in_place_ ? 0 : parts.images * parts.image_size);
-      Scratch<Ints> packed(held * panel_size);
+      Element* padded = scratch<Element, kPadded>(in_place_ ? 0 : parts.images * parts.image_size);
+      Ints* packed = scratch<Ints, kPacked>(held * panel_size);
       alignas(Ints) int32_t sums[(kBlockVectors + 1) * kLanes];
       for (int64_t task, last = -1; tasks.next(task); last = task) {
         const Part part = parts[task % parts.count];
-        const Element* x = padded.data();
+        const Element* x = padded;
         if (in_place_) {
           x = reinterpret_cast<const Element*>(in_.x) +
               (part.image * l_.height + part.row * l_.stride_y) * row_;
         } else if (last < 0 || last % parts.count != task % parts.count) {
-          for (int64_t i = 0; i < part.images; ++i)
-            pad(l_, in_, part, i, padded.data() + i * parts.image_size);
+          for (int64_t i = 0; i < part.images; ++i) pad(l_, in_, part, i, padded + i * parts.image_size);
         }
         for (int64_t first = task / parts.count * held, p = first; p < std::min(first + held, panels); ++p) {
           const Panel& panel = panels_[p];
-          Ints* w = packed.data() + (p - first) * panel_size;
+          Ints* w = packed + (p - first) * panel_size;
           if (last < 0 || last / parts.count != task / parts.count) pack(panel, w);
           const int64_t all = part.images * part.rows * l_.out_width;
           for (int64_t done = 0, most = kBlockVectors / blocks(panel.width, kLanes); done < all;
@@ -122,8 +122,8 @@ class Convolution {
   };
 
   static decltype(&tiles<1>) kernel(const Panel& panel) {
-    constexpr decltype(&tiles<1>) kernels[] = {tiles<1>, tiles<2>, tiles<std::min(3, kMostVectors)>,
-                                               tiles<kMostVectors>};
+    constexpr decltype(&tiles<1>) kernels[] = {tiles<1>, tiles<2>, tiles<std::min(3, kPanelVectors)>,
+                                               tiles<kPanelVectors>};
     return kernels[blocks(panel.width, kLanes) - 1];
   }
 
@@ -142,7 +142,7 @@ class Convolution {
   void pack(const Panel& panel, Ints* to) const {
     const int64_t vectors = blocks(panel.width, kLanes), stride = l_.outputs;
     const int8_t *row = in_.w + panel.channel, *end = in_.w + run_ * runs_ * stride;
-    Ints starts[kMostVectors] = {};
+    Ints starts[kPanelVectors] = {};
     std::memcpy(starts, in_.offset + panel.channel, panel.width * sizeof(int32_t));
     Ints* w = to + vectors;
     for (int64_t run = 0; run < runs_; ++run) {
@@ -161,14 +161,11 @@ class Convolution {
           __builtin_prefetch(row + 24 * stride);
           row += exists * stride;
         }
+        Ints weights[kPanelVectors];
+        interleave(rows, weights);
 #pragma GCC unroll 4
-        for (int v = 0; v < kMostVectors; ++v) {
-          if (v == vectors) break;
-          Ints weights{};
-#pragma GCC unroll 4
-          for (int j = 0; j < kDepth; ++j) weights |= as_element(rows[j] + v * kLanes, j);
-          starts[v] = without_shift(starts[v], *w++ = weights);
-        }
+        for (int v = 0; v < kPanelVectors; ++v)
+          if (v < vectors) starts[v] = without_shift(starts[v], *w++ = weights[v]);
       }
     }
     std::copy_n(starts, vectors, to);

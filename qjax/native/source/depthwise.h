@@ -72,29 +72,29 @@ inline void depthwise(const Layer& l, const Operands& in, const Rescale& rescale
   const int64_t run = l.stride_x == 1 ? length : channels;
   const Spacing spacing{l.gap_x * channels, l.gap_y * row, l.stride_y * row};
   share(pool, workers, parts.count, [&](Tasks& tasks) {
-    Scratch<int8_t> padded(parts.images * parts.image_size);
-    Scratch<Ints> sums(parts.images * parts.rows);
+    int8_t* padded = scratch<int8_t, kPadded>(parts.images * parts.image_size);
+    Ints* sums = scratch<Ints, kSums>(parts.images * parts.rows);
     for (int64_t task; tasks.next(task);) {
       const Part part = parts[task];
-      for (int64_t i = 0; i < part.images; ++i) pad(l, in, part, i, padded.data() + i * parts.image_size);
+      for (int64_t i = 0; i < part.images; ++i) pad(l, in, part, i, padded + i * parts.image_size);
       for (int64_t first = 0; first < length; first += run) {
         for (int64_t i = 0; i < run; i += kLanes) {
           const int64_t c = i % channels, rows = part.images * part.rows;
-          std::fill_n(sums.data(), rows, load<Ints>(&starts[c]));
+          std::fill_n(sums, rows, load<Ints>(&starts[c]));
           for (int64_t y = 0, height; y < l.kernel_height; y += height) {
             height = l.kernel_height - y >= 3 ? 3 : 1;
             for (int64_t piece = 0; piece < pieces; ++piece) {
               const auto add = (height == 3 ? tap_adder<3> : tap_adder<1>)(l.kernel_width - piece * kDepth);
               const int8_t* x =
-                  padded.data() + y * spacing.row + piece * kDepth * spacing.tap + first * l.stride_x + i;
+                  padded + y * spacing.row + piece * kDepth * spacing.tap + first * l.stride_x + i;
               for (int64_t image = 0; image < part.images; ++image, x += parts.image_size)
                 add(x, spacing, &weights[(y * pieces + piece) * period + c], pieces * period,
-                    sums.data() + image * part.rows, part.rows);
+                    sums + image * part.rows, part.rows);
             }
           }
           const int64_t at = part.first_pixel(l) * channels + first + i;
-          rescale({reinterpret_cast<int32_t*>(sums.data()), rows, std::min<int64_t>(kLanes, run - i), kLanes,
-                   at, length, c});
+          rescale({reinterpret_cast<int32_t*>(sums), rows, std::min<int64_t>(kLanes, run - i), kLanes, at,
+                   length, c});
         }
       }
     }

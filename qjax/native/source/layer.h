@@ -31,13 +31,16 @@ struct Operands {
   const int8_t* shift;
 };
 
-// Uninitialized, aligned, and with room for a vector that starts at its last entry.
-template <typename T>
-struct Scratch {
-  explicit Scratch(int64_t size) : vectors(new Ints[blocks(size * sizeof(T), sizeof(Ints)) + 1]) {}
-  T* data() const { return reinterpret_cast<T*>(vectors.get()); }
-  std::unique_ptr<Ints[]> vectors;
-};
+enum Use { kPadded, kPacked, kSums };
+
+// Memory that a thread keeps for one use, since fresh pages cost more than a small layer. It is aligned, and
+// has room for a vector that starts at its last entry.
+template <typename T, Use use>
+T* scratch(int64_t size) {
+  thread_local std::vector<Ints> vectors;
+  vectors.resize(std::max<int64_t>(vectors.size(), blocks(size * sizeof(T), sizeof(Ints)) + 1));
+  return reinterpret_cast<T*>(vectors.data());
+}
 
 // A part of the output: the same rows of some images. It is contiguous, since several images come whole.
 struct Part {

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <thread>
 
 namespace qjax {
@@ -20,23 +22,58 @@ struct Pool {
 
 struct Tasks {
   int64_t count;
+  const std::function<void(Tasks&)>* work;  // on the caller's stack, so gone once no task is left
   std::atomic<int64_t> taken{0}, helping{0};
 
   bool next(int64_t& task) { return (task = taken++) < count; }
+
+  void help() {
+    ++helping;
+    if (taken < count) (*work)(*this);
+    --helping;
+  }
+};
+
+// Waking a thread takes as long as a small layer does. So a helper waits a moment for the next call's tasks.
+class Helpers {
+ public:
+  void call(const Pool& pool, int64_t wanted, const std::shared_ptr<Tasks>& tasks) {
+    const int64_t number = post(tasks);
+    for (int64_t helper = waiting_; helper < wanted; ++helper) pool.schedule([=] { serve(tasks, number); });
+  }
+
+ private:
+  int64_t post(const std::shared_ptr<Tasks>& tasks) {
+    std::lock_guard lock(mutex_);
+    latest_ = tasks;
+    return ++posted_;
+  }
+
+  void serve(std::shared_ptr<Tasks> tasks, int64_t number) {
+    for (;;) {
+      tasks->help();
+      ++waiting_;
+      const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+      while (posted_ == number && std::chrono::steady_clock::now() < end) continue;
+      --waiting_;
+      if (posted_ == number) return;  // asked again, since a caller may have counted on this thread
+      std::lock_guard lock(mutex_);
+      tasks = latest_, number = posted_;
+    }
+  }
+
+  std::mutex mutex_;
+  std::shared_ptr<Tasks> latest_;
+  std::atomic<int64_t> posted_{0}, waiting_{0};
 };
 
 // Each worker takes tasks until none is left. The caller is one of them and waits only for those that have
 // started, so a pool that is busy, perhaps with other such calls, cannot block it.
 inline void share(const Pool& pool, int64_t workers, int64_t count, const std::function<void(Tasks&)>& work) {
+  static Helpers& helpers = *new Helpers;  // never destroyed, since a helper may still wait at exit
   auto tasks = std::make_shared<Tasks>();
-  tasks->count = count;
-  for (int64_t helper = 1; helper < std::min(workers, count); ++helper) {
-    pool.schedule([tasks, &work] {
-      ++tasks->helping;
-      if (tasks->taken < tasks->count) work(*tasks);
-      --tasks->helping;
-    });
-  }
+  tasks->count = count, tasks->work = &work;
+  if (std::min(workers, count) > 1) helpers.call(pool, std::min(workers, count) - 1, tasks);
   work(*tasks);
   while (tasks->helping) std::this_thread::yield();
 }

@@ -128,6 +128,28 @@ inline Ints as_element(const void* bytes, int place) {
   return (Ints)((Words)x << (32 / kDepth * place));
 }
 
+constexpr int kPanelVectors = kRegisters / 8;
+
+// kDepth rows of signed bytes as kPanelVectors operands of `dot`, with a column in each lane.
+inline void interleave(const int8_t* const* rows, Ints* operands) {
+#if defined(__AVX512VNNI__)  // a third of the general form's instructions, which shows at a batch of one
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  auto row = [&](int j) { return _mm512_permutexvar_epi32((__m512i)order, load<__m512i>(rows[j])); };
+  const __m512i a = row(0), b = row(1), c = row(2), d = row(3);
+  const __m512i pairs[] = {_mm512_unpacklo_epi8(a, b), _mm512_unpacklo_epi8(c, d), _mm512_unpackhi_epi8(a, b),
+                           _mm512_unpackhi_epi8(c, d)};
+  for (int v = 0; v < 4; v += 2) {
+    operands[v] = (Ints)_mm512_unpacklo_epi16(pairs[v], pairs[v + 1]);
+    operands[v + 1] = (Ints)_mm512_unpackhi_epi16(pairs[v], pairs[v + 1]);
+  }
+#else
+  for (int v = 0; v < kPanelVectors; ++v) {
+    operands[v] = Ints{};
+    for (int j = 0; j < kDepth; ++j) operands[v] |= as_element(rows[j] + v * kLanes, j);
+  }
+#endif
+}
+
 // What a sum must start from to be that of the signed bytes.
 inline Ints without_shift(Ints sum, Ints w) {
   return kShift ? sum - dot(Ints{}, splat(int32_t(0x80808080)), w) : sum;
