@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PlainValidator, StrictInt
 
@@ -164,6 +164,7 @@ class Config(Options):
     metric: Annotated[str | Python | dict[str, Any] | None, PlainValidator(_metric)] = None
     seeds: Annotated[tuple[Seed, ...], BeforeValidator(_seeds), Field(min_length=1)] = (0,)
     recipes: Annotated[dict[str, dict[str, Any] | None], Field(min_length=1)]
+    precision: Literal["float32", "tensorfloat32", "bfloat16"] | None = None
     environment: Any = None
 
     @property

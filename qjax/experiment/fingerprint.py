@@ -31,9 +31,14 @@ def of_files(files: Iterable[Path]) -> str:
     return of_values(digests)
 
 
-@cache
 def of_code(part: str = ".") -> str:
-    """The versions, and the source of a part of qjax: a checkout changes without a new version."""
+    """The versions, the source of a part of qjax, and the precision that its float products run at."""
+    return of_values(_of_source(part), jax.config.jax_default_matmul_precision)
+
+
+@cache
+def _of_source(part: str) -> str:
+    """A checkout changes without a new version."""
     return of_values(qjax.__version__, jax.__version__, of_files(sorted((_PACKAGE / part).rglob("*.py"))))
 
 

@@ -25,6 +25,7 @@ from qjax.experiment.sources import Sources, open_sources, trained
 from qjax.experiment.store import Store
 from qjax.files import write_text
 from qjax.formats import save
+from qjax.kernels.dot import BFLOAT16
 from qjax.metrics.definitions import box_decoding
 from qjax.readings.integer import IntegerModel
 from qjax.readings.simulated import SimulatedModel
@@ -41,6 +42,10 @@ def run_experiment(
 ) -> Report:
     """Runs shard i of n, and returns its rows. The files in `out` hold the rows of every shard so far."""
     with sharding.data_parallel(), ExitStack() as stack:
+        if precision := experiment.config.precision:
+            stack.enter_context(
+                jax.default_matmul_precision(BFLOAT16 if precision == "bfloat16" else precision)
+            )
         run = _Run(experiment, out)
         if run.store:
             stack.enter_context(run.store.running(fingerprint.of_values(list(run.keys.values()))))

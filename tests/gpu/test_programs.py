@@ -12,6 +12,7 @@ import pytest
 
 import qjax
 from qjax import device_check
+from qjax.experiment.compare import Comparison
 from qjax.graph.deferred import Deferred, loaded
 from qjax.graph.graph import Graph, Input, Node
 from qjax.kernels.conv import conv_float
@@ -20,6 +21,7 @@ from qjax.ops.pooling import MaxPool
 from qjax.pipeline import prepare
 from qjax.readings.model import stored_constants
 from qjax.schemes.params import encode
+from tests.experiment.tiny import run, write_experiment
 from tests.gpu.checks import identical, network
 from tests.gpu.programs import for_cuda, lost_roundings
 
@@ -162,3 +164,19 @@ def test_no_float_product_in_the_source_leaves_its_precision_to_the_device():
     assert {
         str(file): lines for file in files if (lines := imprecise_products(file.read_text("utf-8")))
     } == {}
+
+
+def test_a_config_s_precision_holds_for_its_run_and_is_not_resumed_at_another(tmp_path, monkeypatch):
+    seen, compute = [], Comparison.run
+
+    def noting(*arguments):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return compute(*arguments)
+
+    monkeypatch.setattr(Comparison, "run", noting)
+    monkeypatch.setattr(qjax.Report, "write_html", lambda self, path: path.write_text(""))
+    config = write_experiment(tmp_path, {"w8a8": {"ranges": "minmax"}})
+    for overrides in (["precision=bfloat16"], ["precision=bfloat16"], []):
+        assert run(config, *overrides, "--out", tmp_path / "out") == 0
+    assert seen == ["BF16_BF16_F32", None]
+    assert run(config, "precision=half", "--dry-run") == 2
