@@ -34,6 +34,7 @@ gpu:
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror qjax/native/source/* tests/native/*.cc
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -25,6 +25,7 @@ GROUPS = {
     **dict.fromkeys(("resnet18", "tiny", "distilbert", "training"), "networks"),
     **dict.fromkeys(("calibration", "scaling", "commands"), "loop"),
     "scratch": "scratch",
+    "decoding": "decoding",
     "gpu": "gpu",
 }
 

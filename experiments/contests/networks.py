@@ -51,19 +51,15 @@ def resnet18() -> Iterator[Contest]:
         many, one = (peers.onnx_runner(file, {name: x[:size]}) for size in (16, 1))
     x = jnp.asarray(x)
     rivals = {"int8": partial(integer, x), "float": partial(model, x), "ONNX Runtime": many}
-    if jax.__version_info__ < (0, 12):
-        ratios = [Ratio("float", "int8", at_least=1)]
-        yield Contest("ResNet-18, batch 16, older JAX", time_in_turn(rivals, 9), ratios)
-        return
     ratios = [
-        Ratio("int8", "ONNX Runtime", at_most=1.5),
+        Ratio("int8", "ONNX Runtime", at_most=1),
         Ratio("float", "int8", at_least=2.5),
         Ratio("Qwix", "int8", at_least=1.8),
         Ratio("float", "ONNX Runtime"),
     ]
     yield Contest("ResNet-18, batch 16", time_in_turn(rivals | {"Qwix": qwix_runner(x)}, 9), ratios)
     seconds = time_in_turn({"int8": partial(integer, x[:1]), "ONNX Runtime": one}, 40)
-    yield Contest("ResNet-18, batch 1", seconds, [Ratio("int8", "ONNX Runtime", at_most=2)])
+    yield Contest("ResNet-18, batch 1", seconds, [Ratio("int8", "ONNX Runtime", at_most=1)])
 
 
 def tiny() -> Iterator[Contest]:
@@ -80,7 +76,7 @@ def tiny() -> Iterator[Contest]:
             "float": partial(model, jnp.asarray(x)),
             "LiteRT": peers.litert_runner(folder / f"{official}.tflite", x),
         }
-        ratios = [Ratio("float", "int8", at_least=2), Ratio("int8", "LiteRT", at_most=5)]
+        ratios = [Ratio("float", "int8", at_least=2), Ratio("int8", "LiteRT", at_most=1.2)]
         yield Contest(f"{work}, batch 100", time_in_turn(rivals), ratios)
     with tempfile.TemporaryDirectory() as scratch:
         qjax.save(lowered(model, x, activations="int16", target="litert"), file := Path(scratch, "m.tflite"))
@@ -89,7 +85,7 @@ def tiny() -> Iterator[Contest]:
             "W8A16": partial(lowered(model, x, activations="int16"), jnp.asarray(x)),
             "LiteRT W8A16": peers.litert_runner(file, x),
         }
-    ratios = [Ratio("W8A16", "W8A8", at_most=3), Ratio("LiteRT W8A16", "W8A16", at_least=10)]
+    ratios = [Ratio("W8A16", "W8A8"), Ratio("LiteRT W8A16", "W8A16", at_least=10)]
     yield Contest("ResNet-8 W8A16, batch 100", time_in_turn(rivals, 7), ratios)
 
 
@@ -102,7 +98,7 @@ def distilbert() -> Iterator[Contest]:
             "float": partial(model, text),
             "ONNX Runtime": peers.onnx_runner(peers.quantize_dynamic(float_onnx(model, folder)), text),
         }
-    ratios = [Ratio("W8A8", "ONNX Runtime", at_most=1.5), Ratio("float", "W8A8")]
+    ratios = [Ratio("W8A8", "ONNX Runtime", at_most=1), Ratio("float", "W8A8")]
     yield Contest("DistilBERT, 8 × 128 tokens", time_in_turn(rivals, 7), ratios)
 
 

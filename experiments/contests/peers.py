@@ -13,6 +13,8 @@ import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 from onnxruntime import quantization
 
+from qjax.targets.onnxruntime.session import saturates
+
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -41,6 +43,11 @@ def quantize_linear(x: np.ndarray, scale: float, zero_point: int) -> Callable[[]
     return onnx_runner(model.SerializeToString(), {"x": x})
 
 
+def exact_weight_type() -> quantization.QuantType:
+    """The fastest one whose products do not saturate on this processor."""
+    return quantization.QuantType.QUInt8 if saturates() else quantization.QuantType.QInt8
+
+
 def quantize_static(
     floats: Path, batches: Iterable[Mapping[str, np.ndarray]], method: str = "MinMax"
 ) -> Path:
@@ -50,7 +57,8 @@ def quantize_static(
         floats,
         file,
         SimpleNamespace(get_next=lambda: next(remaining, None)),
-        per_channel=True,
+        per_channel=not saturates(),  # its convolution takes one zero point for unsigned weights
+        weight_type=exact_weight_type(),
         activation_type=quantization.QuantType.QUInt8,
         calibrate_method=quantization.CalibrationMethod[method],
     )
@@ -60,7 +68,7 @@ def quantize_static(
 def quantize_dynamic(floats: Path) -> Path:
     """The runtime's fastest int8 form of a transformer."""
     file = floats.with_suffix(".int8.onnx")
-    quantization.quantize_dynamic(floats, file)
+    quantization.quantize_dynamic(floats, file, weight_type=exact_weight_type())
     return file
 
 
