@@ -134,7 +134,7 @@ class Rescaling(NamedTuple):
             the name of one rounding.
     """
 
-    rule: str
+    rule: str | Rounding
     multiplier: Array
     shift: Array | None = None
 

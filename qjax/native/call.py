@@ -6,6 +6,7 @@ another device, or for `jax.export`.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -52,7 +53,8 @@ def call(launch: Launch | None, in_xla: Callable[[], Results]) -> Results:
     return tuple(_kernel.bind(*arrays, launch=launch._replace(operands=()), in_xla=_InXla(traced.jaxpr)))
 
 
-class _InXla(NamedTuple):
+@dataclass(frozen=True)
+class _InXla:
     """A traced function of the last operands of the primitive."""
 
     jaxpr: Any

@@ -150,9 +150,9 @@ class IntegerModel(Reading):
                 node.output, execute_dynamic(self.plan, node, real, params, unpacked(tensors[weight]))
             )
         if coded := weight_read_as_codes(self.plan, node, tensors):
-            weight = self._params(coded), self.zero_points.get(self.plan.owner(coded)), tensors[coded]
+            held = self._params(coded), self.zero_points.get(self.plan.owner(coded)), tensors[coded]
             others = (real[name] for name in node.inputs if name != coded)
-            return self._encode(node.output, execute_on_codes(node, *weight, *others))
+            return self._encode(node.output, execute_on_codes(node, *held, *others))
         # Codes have the shape of their values, and need no scale to be measured.
         read = {name: (real if name in node.inputs else tensors)[name] for name in node.reads}
         return self._encode(node.output, execute_float(node, read))

@@ -353,8 +353,8 @@ class _Simulation:
             if self.rules.bits is None and (coded := weight_read_as_codes(self.plan, node, stored)):
                 others = (values[name] for name in node.inputs if name != coded)
                 weight = self.qparams[coded], self.zero_points.get(coded), stored[coded]
-                known = lax.stop_gradient((*weight, *others))
-                result = straight_through(execute_on_codes(node, *known), result)
+                fixed: Any = lax.stop_gradient((*weight, *others))
+                result = straight_through(execute_on_codes(node, *fixed), result)
             # The value is at full precision, so a faster backward pass needs a product of its own.
             is_fast = jax.config.jax_default_matmul_precision and isinstance(node.op, WeightedOp | MatMul)
             if node.name in self.products or (is_fast and is_float(result)):
