@@ -70,7 +70,7 @@ def import_quantized(stripped: Stripped, int8_activations: bool, pinning: Pinnin
         plan = placer.plan(GENERIC)
     integer = placer.assemble(plan.replace(preserve_type=not stripped.integer_edges), wraps=False)
     inexact = [*stripped.inexact, *placer.inexact]
-    if plan.target is GENERIC or any(scheme.bits != 8 for scheme in plan.schemes.values()):
+    if plan.target is GENERIC or any(scheme.bits < 8 for scheme in plan.schemes.values()):
         inexact.append("its 4- or 16-bit types or per-channel zero points")
     for node in plan.graph.live_nodes:
         if node.name in plan.float_ops and node.op.kind not in _EXACT_IN_FLOAT:

@@ -1,6 +1,7 @@
 """The `onnxruntime` target: the fused integer kernels of ONNX Runtime's CPU provider."""
 
 from qjax.graph.graph import Node
+from qjax.graph.op import Op
 from qjax.graph.target import IntegerForm, Runtime, Site, Target
 from qjax.passes.spell_out import batch_norm_to_depthwise, spell_out_norms
 from qjax.passes.tidy import rebuild
@@ -23,11 +24,16 @@ _INTEGER_KINDS = (
 _THROUGH_FLOAT = ("concat", "maximum", "minimum", "prelu", "requantize", "subtract", "where")
 
 
+def takes_16_bits(op: Op) -> bool:
+    """Whether the op is a table, a movement or one IEEE operation, which are exact at any width."""
+    return op.kind in (*_THROUGH_FLOAT, "add", "multiply", "elementwise", "scan") or op.keeps_params(op)
+
+
 def _objection(site: Site) -> str | None:
     weights = site.inputs[1] if site.op.kind in _WEIGHTED and site.constant[1] else None
     live = [scheme for scheme, constant in zip(site.inputs, site.constant, strict=True) if not constant]
     for scheme in filter(None, (*live, site.output)):
-        if reason := _against_activations(scheme):
+        if reason := _against_activations(scheme, 16 if takes_16_bits(site.op) else 8):
             return f"{reason}. Use activations='uint8' (or fewer bits), or None for float."
     if not any(live):  # only constants are quantized: the runtime dequantizes them, whatever they are
         return None
@@ -35,13 +41,13 @@ def _objection(site: Site) -> str | None:
         reason = _against_weights(weights, site.op.kind)
         return reason and f"{reason}. Use weights='int8' (or fewer bits), or 'uint8/tensor'."
     for scheme in filter(None, site.inputs):
-        if scheme.bits > 8:
+        if scheme.bits > 8 and not takes_16_bits(site.op):
             return f"it computes {scheme.name} constants in float. Use constants='auto'."
     return None
 
 
-def _against_activations(scheme: Scheme) -> str | None:
-    if scheme.bits > 8 or not scheme.uniform:
+def _against_activations(scheme: Scheme, most_bits: int) -> str | None:
+    if scheme.bits > most_bits or not scheme.uniform:
         return f"it has no integer kernels for {scheme.name} activations"
     if scheme.granularity != "tensor":
         return f"its kernels take one scale for an activation, but {scheme.name} has several"
@@ -78,10 +84,10 @@ def broadcast_second(model: Model) -> Model:
 def _target(name: str, activations: str, shifted: bool, runtime: Runtime | None = None) -> Target:
     own: dict[str, IntegerForm] = {
         **dict.fromkeys(_THROUGH_FLOAT, forms.ThroughFloat()),
-        "add": forms.Add(shifted),
+        "add": forms.FusedOnBytes(forms.Add(shifted)),
         "average_pool": forms.AveragePool(shifted),
         "mean": forms.Mean(),
-        "multiply": forms.Multiply(shifted),
+        "multiply": forms.FusedOnBytes(forms.Multiply(shifted)),
         "pad": forms.KeptOrThroughFloat(),
         "resize": forms.Resize(),
         "softmax": forms.Softmax(),

@@ -71,6 +71,26 @@ class KeptOrThroughFloat(ThroughFloat):
         return super().execute(site, constants, *inputs)
 
 
+def is_wide(site: Site) -> bool:
+    return any(scheme and scheme.bits > 8 for scheme in (*site.inputs, site.output))
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedOnBytes(IntegerForm):
+    """The runtime fuses an op with its quantizers only if all are bytes. Else it runs them in turn."""
+
+    fused: IntegerForm
+
+    def chosen(self, site: Site) -> IntegerForm:
+        return ThroughFloat() if is_wide(site) else self.fused
+
+    def prepare(self, site: Site, operands: Sequence[Operand], output: QuantParams) -> Constants:
+        return self.chosen(site).prepare(site, operands, output)
+
+    def execute(self, site: Site, constants: Constants, *inputs: Codes) -> Array:
+        return self.chosen(site).execute(site, constants, *inputs)
+
+
 class Resize(KeptOrThroughFloat):
     """Bilinear resizing is a float kernel: four products of two weights and a pixel, added row by row."""
 

@@ -106,3 +106,15 @@ def test_scan_with_axes_directions_and_outer_names(path):
     model = load(path, text, 17, w=normal(3, 3))
     assert "mix" in model.nodes and kinds(model).count("scan") == 1
     assert_matches_runtime(model, path, normal(2, 7, 3), normal(2, 3))
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("litert", ".tflite"), ("onnxruntime", ".onnx")])
+def test_a_wide_cell_is_exact_in_the_runtimes(path, target, suffix):
+    text, weights = layer("LSTM", "layout = 0", "x, w, r, b, n, h, c", "3,?")
+    data = {"x": normal(3, 16, 3), "n": np.int32([3, 2] * 8), "h": normal(1, 16, 4), "c": normal(1, 16, 4)}
+    integer = qjax.lower(qjax.quantize(load(path, text, 17, **weights), qjax.Recipe(target=target), data))
+    cell = next(node.output for node in integer.graph.nodes if node.name == "rnn:cell")
+    assert not integer.float_ops and integer.plan.scheme(cell).bits == 16
+    qjax.save(integer, file := path.with_name(f"integer{suffix}"))
+    found = qjax.verify(file, data, integer)
+    assert found.mismatches == found.rounded == 0

@@ -9,6 +9,7 @@ its producer left them, and is transposed only for a reader that needs another.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -24,8 +25,8 @@ from qjax.schemes import Scheme
 from qjax.schemes.file_values import real_bias
 from qjax.schemes.params import encode
 from qjax.targets.exporting import Export
-from qjax.targets.onnxruntime import ONNXRUNTIME, SAFE_INT8
-from qjax.targets.onnxruntime.forms import byte_shift
+from qjax.targets.onnxruntime import ONNXRUNTIME, SAFE_INT8, takes_16_bits
+from qjax.targets.onnxruntime.forms import byte_shift, is_wide
 from qjax.targets.onnxruntime.ports import CODES_SUFFIX, onnx
 
 RUNTIME_DOMAIN = "com.microsoft"
@@ -123,14 +124,19 @@ class OnnxExport(Export):
     def order(self, tensor: str) -> Order:
         return self.held[tensor].order if tensor in self.held else tuple(range(self.rank(tensor)))
 
+    @cached_property
+    def _is_exact_at_16_bits(self) -> bool:
+        nodes = self.plan.graph.live_nodes
+        return all(takes_16_bits(node.op) for node in nodes if is_wide(self.plan.site(node)))
+
     def storage(self, tensor: str) -> Storage:
         scheme = self.qparams[tensor].scheme
-        if scheme.bits > 8 and not self.native_types:
+        if scheme.bits > 8 and not (self.native_types or self._is_exact_at_16_bits):
             raise QjaxError(
                 f"{tensor!r} is {scheme.name}, and ONNX Runtime computes 16-bit types in float. Use 8 bits "
                 'or fewer for an exact file, or pass types="native" for an inexact one.'
             )
-        if self.native_types and not 4 < scheme.bits <= 8:
+        if (self.native_types or scheme.bits > 8) and not 4 < scheme.bits <= 8:
             self.needs_opset_21 = True
             nibble = np.dtype(jnp.int4 if scheme.signed else jnp.uint4)
             return Storage(scheme.dtype if scheme.bits > 8 else nibble)

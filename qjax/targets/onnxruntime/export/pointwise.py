@@ -13,6 +13,7 @@ from qjax.graph.graph import Node
 from qjax.readings.execute import execute_integer
 from qjax.targets.exporting import SPELLED_OUT, run_steps
 from qjax.targets.onnxruntime.export.context import Emitter, OnnxExport, int64s
+from qjax.targets.onnxruntime.forms import is_wide
 
 _COMPARISONS = {"gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
 _LOGICAL = {"and": "And", "or": "Or", "not": "Not"}
@@ -91,7 +92,11 @@ def _arithmetic(file: OnnxExport, node: Node, op: Any) -> None:
 
 def _one_tensor(file: OnnxExport, node: Node, op: Any) -> None:
     source, order = node.inputs[0], file.order(node.inputs[0])
-    if file.is_integer(node) and file.is_coded(source) and file.is_coded(node.output):
+    is_exact = file.is_integer(node) and not file.native_types and is_wide(file.plan.site(node))
+    if is_exact and op.kind == "requantize" and not file.is_coded(source):
+        # The maximum of one tensor keeps the runtime from merging the two quantizers.
+        file.finish(file.op("Max", file.real(source, order)), order)
+    elif is_exact or (file.is_integer(node) and file.is_coded(source) and file.is_coded(node.output)):
         _lookup(file, node, order)
     else:
         _finish(file, run_steps(op, _value(file, source, order), partial(_call, file)), order)
@@ -104,14 +109,19 @@ def _lookup(file: OnnxExport, node: Node, order: Order) -> None:
     """
     if (name := file.original(node.name)) not in file.tables:
         file.tables[name] = file.constant(_table(file, node), f"{name}/table")
-    indices = file.cast(file.stored(node.inputs[0], order), np.int32)
-    file.keep(file.named(file.op("Gather", file.tables[name], indices)), order)
+    codes = file.stored(source := node.inputs[0], order)
+    codes = codes if file.is_coded(source) else file.op("QuantizeLinear", codes, *file.quantizer(source))
+    codes = file.named(file.op("Gather", file.tables[name], file.cast(codes, np.int32)))
+    is_coded = file.is_coded(node.output)
+    file.keep(codes if is_coded else file.op("DequantizeLinear", codes, *file.quantizer(node.output)), order)
 
 
 def _table(file: OnnxExport, node: Node) -> np.ndarray:
     source, model = node.inputs[0], file.model
-    scheme = file.qparams[source].scheme
-    codes = np.clip(np.arange(256) - file.storage(source).shift, scheme.qmin, scheme.qmax)
+    scheme, storage = file.qparams[source].scheme, file.storage(source)
+    # A negative code counts from the table's end.
+    stored = np.arange(256**storage.dtype.itemsize).astype(storage.dtype).astype(np.int32)
+    codes = np.clip(stored - storage.shift, scheme.qmin, scheme.qmax)
     with jax.enable_x64(True):
         tensors = {source: jnp.asarray(codes.astype(scheme.dtype))}
         table, _ = execute_integer(file.plan, node, model.constants[node.name], model.zero_points, tensors)
