@@ -13,6 +13,7 @@ from qjax.batching.sequences import batches_for
 from qjax.diagnosis import plots
 from qjax.diagnosis.sensitivity import sensitivities
 from qjax.diagnosis.tensors import Statistics, measure
+from qjax.diagnosis.widening import widenings
 from qjax.display import Name, Number, first_few, html_list, shortened
 from qjax.errors import QjaxError
 from qjax.graph.op import WeightedOp
@@ -53,6 +54,11 @@ _LAYERS: Columns = {
     "output SQNR dB": styled("sqnr", ".1f"),
     "agreement": styled("agreement", ".1%"),
 }
+_WIDENED: Columns = {"layers widened": styled("layers", ""), **dict([*_LAYERS.items()][1:])}
+_HOW_TO_WIDEN = (
+    "The whole model, with more bits in its n most harmful layers. "
+    "For one of these, quantize with recipe.overridden(diagnosis.widened.overrides[n])"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,12 +68,15 @@ class Diagnosis:
     Attributes:
         tensors: a row for each input, quantized weight and activation, in the order that they run.
         layers: a row for each layer when it alone is quantized, the most harmful first.
+        widened: the whole model's scores if the first 0, 1, 2, 4, ... of those layers get more bits, by their
+            number, with the `overrides` that do it.
         warnings: absurd ranges, dead channels and flattened inputs, by name.
         examples: how many were measured.
     """
 
     tensors: pd.DataFrame
     layers: pd.DataFrame
+    widened: pd.DataFrame
     warnings: list[str]
     examples: int
     _reference: Model
@@ -84,18 +93,22 @@ class Diagnosis:
     def _repr_html_(self) -> str:
         """The warnings, the most harmful layers, and every tensor."""
         layers, tensors = _records(self.layers.head(10)), _records(self.tensors)
+        widened = _records(self.widened[["sqnr", "agreement"]])
         return (
             html_list(self.warnings)
             + (as_html("The layers that hurt most when quantized alone", _LAYERS, layers) if layers else "")
+            + (as_html(_HOW_TO_WIDEN, _WIDENED, widened) if widened[1:] else "")
             + as_html(f"Tensors, on {self.examples:,} examples", _TENSORS, tensors)
         )
 
     def __repr__(self) -> str:
         tensors = self.tensors[["scheme", "local_sqnr", "sqnr", "clipped", "codes_used", "headroom"]]
         frames = [frame for frame in (self.layers.head(10), tensors) if len(frame)]
-        return "\n\n".join(
-            [*(frame.to_string(float_format="{:.3g}".format) for frame in frames), *self.warnings]
-        )
+        parts = [frame.to_string(float_format="{:.3g}".format) for frame in frames]
+        if len(self.widened) > 1:
+            scores = self.widened[["sqnr", "agreement"]].to_string(float_format="{:.3g}".format)
+            parts.append(f"{_HOW_TO_WIDEN}:\n{scores}")
+        return "\n\n".join([*parts, *self.warnings])
 
 
 def diagnose(sim: SimulatedModel, data: Any, *, sensitivity: bool = True) -> Diagnosis:
@@ -103,7 +116,8 @@ def diagnose(sim: SimulatedModel, data: Any, *, sensitivity: bool = True) -> Dia
 
     Args:
         data: some dozens of examples are enough, and labels are not needed.
-        sensitivity: whether to also quantize each layer alone, which costs a float pass for each.
+        sensitivity: whether to also quantize each layer alone, which costs a float pass for each, and to
+            try more bits in the most harmful ones.
     """
     if not isinstance(sim, SimulatedModel):
         raise QjaxError(f"diagnose takes the SimulatedModel from qjax.quantize, not {type(sim).__name__}.")
@@ -116,9 +130,11 @@ def diagnose(sim: SimulatedModel, data: Any, *, sensitivity: bool = True) -> Dia
     rows = sensitivities(sim, reference, batches) if sensitivity else []
     layers = pd.DataFrame(rows, columns=["layer", "sqnr", "agreement"]).set_index("layer")
     layers = layers.sort_values("sqnr", kind="stable")
+    trials = widenings(sim, reference, batches, list(layers.index)) if sensitivity else []
+    widened = pd.DataFrame(trials, columns=["layers", "sqnr", "agreement", "overrides"]).set_index("layers")
     seen = {name: (row.float_lo, row.float_hi) for name, row in tensors.iterrows()}
     warnings = [*cautions(sim, qparams, seen), *_warnings(sim, tensors)]
-    return Diagnosis(tensors, layers, warnings, examples, reference, batches)
+    return Diagnosis(tensors, layers, widened, warnings, examples, reference, batches)
 
 
 def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
-"""What each layer costs when it alone is quantized. The layer's index is data, so all share one program."""
+"""What it costs to quantize only some of a model. The choice is data, so all trials share one program."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +22,24 @@ from qjax.readings.reading import Tensors, over_batch
 from qjax.readings.simulated import SimulatedModel, in_force
 from qjax.schemes.params import decode, encode
 
-_NO_LAYER = -1
+
+class Rounded(NamedTuple):
+    """What one trial rounds: tensors, and the inputs of these layers by token."""
+
+    tensors: Container[str]
+    by_token: Container[str]
+
+
+def layer_name(plan: Plan, given: str) -> str:
+    """That of one of the model's inputs, which a node may have too."""
+    return f"{given} (input)" if any(node.name == given for node in plan.graph.live_nodes) else given
 
 
 def layer_tensors(plan: Plan) -> dict[str, list[str]]:
     """By name, the inputs and nodes that have a quantizer, each with its constants and its output."""
     graph = plan.graph
     nodes = {node.name: (*filter(graph.is_constant, node.inputs), node.output) for node in graph.live_nodes}
-    layers = {f"{name} (input)" if name in nodes else name: (name,) for name in graph.input_names} | nodes
+    layers = {layer_name(plan, name): (name,) for name in graph.input_names} | nodes
     return {
         name: own
         for name, own in with_tied(plan, layers).items()
@@ -38,19 +48,39 @@ def layer_tensors(plan: Plan) -> dict[str, list[str]]:
 
 
 def sensitivities(sim: SimulatedModel, reference: Model, data: Batches) -> list[tuple[str, float, float]]:
-    """For each layer, the SQNR of the worst output, and how often the first output's top class stays."""
-    names = list(layer_tensors(sim.plan))
-    quantized, sums = _quantized_constants(sim), [np.zeros(())] * len(names)
-    for batch in track(data, "Measuring sensitivity", data.count):
+    """The scores of each layer when it alone is quantized."""
+    layers = layer_tensors(sim.plan)
+    trials = [Rounded(own, [name]) for name, own in layers.items()]
+    found = scores(sim, reference, data, trials, "Measuring sensitivity")
+    return [(name, *pair) for name, pair in zip(layers, found, strict=True)]
+
+
+def scores(
+    sim: SimulatedModel, reference: Model, data: Batches, trials: Sequence[Rounded], title: str
+) -> list[tuple[float, float]]:
+    """For each trial, the SQNR of the worst output, and how often the first output's top class stays."""
+    quantized, sums = _quantized_constants(sim), [np.zeros(())] * len(trials)
+    nothing, *switches = (_switches(sim.plan, trial) for trial in (Rounded((), ()), *trials))
+    for batch in track(data, title, data.count):
         real = real_places(batch)
-        exact = _outputs(quantized, reference, batch.inputs, _NO_LAYER)
-        for index in range(len(names)):
-            outputs = _outputs(quantized, reference, batch.inputs, index)
+        exact = _outputs(quantized, reference, batch.inputs, nothing)
+        for index, on in enumerate(switches):
+            outputs = _outputs(quantized, reference, batch.inputs, on)
             sums[index] = sums[index] + np.asarray(_compare(exact, outputs, real), np.float64)
     return [
-        (name, min((decibels(*pair) for pair in noise), default=np.nan), same / count if count else np.nan)
-        for name, ((same, count), *noise) in zip(names, sums, strict=True)
+        (min((decibels(*pair) for pair in noise), default=np.nan), same / count if count else np.nan)
+        for (same, count), *noise in sums
     ]
+
+
+def _switched(plan: Plan) -> list[str]:
+    """The tensors that a trial can round. A bias is among them, since methods move it with its weights."""
+    return sorted({*plan.schemes, *(name for own in layer_tensors(plan).values() for name in own)})
+
+
+def _switches(plan: Plan, trial: Rounded) -> np.ndarray:
+    on = [name in trial.tensors for name in _switched(plan)]
+    return np.array([*on, *(name in trial.by_token for name in sorted(plan.by_token))], bool)
 
 
 @jax.jit
@@ -64,12 +94,11 @@ def _quantized_constants(sim: SimulatedModel) -> SimulatedModel:
 
 
 @jax.jit
-def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, layer: int) -> tuple[Array, ...]:
+def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, on: Array) -> tuple[Array, ...]:
     plan, weights, qparams = quantized.plan, quantized.params["weights"], quantized.params["ranges"]
     graph = plan.graph
-    layers, chosen = layer_tensors(plan), dict[str, Any]()
-    for index, own in enumerate(layers.values()):  # an embedding and a head may share a table
-        chosen |= {name: chosen.get(name, False) | (layer == index) for name in own}
+    chosen = {name: on[index] for index, name in enumerate(_switched(plan))}
+    by_token = {name: on[index] for index, name in enumerate(sorted(plan.by_token), len(chosen))}
 
     def gated(name: str, x: Array) -> Array:
         if name in chosen and name in weights:
@@ -82,7 +111,7 @@ def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, layer
         read = {name: tensors[name] for name in node.reads}
         if rounding := plan.by_token.get(node.name):
             x = read[node.inputs[0]]
-            read[node.inputs[0]] = jnp.where(layer == list(layers).index(node.name), rounding.rounded(x), x)
+            read[node.inputs[0]] = jnp.where(by_token[node.name], rounding.rounded(x), x)
         return gated(node.output, node.apply(read))
 
     def forward(inputs: Tensors) -> Tensors:

@@ -19,6 +19,7 @@ WEIGHTS = {
 }
 WEIGHTS["first"][:, 2] = 0
 NARROW = "<b>$x^$"
+RECIPE = qjax.Recipe(ranges="minmax", input_ranges={"x": (-1, 3)}, overrides={"<b>*": {"weights": "int2"}})
 
 
 def network(batch=None):
@@ -36,10 +37,7 @@ def sqnr(exact, noisy):
 
 @pytest.fixture(scope="module")
 def sim():
-    recipe = qjax.Recipe(
-        ranges="minmax", input_ranges={"x": (-1, 3)}, overrides={"<b>*": {"weights": "int2"}}
-    )
-    return qjax.quantize(network(), recipe, X)
+    return qjax.quantize(network(), RECIPE, X)
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +78,16 @@ def test_sensitivity_matches_numpy_and_finds_the_narrow_layer(sim, diagnosis):
     assert set(diagnosis.layers.index) == {"x", *WEIGHTS}
     assert diagnosis.layers.loc[NARROW, "sqnr"] == pytest.approx(sqnr(exact, alone), abs=1e-2)
     assert diagnosis.layers.loc[NARROW, "agreement"] == (alone.argmax(1) == exact.argmax(1)).mean()
+
+
+def test_widening_gives_overrides_that_do_what_it_says(sim, diagnosis):
+    widened, exact = diagnosis.widened, network()(X)
+    assert list(widened.index) == [0, 1, 2, 4] and widened.overrides[0] == {}
+    assert widened.overrides[1] == {NARROW: {"weights": "int8", "activations": "int16"}}
+    assert widened.sqnr[0] == pytest.approx(sqnr(exact, sim(X)), abs=0.1)
+    recipe = RECIPE.overridden(widened.overrides[1])
+    assert widened.sqnr[1] == pytest.approx(sqnr(exact, qjax.quantize(network(), recipe, X)(X)), abs=1)
+    assert widened.sqnr[1] > widened.sqnr[0] + 1
 
 
 def test_weights_that_were_changed_still_count_as_error(sim, diagnosis):
