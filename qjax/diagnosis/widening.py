@@ -69,7 +69,7 @@ def _wider(plan: Plan, tensor: str) -> str | None:
     if scheme is None or tensor in plan.tied or scheme.bits > 8:
         return None
     name = target.activations.name if scheme.bits < 8 else "int16"
-    wider = target.adapt(Scheme.parse(name))
+    wider = target.adapt(Scheme.parse(name).replace(granularity=scheme.granularity))
 
     def is_refused(node: Node) -> bool:
         own = [plan.grid(x) == tensor for x in (*node.inputs, node.output)]

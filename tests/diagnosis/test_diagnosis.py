@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.diagnosis import sensitivity
+from qjax.diagnosis import sensitivity, widening
 from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
 from qjax.ops.lookup import Lookup
 from qjax.ops.requantize import Concat
+from qjax.pipeline import prepare
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 6)).astype(np.float32)
@@ -88,6 +89,12 @@ def test_widening_gives_overrides_that_do_what_it_says(sim, diagnosis):
     recipe = RECIPE.overridden(widened.overrides[1])
     assert widened.sqnr[1] == pytest.approx(sqnr(exact, qjax.quantize(network(), recipe, X)(X)), abs=1)
     assert widened.sqnr[1] > widened.sqnr[0] + 1
+
+
+@pytest.mark.parametrize(("target", "widened"), [("litert", 4), ("onnxruntime", 0)])
+def test_only_what_the_target_runs_is_widened(target, widened):
+    plan = prepare(network(), qjax.Recipe(target=target)).plan
+    assert sum(bool(change.fields) for _, change in widening._changes(plan)) == widened
 
 
 def test_weights_that_were_changed_still_count_as_error(sim, diagnosis):
