@@ -15,8 +15,9 @@ constexpr int64_t kProductsPerWorker = 1 << 21;
 
 // The sums of kPixels pixels for kVectors vectors of channels, held in registers. Rows of `sums` may overlap.
 template <int kPixels, int kVectors>
-inline void tile(const Element* x, const int64_t* pixels, const std::vector<int64_t>& steps, const Ints* w,
-                 int32_t* sums, int64_t width) {
+[[gnu::always_inline]] inline void tile(const Element* x, const int64_t* pixels,
+                                        const std::vector<int64_t>& steps, const Ints* w, int32_t* sums,
+                                        int64_t width) {
   Ints totals[kPixels][kVectors];
   const Element* windows[kPixels];
 #pragma GCC unroll 8

@@ -21,6 +21,7 @@ struct FewRowsOperands {
 };
 
 constexpr int kStripVectors = kRegisters / 8, kStrip = kStripVectors * kLanes;
+constexpr std::chrono::microseconds kUntilNextLayer{50};
 constexpr int64_t kColumnsPerTask = 2048, kWeightsPerWorker = 1 << 17;
 
 // The scaled sums of kStrip columns over one block of rows, or over both that share its bytes.
@@ -77,17 +78,20 @@ inline void few_rows(const FewRows& p, const FewRowsOperands& in, float* y, cons
   auto end_of = [&](int64_t range) { return range + 1 == ranges ? width : (range + 1) * kColumnsPerTask; };
   float* partial = scratch<float, kSums>(p.rows * terms * width);
 
-  share(pool, workers, stored * ranges, [&](Tasks& tasks) {
-    for (int64_t task; tasks.next(task);) {
-      const int64_t block = task / ranges, end = end_of(task % ranges);
-      for (int64_t next = task % ranges * kColumnsPerTask; next < end; next += kStrip) {
-        const int64_t column = std::min(next, end - kStrip);
-        for (int64_t row = 0; row < p.rows; ++row)
-          (p.in_nibbles ? strip<2> : strip<1>)(p, in, block, column, in.x + row * p.depth, workers,
-                                               partial + row * terms * width);
-      }
-    }
-  });
+  share(
+      pool, workers, stored * ranges,
+      [&](Tasks& tasks) {
+        for (int64_t task; tasks.next(task);) {
+          const int64_t block = task / ranges, end = end_of(task % ranges);
+          for (int64_t next = task % ranges * kColumnsPerTask; next < end; next += kStrip) {
+            const int64_t column = std::min(next, end - kStrip);
+            for (int64_t row = 0; row < p.rows; ++row)
+              (p.in_nibbles ? strip<2> : strip<1>)(p, in, block, column, in.x + row * p.depth, workers,
+                                                   partial + row * terms * width);
+          }
+        }
+      },
+      kUntilNextLayer);
   share(pool, workers, ranges, [&](Tasks& tasks) {
     for (int64_t range; tasks.next(range);) {
       const int64_t first = range * kColumnsPerTask, count = end_of(range) - first;

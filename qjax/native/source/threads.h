@@ -22,6 +22,7 @@ struct Pool {
 
 struct Tasks {
   int64_t count;
+  std::chrono::microseconds linger;
   const std::function<void(Tasks&)>* work;  // on the caller's stack, so gone once no task is left
   std::atomic<int64_t> taken{0}, helping{0};
 
@@ -34,7 +35,8 @@ struct Tasks {
   }
 };
 
-// Waking a thread takes as long as a small layer does. So a helper waits a moment for the next call's tasks.
+// Waking a thread takes as long as a small layer does. So a helper may linger for the next call's tasks,
+// though XLA's own loops then lack that thread.
 class Helpers {
  public:
   void call(const Pool& pool, int64_t wanted, const std::shared_ptr<Tasks>& tasks) {
@@ -53,7 +55,7 @@ class Helpers {
     for (;;) {
       tasks->help();
       ++waiting_;
-      const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+      const auto end = std::chrono::steady_clock::now() + tasks->linger;
       while (posted_ == number && std::chrono::steady_clock::now() < end) continue;
       --waiting_;
       if (posted_ == number) return;  // asked again, since a caller may have counted on this thread
@@ -69,10 +71,11 @@ class Helpers {
 
 // Each worker takes tasks until none is left. The caller is one of them and waits only for those that have
 // started, so a pool that is busy, perhaps with other such calls, cannot block it.
-inline void share(const Pool& pool, int64_t workers, int64_t count, const std::function<void(Tasks&)>& work) {
+inline void share(const Pool& pool, int64_t workers, int64_t count, const std::function<void(Tasks&)>& work,
+                  std::chrono::microseconds linger = {}) {
   static Helpers& helpers = *new Helpers;  // never destroyed, since a helper may still wait at exit
   auto tasks = std::make_shared<Tasks>();
-  tasks->count = count, tasks->work = &work;
+  tasks->count = count, tasks->linger = linger, tasks->work = &work;
   if (std::min(workers, count) > 1) helpers.call(pool, std::min(workers, count) - 1, tasks);
   work(*tasks);
   while (tasks->helping) std::this_thread::yield();
