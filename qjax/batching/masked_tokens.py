@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -21,6 +20,7 @@ from qjax.graph.interpreter import interpret
 from qjax.graph.loops import Scan, Steps, enclosing_loops
 from qjax.graph.masks import mask_logic
 from qjax.graph.op import Role
+from qjax.programs import program
 from qjax.promotion import lifted
 from qjax.readings.model import Model, is_float
 from qjax.readings.reading import Tensors, compute, over_batch
@@ -141,7 +141,7 @@ def _attended(graph: Graph, softmax: Node) -> str:
     return softmax.inputs[0]
 
 
-@jax.jit
+@program
 def _paddings(model: Model, inputs: Tensors) -> Paddings:
     graph, nodes, ancestors = model.graph, _masked_nodes(model.graph), _ancestors(model.graph)
     loops = enclosing_loops(graph.nodes)

@@ -1,5 +1,6 @@
 """What the subcommands share: the choice of device, and messages on the terminal."""
 
+import gc
 import json
 import os
 import warnings
@@ -94,6 +95,8 @@ def start_jax(device: str | None = None, cluster: tuple[str, int, int] | None = 
         )
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("qjax") / "xla"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+    # Importing and tracing make millions of objects that stay, which the collector would go over often.
+    gc.set_threshold(50_000)
     if device is not None:
         os.environ["JAX_PLATFORMS"] = {"gpu": "cuda"}.get(device, device)
     import jax

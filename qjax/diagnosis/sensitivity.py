@@ -3,7 +3,6 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,6 +13,7 @@ from qjax.batching.rows import examples_first
 from qjax.graph.graph import Node
 from qjax.graph.interpreter import interpret
 from qjax.metrics.counted import powers, real_places, total
+from qjax.programs import SMALL, program
 from qjax.progress import track
 from qjax.ranges.known import with_tied
 from qjax.readings.model import Model, constant_values, is_float
@@ -83,7 +83,7 @@ def _switches(plan: Plan, trial: Rounded) -> np.ndarray:
     return np.array([*on, *(name in trial.by_token for name in sorted(plan.by_token))], bool)
 
 
-@jax.jit
+@program(quick=SMALL)
 def _quantized_constants(sim: SimulatedModel) -> SimulatedModel:
     """The same plan, holding every constant's quantized value and the ranges in force."""
     floats, qparams = in_force(sim)
@@ -93,7 +93,7 @@ def _quantized_constants(sim: SimulatedModel) -> SimulatedModel:
     return SimulatedModel(sim.plan, {"weights": floats | rounded, "ranges": qparams})
 
 
-@jax.jit
+@program
 def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, on: Array) -> tuple[Array, ...]:
     plan, weights, qparams = quantized.plan, quantized.params["weights"], quantized.params["ranges"]
     graph = plan.graph
@@ -122,7 +122,7 @@ def _outputs(quantized: SimulatedModel, reference: Model, inputs: Tensors, on: A
     return examples_first(reference, names, over_batch(graph, forward, inputs, names))
 
 
-@jax.jit
+@program(quick=SMALL)
 def _compare(exact: tuple[Array, ...], outputs: tuple[Array, ...], real: Array) -> Array:
     """Rows of two sums: agreeing and all predictions, then each float output's signal and noise."""
     first, ours = exact[0], outputs[0]

@@ -14,6 +14,7 @@ from qjax.batching.rows import examples_first
 from qjax.graph.graph import Node
 from qjax.graph.loops import Handover, enclosing_loops
 from qjax.metrics.counted import powers, real_places, total
+from qjax.programs import SMALL, program
 from qjax.progress import track
 from qjax.readings.model import Model, constant_values, infer_specs, is_float
 from qjax.readings.reading import Tensors, over_batch
@@ -59,7 +60,7 @@ def _merge(key: str, old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
     return _MERGE[key](old, new)
 
 
-@jax.jit(static_argnames="names")
+@program(static="names", quick=SMALL)
 def _measure(
     sim: SimulatedModel, reference: Model, inputs: Tensors, real: Array, names: tuple[str, ...]
 ) -> Statistics:
@@ -93,7 +94,7 @@ def _alone(node: Node, tensors: Tensors, loops: Mapping[str, tuple[str, ...]]) -
     return apply({name: tensors[name] for name in node.reads})
 
 
-@jax.jit
+@program(quick=SMALL)
 def _measure_constants(sim: SimulatedModel, reference: Model) -> Statistics:
     (floats, qparams), exact, whole = in_force(sim), constant_values(reference), jnp.ones(1, bool)
     return {

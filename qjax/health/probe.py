@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from qjax import sharding
+from qjax import programs, sharding
 from qjax.batching.rows import Arrays
 from qjax.graph.deferred import Deferred, any_deferred, derived
 from qjax.graph.graph import Graph, Node
@@ -26,10 +26,7 @@ from qjax.readings.reading import Tensors, over_batch
 from qjax.readings.simulated import SimulatedModel
 from qjax.readings.stepwise import activations, apply_alone, in_turn
 from qjax.schemes import QuantParams, scaling
-from qjax.schemes.params import decode, encode, fake_quantize
-
-# The program runs on a few examples, so compiling it would otherwise be most of its cost.
-_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+from qjax.schemes.params import decode, encode, fake_quantize, on_grid, plain_grid
 
 
 class Choice(NamedTuple):
@@ -105,7 +102,7 @@ class Probe:
             # In NumPy where it can be, since JAX would compile a program for each shape.
             grid = (scaling.spread(params.scheme, part, value.shape) for part in _grid(params))
             rounded = (
-                _on_grid(np, value, *grid) if params.scheme.uniform else decode(params, encode(params, value))
+                on_grid(np, value, *grid) if params.scheme.uniform else decode(params, encode(params, value))
             )
             self._constants[name] = params, np.asarray(rounded)
         return self._constants[name][1]
@@ -115,14 +112,7 @@ def _grid(params: QuantParams | None, shape: tuple[int, ...] | None = None) -> n
     """The step, and the lowest and highest multiple of it. A step of 0 leaves values as they are."""
     if params is None or not params.scheme.uniform:
         return np.zeros((3, *(shape or ())), np.float32)
-    scale, zero_point = np.asarray(params.scale), np.asarray(params.zero_point)
-    parts = scale, params.scheme.qmin - zero_point, params.scheme.qmax - zero_point
-    return np.stack([np.broadcast_to(part, shape or scale.shape) for part in parts])
-
-
-def _on_grid(xp: Any, x: Any, step: Any, lowest: Any, highest: Any) -> Any:
-    with np.errstate(over="ignore"):
-        return xp.minimum(xp.maximum(xp.rint(x / step), lowest), highest) * step
+    return np.stack([np.broadcast_to(part, shape or part.shape) for part in plain_grid(params)])
 
 
 class _Rounding(NamedTuple):
@@ -154,7 +144,8 @@ class _Rounding(NamedTuple):
         return rounded, step
 
 
-@partial(jax.jit, static_argnames="program", compiler_options=_QUICK)
+# It runs on a few examples, so compiling it would otherwise be most of its cost.
+@programs.program(static="program", quick=np.inf)
 def _run(program: _Program, constants: Tensors, rounding: _Rounding, inputs: Tensors) -> tuple[Array, ...]:
     rounded, step = rounding.hooks(program, Node.apply)
 
@@ -175,4 +166,4 @@ def _run_in_turn(program: _Program, constants: Tensors, rounding: _Rounding, inp
 @jax.jit
 def _round(x: Array, grid: Array) -> Array:
     step, lowest, highest = (lax.broadcast_to_rank(part, x.ndim) for part in grid)
-    return jnp.where(step > 0, _on_grid(jnp, jnp.where(jnp.isnan(x), 0, x), step, lowest, highest), x)
+    return jnp.where(step > 0, on_grid(jnp, jnp.where(jnp.isnan(x), 0, x), step, lowest, highest), x)

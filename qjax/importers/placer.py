@@ -9,6 +9,7 @@ import numpy as np
 from qjax.graph.graph import Node, claim_name
 from qjax.graph.op import Role
 from qjax.graph.target import Target
+from qjax.programs import program
 from qjax.readings import encoding
 from qjax.readings.integer import IntegerModel, assemble
 from qjax.readings.layout import laid_out
@@ -16,6 +17,8 @@ from qjax.readings.lowering import accumulator_bounds
 from qjax.readings.model import Model, constant_values
 from qjax.readings.plan import Plan, make_plan
 from qjax.schemes import QuantParams
+
+_encode_constants = program(encoding.encode_constants, static="plan")
 
 
 class Placer:
@@ -56,7 +59,7 @@ class Placer:
     def assemble(self, plan: Plan, wraps: bool) -> IntegerModel:
         """With `wraps`, a sum that outgrows the target's accumulator wraps around. Otherwise it widens."""
         qparams = self.qparams = self.qparams | {name: self.qparams[own] for name, own in plan.shared.items()}
-        weights = jax.jit(encoding.encode_constants, static_argnums=0)(plan, qparams, self._floats(), {})
+        weights = _encode_constants(plan, qparams, self._floats(), {})
         for node, op in encoding.biased_nodes(plan):
             unit = op.unit(plan.site(node), encoding.operands(plan, node, qparams, weights))
             if (steps := self.bias(self._copies[node.inputs[2]], unit)) is not None:

@@ -20,6 +20,7 @@ from qjax.graph.graph import Node
 from qjax.methods.blocks import Cut, Piece, blocks, changeable, is_layer
 from qjax.methods.method import Method
 from qjax.methods.walk import BlockWalk
+from qjax.programs import program
 from qjax.progress import track
 from qjax.promotion import lifted
 from qjax.ranges.task import Task
@@ -172,7 +173,7 @@ def _batches(walk: BlockWalk, cut: Cut, size: int, rng: np.random.Generator) -> 
         yield [{name: x[rows] for name, x in side.items()} for side in groups[index]]
 
 
-@jax.jit
+@program
 def _start(params: QuantParams, weight: Array, original: Array) -> tuple[_Choice, Array]:
     """A weight that an earlier method put on a code may move one code towards the original."""
     scheme, nearest = params.scheme, encode(params, weight)
@@ -190,7 +191,7 @@ def _moved(name: str, params: QuantParams, variables: Offsets) -> QuantParams:
     return make_valid(moved_range(name, params, variables))
 
 
-@jax.jit
+@program
 def _decide(block: _Block, variables: Offsets) -> tuple[ParamsByTensor, Tensors]:
     ranges = block.ranges | {name: choice.params for name, choice in block.choices.items()}
     codes = {
@@ -211,7 +212,7 @@ def _descent(settings: AdaRound, piece: Piece) -> Descent:
     rates = {"rounding": settings.rounding_rate, "scales": range_rate, "zero_points": range_rate}
     # The gradient of one weight among millions is small beside Adam's usual epsilon.
     adam = by_kind(partial(optax.adam, b2=0.99, eps=1e-14), rates)
-    return Descent(partial(_loss, piece, bool(settings.drop)), adam)
+    return Descent(partial(_loss, piece, bool(settings.drop)), adam, compiler=program)
 
 
 def _loss(

@@ -1,8 +1,5 @@
 """Activation-aware weight quantization (Lin et al. 2023, arXiv 2306.00978)."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,6 +12,7 @@ from qjax.graph.deferred import loaded
 from qjax.kernels.dot import matmul
 from qjax.methods.channels import dense_readers, scalable_by, with_scales_moved
 from qjax.methods.method import Method
+from qjax.programs import program
 from qjax.progress import track
 from qjax.ranges.task import Task
 from qjax.readings.model import Model
@@ -81,7 +79,7 @@ def _candidates(sizes: np.ndarray) -> np.ndarray:
     return np.exp(np.outer(_ALPHAS, logs - logs.mean()), dtype=np.float32)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static="scheme")
 def _errors(scheme: Scheme, weight: Array, rows: Array, scales: Array) -> Array:
     def error(scale: Array) -> Array:
         scaled = weight * scale[:, None]

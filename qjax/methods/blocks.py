@@ -17,6 +17,7 @@ from qjax.graph.loops import Scan, flattened, schedule
 from qjax.graph.op import ForwardingOp, WeightedOp
 from qjax.ops.movement import Identity
 from qjax.ops.tokens import RoundTokens
+from qjax.programs import program
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
@@ -119,7 +120,7 @@ class Piece:
         return {name: tensors[name] for name in self.outputs}
 
 
-@jax.jit(static_argnums=0)
+@program(static="piece")
 def run_examples(piece: Piece, constants: Tensors, ranges: ParamsByTensor | None, inputs: Tensors) -> Tensors:
     return jax.vmap(lambda example: piece.run(constants, ranges, example))(inputs)
 

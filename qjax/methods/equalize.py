@@ -17,6 +17,7 @@ from qjax.methods.blocks import changeable, layers
 from qjax.methods.channels import Link, find_links
 from qjax.methods.method import Method
 from qjax.ops.conv import Conv
+from qjax.programs import program
 from qjax.progress import track
 from qjax.ranges.task import Task
 from qjax.readings.model import Model
@@ -89,7 +90,7 @@ def _observe(task: Task, links: list[Link], samples: int) -> dict[str, _Channels
     return seen if all(np.isfinite(channels).all() for channels in seen.values()) else {}
 
 
-@jax.jit(static_argnames="tensors")
+@program(static="tensors")
 def _moments(model: Model, inputs: Tensors, tensors: tuple[tuple[str, int], ...]) -> dict[str, Array]:
     values = compute(model, inputs, tuple(name for name, _ in tensors))
     rows = {name: x.reshape(-1, channels) for (name, channels), x in zip(tensors, values, strict=True)}

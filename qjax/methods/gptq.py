@@ -18,6 +18,7 @@ from qjax.methods.blocks import changeable, layers
 from qjax.methods.method import Method
 from qjax.methods.snapshots import Snapshots
 from qjax.methods.walk import BlockWalk
+from qjax.programs import program
 from qjax.ranges.search import best_for_weight
 from qjax.ranges.task import Task
 from qjax.readings.simulated import SimulatedModel
@@ -120,7 +121,7 @@ def _measure(walk: BlockWalk, layer: Node, weights: list[Array], pending: set[st
     return sums
 
 
-@jax.jit
+@program
 def _added(sums: _Sums, exact: Array, x: Array, count: Array, weights: list[Array]) -> _Sums:
     drift, matrices = exact - x, [in_groups(weight, len(x)) for weight in weights]
     x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 1) < count, x - sums.origin, 0)
@@ -133,7 +134,7 @@ def _added(sums: _Sums, exact: Array, x: Array, count: Array, weights: list[Arra
     return jax.tree.map(jnp.add, sums, _Sums(jnp.float32(count), matmul(x.mT, x), cross, *totals))
 
 
-@partial(jax.jit, static_argnames=("refit", "search", "centred"))
+@program(static=("refit", "search", "centred"))
 def _solve(
     params: QuantParams, weight: Array, sums: _Sums, damping: float, refit: bool, search: bool, centred: bool
 ) -> tuple[QuantParams, Array, Array, Array]:

@@ -19,6 +19,7 @@ from qjax.errors import QjaxError
 from qjax.graph.interpreter import interpret
 from qjax.methods.blocks import layers
 from qjax.methods.method import Method, Overrides
+from qjax.programs import program
 from qjax.promotion import lifted
 from qjax.ranges.calibrated import MSE
 from qjax.ranges.fisher import influence, mean_over_examples, random_batches
@@ -159,7 +160,7 @@ class Budgeted(Method):
         return jax.tree.map(lambda *parts: jnp.stack(parts), *found)
 
 
-@jax.jit(static_argnums=0)
+@program(static="layout")
 def _best(layout: Scheme, tried: Candidate, weight: Array) -> Candidate:
     """Of candidates with scales as `layout` has them, the best for each channel or group."""
 
@@ -247,7 +248,7 @@ class MixedPrecision(Budgeted):
         return mean_over_examples(task, self.samples, partial(_measure, task.model, problem.candidates))
 
 
-@jax.jit(static_argnames="outputs")
+@program(static="outputs")
 def _measure(
     model: Model, candidates: dict[str, Candidate], inputs: Tensors, key: Array, outputs: tuple[str, ...]
 ) -> Tensors:

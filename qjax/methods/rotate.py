@@ -20,6 +20,7 @@ from qjax.methods.smooth import balancing_scale
 from qjax.methods.spaces import rotated, streams, value_heads
 from qjax.ops.hadamard import Hadamard
 from qjax.passes.tidy import rebuild
+from qjax.programs import program
 from qjax.ranges.statistics import channel_extremes
 from qjax.ranges.task import Task
 from qjax.readings.model import Model, infer_specs
@@ -117,12 +118,12 @@ class Rotate(Method):
         return Model(graph, stored)
 
 
-@jax.jit
+@program
 def _turned(signs: Array, x: Array) -> Array:
     return Hadamard(x.shape[-1]).apply(x * signs)
 
 
-@jax.jit
+@program
 def _rows_turned(weight: Array) -> Array:
     return Hadamard(len(weight), 0).apply(weight)
 
@@ -131,12 +132,12 @@ def _rows_turned_back(weight: Array) -> Array:
     return jax.linear_transpose(_rows_turned, weight)(weight)[0]
 
 
-@jax.jit
+@program
 def _reach_of_rows(weight: Array) -> Array:
     return jnp.abs(_rows_turned_back(weight)).max(axis=1)
 
 
-@jax.jit
+@program
 def _rows_scaled(scale: Array, weight: Array) -> Array:
     """A weight that was turned, as if its rows had been scaled before."""
     return _rows_turned(_rows_turned_back(weight) * scale[:, None])

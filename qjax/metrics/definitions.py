@@ -21,6 +21,7 @@ from qjax.importers.hub.transformer import IDS
 from qjax.metrics.counted import Tokens, by_place, is_by_token, powers
 from qjax.metrics.detections import Decoding
 from qjax.metrics.precision import Matched, average_precision, match
+from qjax.programs import program
 
 # Each output has one row for each example.
 Outputs = tuple[np.ndarray, ...]
@@ -422,7 +423,7 @@ def _surprisals(seen: Seen) -> np.ndarray:
     return _totals(np.asarray(_next_token_loss(logits, tokens.ids)), tokens.real[:, :-1] & tokens.real[:, 1:])
 
 
-@jax.jit
+@program
 def _next_token_loss(logits: Array, ids: Array) -> Array:
     # The ids are shifted rather than the logits, which would be copied.
     following = jnp.take_along_axis(logits, jnp.roll(ids, -1, axis=1)[..., None], axis=-1)[..., 0]

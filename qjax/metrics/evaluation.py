@@ -20,7 +20,7 @@ from qjax.metrics.counted import Tokens, by_example
 from qjax.metrics.definitions import AGAINST_FLOAT, NEED_LABELS, SHARES, Metric, Outputs, Seen, tally
 from qjax.progress import track
 from qjax.readings.integer import IntegerModel
-from qjax.readings.lowering import by_width, lower
+from qjax.readings.lowering import lower
 from qjax.readings.model import Model
 from qjax.readings.reading import Reading
 from qjax.readings.simulated import SimulatedModel
@@ -159,13 +159,11 @@ class Evaluation:
 
 
 def _runnable(model: Any) -> Reading:
-    """The model on every device, in a form that shares compilations with those like it."""
+    """The model on every device."""
     if _runs_in_turn(model):
         check_devices(hollow(model))
         return model
     check_devices(model)
-    if isinstance(model, IntegerModel):
-        model = IntegerModel(by_width(model.plan), *model.tree_flatten()[0])
     return sharding.replicate(sharding.automatic(model))
 
 

@@ -16,6 +16,7 @@ from qjax.kernels.dot import matmul
 from qjax.promotion import lifted
 from qjax.schemes import QuantParams, Scheme, scaling
 from qjax.schemes.rounding import Rounding, divide, divide_wide, round_values
+from qjax.schemes.storage_class import least_bits
 
 # The scale of each group is a multiple of 1 / 32767 of the largest in its channel. Scaled by that, the
 # weights are plain integers with one scale per channel.
@@ -148,9 +149,12 @@ def _codes(constant: Operand) -> Codes:
 def _may_be_wide(site: Site, weight_shape: tuple[int, ...]) -> bool:
     """By schemes and shapes alone. An int32 gives half its range to the products and half to the bias."""
     x, w = site.scheme(0), site.scheme(1)
-    if x.bits + w.bits > 16 or w.group_size:
+    terms = math.prod(weight_shape[:-1])
+    if least_bits(x) + least_bits(w) > 16 or w.group_size:
         return True
-    return math.prod(weight_shape[:-1]) * code_span(x) * code_span(w) >= 2**30
+    if x.dtype.itemsize == w.dtype.itemsize == 1 and terms * 255**2 < 2**30:  # at any width
+        return False
+    return x.bits + w.bits > 16 or terms * code_span(x) * code_span(w) >= 2**30
 
 
 def _is_wide(site: Site, weight_shape: tuple[int, ...]) -> bool:

@@ -9,12 +9,13 @@ from jax import Array
 from pydantic import Field
 
 from qjax.kernels.dot import matmul
+from qjax.programs import program
 from qjax.ranges.search import best_range
 from qjax.ranges.statistics import Statistics, collect
 from qjax.ranges.task import RangePass, Ranges, Task
 from qjax.ranges.weight_search import search_weight_ranges
 from qjax.schemes import QuantParams, Scheme
-from qjax.schemes.params import decode, encode
+from qjax.schemes.params import decode, encode, with_values
 from qjax.training.losses import logits_of
 
 
@@ -113,10 +114,11 @@ class MSE(Clipping):
         return lo, hi
 
 
-@jax.jit
+@program(shared=True)
 def _histogram_errors(candidates: QuantParams, points: Array, counts: Array) -> Array:
-    def error(params: QuantParams) -> Array:
+    def error(scale: Array, zero_point: Array) -> Array:
+        params = with_values(candidates, scale, zero_point)
         errors = (decode(params, encode(params, points)) - points) / jnp.abs(points).max()
         return matmul(jnp.square(errors), counts)
 
-    return jax.vmap(error)(candidates)
+    return jax.vmap(error)(candidates.scale, candidates.zero_point)

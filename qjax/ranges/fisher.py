@@ -18,6 +18,7 @@ from pydantic import PositiveInt
 
 from qjax.batching.rows import smallest_calls
 from qjax.graph.interpreter import interpret
+from qjax.programs import program
 from qjax.progress import track
 from qjax.ranges.calibrated import MSE
 from qjax.ranges.statistics import BINS, Statistics, add_to_histogram
@@ -112,7 +113,7 @@ class Fisher(MSE):
         return seen
 
 
-@jax.jit(static_argnames=("names", "outputs"))
+@program(static=("names", "outputs"))
 def _histograms(
     model: Model, names: tuple[str, ...], inputs: Tensors, key: Array, outputs: tuple[str, ...]
 ) -> Tensors:

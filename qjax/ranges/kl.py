@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qjax.programs import program
 from qjax.progress import track
 from qjax.ranges.calibrated import Clipping
 from qjax.ranges.statistics import Statistics, collect
@@ -88,7 +89,7 @@ def _count_magnitudes(task: Task, widths: dict[str, np.float32]) -> dict[str, np
     return totals
 
 
-@jax.jit
+@program
 def _count_batch(model: Model, inputs: Tensors, widths: Tensors) -> Tensors:
     def histogram(x: Array, width: Array) -> Array:
         bins = jnp.minimum(divide(jnp.abs(x), width), BINS - 1).astype(jnp.int32)

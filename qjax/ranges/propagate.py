@@ -8,7 +8,6 @@ shifted and scaled to the stated statistics at every batch norm, folded or not.
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -27,6 +26,7 @@ from qjax.ops.elementwise import Elementwise
 from qjax.ops.movement import Gather
 from qjax.ops.pooling import Averaging
 from qjax.passes.tidy import prune
+from qjax.programs import program
 from qjax.promotion import same_rank
 from qjax.ranges.static import follow_rule
 from qjax.ranges.task import RangePass, Ranges, Task
@@ -170,7 +170,7 @@ def _table_rows(graph: Graph, indices: str, shapes: dict[str, tuple[int, ...]]) 
     return None
 
 
-@partial(jax.jit, static_argnames="normalized")
+@program(static="normalized")
 def _propagate(
     model: Model, source: Model, inputs: Tensors, normalized: tuple[tuple[str, Node], ...]
 ) -> tuple[dict[str, Moments], Tensors]:

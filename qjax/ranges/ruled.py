@@ -5,12 +5,15 @@ import numpy as np
 
 from qjax.batching.masked_tokens import find_paddings, with_real_places
 from qjax.errors import QjaxError
+from qjax.programs import program
 from qjax.ranges.task import Ranges, Task
 from qjax.readings.model import infer_specs
 from qjax.readings.reading import compute
 
 # A rule sees all its values at once, so it gets as many examples as keep these tensors within this many.
 _VALUES = 2**26
+
+_real_places = program(with_real_places, static="names")
 
 
 def ruled_ranges(task: Task) -> Ranges:
@@ -30,7 +33,7 @@ def ruled_ranges(task: Task) -> Ranges:
     if (paddings := find_paddings(task.model, sample)) is None:
         tensors = [(x, True) for x in compute(task.model, sample, names)]
     else:
-        tensors = jax.jit(with_real_places, static_argnums=3)(task.model, sample, paddings, names)
+        tensors = _real_places(task.model, sample, paddings, names)
     for name, (x, real) in zip(names, jax.device_get(tensors), strict=True):
         scheme, real = task.schemes[name], np.broadcast_to(real, x.shape)
         values = x[real.all(axis=-1)] if scheme.granularity == "channel" and x.ndim > 1 else x[real]

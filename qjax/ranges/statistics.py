@@ -19,6 +19,7 @@ from qjax import sharding
 from qjax.batching.masked_tokens import Paddings, find_paddings, with_real_places
 from qjax.batching.rows import Arrays, Batch, count_rows, sharded, take_rows
 from qjax.errors import QjaxError
+from qjax.programs import program
 from qjax.progress import track
 from qjax.ranges.task import Task
 from qjax.readings.model import Model
@@ -147,7 +148,7 @@ def _start(model: Model, example: Batch, observed: Observed, histograms: bool) -
     return _State(*jax.device_put((lo, hi, counts)))
 
 
-@partial(jax.jit, static_argnames="observed")
+@program(static="observed")
 def _update(
     model: Model, state: _State, inputs: Tensors, paddings: Paddings | None, observed: Observed
 ) -> tuple[_State, Array]:
@@ -171,7 +172,7 @@ def _update_in_turn(model: Model, state: _State, inputs: Tensors, observed: Obse
     )
 
 
-@partial(jax.jit, static_argnames="per_channel", inline=True)
+@partial(jax.jit, inline=True, static_argnames="per_channel")
 def _seen(before: tuple[Array, Array, Array | None], x: Array, real: Array, per_channel: bool) -> Any:
     """The extremes and counts with those of `x` where it is `real`, and whether it is finite there."""
     (lo, hi, counts), real = before, jnp.broadcast_to(real, x.shape)

@@ -15,7 +15,7 @@ from qjax.graph.op import WeightedOp
 from qjax.graph.target import Operand, Site
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.estimators import straight_through
-from qjax.schemes.params import encode, make_valid
+from qjax.schemes.params import encode, make_valid, with_values
 from qjax.schemes.views import View
 
 # Bisection in log space: from 2^32 times the scale down to within 0.3% of the smallest that fits.
@@ -33,9 +33,7 @@ def fit_accumulator(
     x, (params, weight), *bias = lax.stop_gradient(operands)
 
     def scaled(factor: Array) -> QuantParams:
-        return make_valid(
-            QuantParams.tree_unflatten(params.scheme, (params.scale * factor, params.zero_point))
-        )
+        return make_valid(with_values(params, params.scale * factor, params.zero_point))
 
     def fits(candidate: QuantParams) -> Array:
         codes = encode(candidate, weight)
@@ -60,4 +58,4 @@ def fit_accumulator(
     live, live_weight = operands[1]
     norm = scaling.blocks(params.scheme, jnp.abs(live_weight), "constant").sum(axis=0) + raised
     raised = straight_through(raised, raised * norm / lax.stop_gradient(norm))
-    return QuantParams.tree_unflatten(params.scheme, (jnp.where(fine, live.scale, raised), live.zero_point))
+    return with_values(params, jnp.where(fine, live.scale, raised), live.zero_point)

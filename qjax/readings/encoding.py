@@ -18,8 +18,27 @@ from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
 from qjax.schemes import QuantParams, scaling
 from qjax.schemes.params import encode, make_valid
+from qjax.schemes.storage_class import StorageClass
 
 ParamsByTensor = dict[str, QuantParams]
+
+
+def as_in(plan: Plan, qparams: ParamsByTensor) -> ParamsByTensor:
+    """With their limits as data, wherever the plan has a stand-in for their scheme."""
+    return {
+        name: own._as_data() if isinstance(plan.scheme(name), StorageClass) else own
+        for name, own in qparams.items()
+    }
+
+
+def with_schemes(plan: Plan, qparams: ParamsByTensor) -> ParamsByTensor:
+    """Undoes `as_in`, given the real plan."""
+    return {
+        name: QuantParams.tree_unflatten(plan.schemes[plan.owner(name)], jax.tree.leaves(own))
+        if isinstance(own.scheme, StorageClass)
+        else own
+        for name, own in qparams.items()
+    }
 
 
 def biased_nodes(plan: Plan) -> list[tuple[Node, WeightedOp]]:

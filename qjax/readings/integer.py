@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -17,14 +16,16 @@ from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.shapes import Specs, specs_of
 from qjax.graph.target import Constants
+from qjax.programs import program
 from qjax.readings import encoding
 from qjax.readings.dynamic import execute_dynamic
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.execute import execute_float, execute_integer
 from qjax.readings.float_weights import float_weights
 from qjax.readings.model import is_float
-from qjax.readings.plan import Plan
+from qjax.readings.plan import Plan, by_width
 from qjax.readings.reading import Reading, Tensors, bind, over_batch, over_steps, unwrap
+from qjax.readings.simulated import SimulatedModel
 from qjax.readings.weight_only import execute_on_codes, weight_read_as_codes
 from qjax.schemes import QuantParams, scaling, stored_scales
 from qjax.schemes.bitstream import packed_size
@@ -210,7 +211,8 @@ class IntegerModel(Reading):
             zero_point = jnp.full_like(scale, scaling.centre(scheme))
         else:
             zero_point = self.zero_points[owner].astype(jnp.float32)
-        return QuantParams.tree_unflatten(scheme, (scale, zero_point))
+        # Weights are only decoded here, which takes no limits.
+        return QuantParams.tree_unflatten(scheme, (scale, zero_point, np.zeros(2, np.float32)))
 
     def _encode(self, tensor: str, x: Array) -> Array:
         if not self.plan.scheme(tensor):
@@ -218,6 +220,9 @@ class IntegerModel(Reading):
         return encoding.encode_activation(
             self.plan, tensor, lax.optimization_barrier(self._params(tensor)), x
         )
+
+    def _as_data(self) -> "IntegerModel":
+        return IntegerModel(self.plan._as_data(), *self.tree_flatten()[0])
 
     def __repr__(self) -> str:
         facts = f"{self.plan.target.name}, {self.nbytes:,} bytes, {len(self.float_ops)} float ops"
@@ -249,22 +254,28 @@ class _RealValues(Mapping[str, Array]):
         return len(self.stored)
 
 
-@partial(jax.jit, static_argnames="names")
+@program(static="names", shared=True)
 def _execute(model: IntegerModel, inputs: Tensors, names: tuple[str, ...]) -> tuple[Array, ...]:
     return over_batch(model.graph, model.execute, inputs, names)
 
 
-@partial(jax.jit, static_argnames="plan")
 def assemble(plan: Plan, qparams: ParamsByTensor, weights: Tensors) -> IntegerModel:
     """An integer model from its codes and the parameters of each tensor in `plan.schemes`."""
-    owned = {name: qparams[name] for name in plan.schemes}
+    ranges = {name: qparams[name] for name in plan.schemes}
+    return IntegerModel(
+        plan, *_assemble(SimulatedModel(by_width(plan), {"weights": weights, "ranges": ranges}))
+    )
+
+
+@program(shared=True)
+def _assemble(encoded: SimulatedModel) -> tuple[Tensors, Tensors, Tensors, dict[str, Constants]]:
+    """`encoded` holds codes in place of float weights."""
+    plan, weights, owned = encoded.plan, encoded.params["weights"], encoded.params["ranges"]
     constants = encoding.derive_constants(
         plan, owned | {name: owned[o] for name, o in plan.shared.items()}, weights
     )
     scales = {name: params.scale for name, params in owned.items()}
-    return IntegerModel(
-        plan, pack_weights(plan, weights), scales, encoding.integer_zero_points(owned), constants
-    )
+    return pack_weights(plan, weights), scales, encoding.integer_zero_points(owned), constants
 
 
 def parameter_layout(model: IntegerModel, tensor: str) -> dict[str, Any]:
@@ -283,5 +294,5 @@ def pack_weights(plan: Plan, weights: Tensors) -> dict[str, Any]:
     return weights | {
         name: Packed.of(weights[name], scheme.bits)
         for name, scheme in plan.schemes.items()
-        if name in weights and scheme.bits < 8 and name not in (*as_bytes, *plan.graph.outputs)
+        if name in weights and name not in (*as_bytes, *plan.graph.outputs) and scheme.bits < 8
     }

@@ -10,6 +10,7 @@ from qjax.devices import check_devices
 from qjax.errors import QjaxError
 from qjax.graph.deferred import Deferred, any_deferred, loaded
 from qjax.graph.op import WeightedOp
+from qjax.programs import program
 from qjax.progress import track
 from qjax.readings import encoding, streamed
 from qjax.readings.encoding import ParamsByTensor
@@ -37,7 +38,7 @@ def lower(sim: SimulatedModel) -> IntegerModel:
 
 def _assembled(plan: Plan, qparams: ParamsByTensor, weights: Tensors) -> IntegerModel:
     plan = prove_accumulators(plan, qparams, weights)
-    return laid_out(IntegerModel(plan, *assemble(by_width(plan), qparams, weights).tree_flatten()[0]))
+    return laid_out(assemble(plan, qparams, weights))
 
 
 def _lower_in_turn(sim: SimulatedModel) -> IntegerModel:
@@ -71,15 +72,14 @@ def _lower_in_turn(sim: SimulatedModel) -> IntegerModel:
     )
 
 
-def by_width(plan: Plan) -> Plan:
-    """The same program. Kernels only ask whether a sum fits 32 bits, so these plans share compilations."""
-    widths = {name: 32 if bits <= 32 else 64 for name, bits in plan.accumulator_bits.items()}
-    return plan.replace(accumulator_bits=widths)
-
-
-@jax.jit
 def encode_weights(sim: SimulatedModel) -> tuple[ParamsByTensor, Tensors]:
     """The parameters in force, and each constant as the integer model holds it."""
+    qparams, weights = _encode_weights(sim)
+    return encoding.with_schemes(sim.plan, qparams), weights
+
+
+@program(shared=True)
+def _encode_weights(sim: SimulatedModel) -> tuple[ParamsByTensor, Tensors]:
     floats, qparams = in_force(sim)
     return qparams, encoding.encode_constants(sim.plan, qparams, floats, keys={})
 

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
+from qjax import devices
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph, Node, by_fields
 from qjax.graph.masks import mask_logic
@@ -14,6 +15,7 @@ from qjax.graph.target import Site, Target
 from qjax.ops.tokens import RoundTokens
 from qjax.readings.model import Model, infer_specs, is_float
 from qjax.schemes import Scheme
+from qjax.schemes.storage_class import storage_class
 from qjax.schemes.views import View, is_whole, making, moving, reading
 
 # A bias is rounded to the accumulator's unit, and with weights of ±1 a sum spans only a few of those. So such
@@ -137,8 +139,34 @@ class Plan:
             accumulator_bits=self.accumulator_bits.get(node.name),
         )
 
+    def _as_data(self) -> "Plan":
+        return self._by_storage
+
+    @cached_property
+    def _by_storage(self) -> "Plan":
+        """The plan that stands for this one at any width of its constants."""
+        schemes = {
+            name: storage_class(scheme) if self.graph.is_constant(name) else scheme
+            for name, scheme in self.schemes.items()
+        }
+        # A CPU's kernels only ask whether a sum fits 32 bits.
+        widths = self.accumulator_bits if devices.accelerators() else by_width(self).accumulator_bits
+        return _interned(self.replace(schemes=schemes, accumulator_bits=widths))
+
     def replace(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, **changes)
+
+
+@lru_cache(maxsize=16)
+def _interned(plan: Plan) -> Plan:
+    """The first of equal plans, so that a call finds its program without comparing graphs."""
+    return plan
+
+
+def by_width(plan: Plan) -> Plan:
+    """The plan with each accumulator as wide as the type that holds it."""
+    widths = {name: 32 if bits <= 32 else 64 for name, bits in plan.accumulator_bits.items()}
+    return plan.replace(accumulator_bits=widths)
 
 
 def make_plan(

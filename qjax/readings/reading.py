@@ -1,7 +1,6 @@
 """What the three readings of a graph share: how they are called."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from qjax.graph.graph import Graph, Input
 from qjax.graph.shapes import Specs
 from qjax.graph.size import measured_tensors
 from qjax.graph.state import count_steps, frames_of, state_shapes, steps_axis
+from qjax.programs import program
 from qjax.readings.summary import summary_html
 
 Tensors = dict[str, Array]
@@ -136,13 +136,13 @@ class Reading:
         return summary_html(self)
 
 
-@partial(jax.jit, static_argnames="names")
+@program(static="names", shared=True)
 def compute(reading: Reading, inputs: Tensors, names: tuple[str, ...]) -> tuple[Array, ...]:
     """Some tensors of any reading, as real values. What they do not depend on is not run."""
     return over_batch(reading.graph, reading.forward, inputs, names)
 
 
-@partial(jax.jit, static_argnames="axes")
+@program(static="axes", shared=True)
 def _stream(reading: Reading, inputs: Tensors, axes: tuple[tuple[str, int], ...]) -> Any:
     return reading._run_steps(inputs, dict(axes))
 

@@ -21,6 +21,7 @@ from qjax.graph.op import AccumulatingOp, ForwardingOp, WeightedOp
 from qjax.graph.shapes import Specs, specs_of
 from qjax.ops.dense import MatMul
 from qjax.ops.tokens import RoundTokens
+from qjax.programs import program
 from qjax.promotion import lifted
 from qjax.readings import encoding, streamed
 from qjax.readings.dynamic import execute_dynamic
@@ -98,7 +99,7 @@ class SimulatedModel(Reading):
         if any_deferred(self.stored["weights"]):
             return streamed.in_force(self.plan, self.stored["ranges"], unquantized(self))
         check_devices(self)
-        return _qparams(self)
+        return encoding.with_schemes(self.plan, _qparams(self))
 
     @property
     def constant_specs(self) -> Specs:
@@ -183,6 +184,10 @@ class SimulatedModel(Reading):
     def _with_graph(self, graph: Graph) -> "SimulatedModel":
         return SimulatedModel(self.plan.replace(graph=graph), self.stored, self.original_weights)
 
+    def _as_data(self) -> "SimulatedModel":
+        plan = self.plan._as_data()
+        return SimulatedModel(plan, self.params | {"ranges": encoding.as_in(plan, self.params["ranges"])})
+
     def __repr__(self) -> str:
         counts = f"{len(self.graph.live_nodes)} nodes, {len(self.plan.schemes)} quantizers"
         return (
@@ -214,19 +219,19 @@ def _constants(graph: Graph, weights: Tensors) -> Tensors:
     return interpret(graph.constant_nodes, weights, apply_precisely)
 
 
-@jax.jit
+@program(shared=True)
 def _qparams(sim: SimulatedModel) -> ParamsByTensor:
     return in_force(sim)[1]
 
 
-@partial(jax.jit, static_argnames="names")
+@program(static="names", shared=True)
 def _observe(sim: SimulatedModel, names: tuple[str, ...]) -> Extremes:
     weights = lax.optimization_barrier(lax.stop_gradient(sim.params["weights"]))
     floats = _constants(sim.graph, weights)
     return {name: sim.plan.schemes[name].observe(floats[name]) for name in names}
 
 
-@jax.jit
+@program
 def _derived(sim: SimulatedModel, before: Extremes) -> ParamsByTensor:
     ranges = {}
     for name, (lo, hi) in _observe(sim, tuple(before)).items():
@@ -236,7 +241,7 @@ def _derived(sim: SimulatedModel, before: Extremes) -> ParamsByTensor:
     return ranges
 
 
-@jax.jit
+@program(shared=True)
 def _apply(sim: SimulatedModel, inputs: Tensors, key: Array | None, step: Array | int) -> tuple[Array, ...]:
     return over_batch(sim.graph, partial(simulate, sim, key=key, rules=sim.rules(step)), inputs, sim.outputs)
 

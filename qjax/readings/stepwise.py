@@ -14,10 +14,11 @@ from qjax.graph.deferred import Deferred, any_deferred, loaded
 from qjax.graph.graph import Graph, Node, claim_name
 from qjax.graph.op import Op
 from qjax.ops.movement import Broadcast
+from qjax.programs import program
 from qjax.readings.model import Model, stored_constants
 from qjax.readings.reading import compute
 
-_apply = jax.jit(lambda op, *inputs: op.apply(*inputs), static_argnums=0)
+_apply = program(lambda op, *inputs: op.apply(*inputs), static="op")
 
 
 def apply_alone(node: Node, tensors: Mapping[str, Any]) -> Array:

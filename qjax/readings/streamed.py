@@ -10,6 +10,7 @@ from jax import Array
 
 from qjax.devices import check_devices
 from qjax.graph.deferred import Deferred, OnDemand
+from qjax.programs import program
 from qjax.readings import encoding
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.model import Model, stored_constants
@@ -18,7 +19,7 @@ from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.params import encode, make_valid, values_of
 
-_valid, _pack = jax.jit(make_valid), jax.jit(Packed.of, static_argnums=1)
+_valid, _pack = program(make_valid), program(Packed.of, static="bits")
 
 
 def observe(scheme: Scheme, weight: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -11,11 +11,14 @@ from jax.typing import ArrayLike
 
 from qjax.devices import check_devices, cpu_barrier
 from qjax.errors import QjaxError
+from qjax.programs import StaticNeeded, program
 from qjax.promotion import lifted
 from qjax.schemes import scale_formats, scaling
 from qjax.schemes.estimators import Estimator, Rounded, lsq, straight_through
+from qjax.schemes.number_formats import Grid, NumberFormat
 from qjax.schemes.rounding import divide, divide_wide, round_values
 from qjax.schemes.scheme import Scheme
+from qjax.schemes.storage_class import StorageClass, storage_class
 
 # The largest weight divided by its own abs-max scale may land a few float32 steps beyond the last code.
 _BOUND_TOLERANCE = 2.0**-22
@@ -33,9 +36,12 @@ class QuantParams:
     scheme: Scheme
     scale: Array
     zero_point: Array
+    _limits: Any = None  # a third leaf, `[qmin, qmax]`, where the scheme is a `StorageClass`
 
     def __init__(self, scheme: Scheme | str, scale: ArrayLike, zero_point: ArrayLike = 0) -> None:
         self.scheme = Scheme.parse(scheme)
+        if isinstance(scheme, StorageClass):
+            raise StaticNeeded
         if not isinstance(scale, jax.core.Tracer):
             scales = np.asarray(scale, np.float32)
             if not (np.isfinite(scales) & (scales >= scaling.MIN_SCALE)).all():
@@ -70,19 +76,44 @@ class QuantParams:
             raise QjaxError("Stochastic rounding needs randomness: pass key=jax.random.key(seed).")
         return key
 
+    def _as_data(self) -> "QuantParams":
+        if (stand_in := storage_class(self.scheme)) == self.scheme:
+            return self
+        return self.tree_unflatten(stand_in, (self.scale, self.zero_point, code_limits(self.scheme)))
+
     def __repr__(self) -> str:
         return f"QuantParams({self.scheme.name}, scale={self.scale}, zero_point={self.zero_point})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], Scheme]:
-        fields = ("scale", "zero_point")
+        fields = ("scale", "zero_point", "_limits")[: 2 + isinstance(self.scheme, StorageClass)]
         return [(jax.tree_util.GetAttrKey(field), getattr(self, field)) for field in fields], self.scheme
 
     @classmethod
     def tree_unflatten(cls, scheme: Scheme, leaves: Any) -> "QuantParams":
         # Gradients and optimizer states share this structure, so nothing may be checked here.
         params = object.__new__(cls)
-        params.scheme, (params.scale, params.zero_point) = scheme, leaves
+        params.scheme, (params.scale, params.zero_point, *limits) = scheme, leaves
+        if isinstance(scheme, StorageClass):
+            if not limits:
+                raise StaticNeeded
+            (params._limits,) = limits
         return params
+
+
+def with_values(params: QuantParams, scale: Array, zero_point: Array) -> QuantParams:
+    """The same scheme with another scale and zero point, which are not checked."""
+    return QuantParams.tree_unflatten(params.scheme, (scale, zero_point, params._limits))
+
+
+def code_limits(scheme: Scheme) -> np.ndarray:
+    return np.array(scheme.format.code_range, np.float32)
+
+
+def format_of(params: QuantParams) -> NumberFormat:
+    """The scheme's, with limits that may be arrays."""
+    if isinstance(params.scheme, StorageClass):
+        return Grid(*lax.stop_gradient(params._limits))
+    return params.scheme.format
 
 
 def _spread(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
@@ -92,8 +123,8 @@ def _spread(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
     return scaling.spread(scheme, scale, shape), scaling.spread(scheme, zero_point, shape)
 
 
-def _steps(scheme: Scheme, codes: Array, zero_point: Array) -> Array:
-    levels = scheme.format.decode(codes)
+def _steps(params: QuantParams, codes: Array, zero_point: Array) -> Array:
+    scheme, levels = params.scheme, format_of(params).decode(codes)
     if scheme.offset:
         return levels
     if scheme.mirrored and scheme.uniform:  # under a file's negative scale, zero has a sign
@@ -108,7 +139,7 @@ def _values(scheme: Scheme, steps: Array, scale: Array, zero_point: Array) -> Ar
     return steps * scale - straight_through(offset, scale * zero_point)
 
 
-@jax.jit
+@program(shared=True)
 def encode(params: QuantParams, x: Array, key: Array | None = None) -> Array:
     """`QuantParams.quantize`, except that a stochastic scheme without a key rounds to the nearest code."""
     scheme = params.scheme
@@ -122,20 +153,20 @@ def encode(params: QuantParams, x: Array, key: Array | None = None) -> Array:
             shifted = round_values(
                 divide_wide(x, scale) + zero_point.astype(jnp.float64), scheme.rounding, noise
             )
-            return jnp.clip(shifted, scheme.qmin, scheme.qmax).astype(scheme.dtype)
+            return jnp.clip(shifted, *map(jnp.float64, format_of(params).code_range)).astype(scheme.dtype)
     scaled = divide(x, scale)
     if scheme.offset:
         scaled, zero_point = scaled + zero_point, jnp.zeros_like(zero_point)
-    return scheme.format.encode(scaled, zero_point, scheme.rounding, noise).astype(scheme.dtype)
+    return format_of(params).encode(scaled, zero_point, scheme.rounding, noise).astype(scheme.dtype)
 
 
-@jax.jit
+@program(shared=True)
 def decode(params: QuantParams, codes: Array) -> Array:
     scale, zero_point = _spread(params, codes.shape)
-    return _values(params.scheme, _steps(params.scheme, codes, zero_point), scale, zero_point)
+    return _values(params.scheme, _steps(params, codes, zero_point), scale, zero_point)
 
 
-@jax.jit
+@program(shared=True)
 def values_of(params: QuantParams, codes: Array) -> Array:
     """`decode`, moved by a few last bits where the scheme would not round the result to `codes` again."""
     values = decode(params, codes)
@@ -153,7 +184,7 @@ def decode_with_gradients(params: QuantParams, codes: Array, x: Array, estimator
 
 def steps_of(params: QuantParams, codes: Array) -> Array:
     """What `codes` stand for, in units of the scale of `grid_of`, before any offset."""
-    return _steps(params.scheme, codes, _spread(lax.stop_gradient(params), codes.shape)[1])
+    return _steps(params, codes, _spread(lax.stop_gradient(params), codes.shape)[1])
 
 
 def values_of_steps(params: QuantParams, steps: Array) -> Array:
@@ -167,7 +198,7 @@ def steps_with_gradients(
     scale, zero_point = _spread(params, x.shape)
     fixed_scale, fixed_zero_point, fixed_x = lax.stop_gradient((scale, zero_point, x))
     scaled = fixed_x * (1 / fixed_scale)  # XLA would keep a quotient in memory until the backward pass
-    lowest, highest = (bound - fixed_zero_point for bound in params.scheme.format.value_range)
+    lowest, highest = (bound - fixed_zero_point for bound in format_of(params).value_range)
     inside = (scaled >= lowest * (1 + _BOUND_TOLERANCE)) & (scaled <= highest * (1 + _BOUND_TOLERANCE))
     scale, zero_point = (_fence_gradient(jnp.broadcast_to(part, x.shape)) for part in (scale, zero_point))
     values = _values(params.scheme, steps, fixed_scale, fixed_zero_point)
@@ -181,7 +212,7 @@ def _fence_gradient(x: Array) -> Array:
     return straight_through(x, cpu_barrier(x))
 
 
-@partial(jax.jit, static_argnames="estimator")
+@program(static="estimator", shared=True)
 def fake_quantize(
     params: QuantParams, x: Array, key: Array | None = None, estimator: Estimator = lsq
 ) -> Array:
@@ -202,7 +233,7 @@ def make_valid(params: QuantParams, min_scale: Array | None = None) -> QuantPara
         scale = scaling.power_of_two(scale, nearest=True)
     zero_point = largest(lax.stop_gradient(params.zero_point))
     if not scheme.offset:
-        allowed = sorted(scaling.mirror_points(scheme)) if scheme.mirrored else scheme.format.code_range
+        allowed = sorted(scaling.mirror_points(scheme)) if scheme.mirrored else format_of(params).code_range
         zero_point = jnp.clip(jnp.round(zero_point), *allowed)
     scale, zero_point = scaling.storable(jnp, scheme, scale, zero_point)
     if min_scale is not None:  # only integer kernels ask for one, and they take no outer scales
@@ -216,7 +247,7 @@ def make_valid(params: QuantParams, min_scale: Array | None = None) -> QuantPara
         zero_point = jnp.full_like(params.zero_point, scaling.centre(scheme))
     else:
         zero_point = straight_through(zero_point, total(params.zero_point))
-    return QuantParams.tree_unflatten(scheme, (straight_through(scale, total(magnitude)), zero_point))
+    return with_values(params, straight_through(scale, total(magnitude)), zero_point)
 
 
 def grid_of(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
@@ -230,6 +261,18 @@ def grid_of(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
 def rescaled(params: QuantParams, factor: Array) -> QuantParams:
     """Valid parameters for a range that is `factor` times as wide."""
     return make_valid(QuantParams(params.scheme, params.scale * factor, params.zero_point))
+
+
+def plain_grid(params: QuantParams) -> np.ndarray:
+    """`[3, *the scale's shape]`: a uniform scheme's step, and the lowest and the highest multiple of it."""
+    scale, zero_point = np.asarray(params.scale), np.asarray(params.zero_point)
+    return np.stack([scale, params.scheme.qmin - zero_point, params.scheme.qmax - zero_point])
+
+
+def on_grid(xp: Any, x: Any, step: Any, lowest: Any, highest: Any) -> Any:
+    """Textbook fake quantization, with ties to even. In NumPy it needs no compiler."""
+    with np.errstate(over="ignore"):
+        return xp.minimum(xp.maximum(xp.rint(x / step), lowest), highest) * step
 
 
 def bounds(params: QuantParams) -> tuple[float, float]:

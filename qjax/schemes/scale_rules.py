@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qjax.errors import QjaxError
+from qjax.programs import program
 from qjax.schemes.rounding import to_float32
 from qjax.schemes.scaling import blocks
 
@@ -24,7 +25,7 @@ SCALE_RULES: dict[str, Callable[[Array], Any]] = {
 }
 
 
-@jax.jit(static_argnums=0)
+@program(static="scheme", shared=True)
 def observe(scheme: "Scheme", x: Array) -> tuple[Array, Array]:
     """The bounds of each set of values that share a scale."""
     rule, size = scheme.scale_rule, scheme.group_size

@@ -42,9 +42,7 @@ def from_exponent_bytes(exponents: np.ndarray) -> np.ndarray:
 
 def centre(scheme: "Scheme") -> int:
     """The zero point of a symmetric scheme."""
-    if not scheme.uniform or scheme.qmin < 0 < scheme.qmax:
-        return 0
-    return (scheme.qmin + scheme.qmax + 1) // 2
+    return 0 if scheme._is_centred_on_zero else (scheme.qmin + scheme.qmax + 1) // 2
 
 
 def holds_zero(scheme: "Scheme") -> bool:

@@ -230,6 +230,11 @@ class Scheme:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
+    def _as_data(self) -> "Scheme":
+        from qjax.schemes.storage_class import storage_class
+
+        return storage_class(self)
+
     def for_rank(self, rank: int) -> "Scheme":
         """The scheme with the granularity "filter" settled for a tensor with this many axes."""
         if self.granularity != "filter":
@@ -252,6 +257,10 @@ class Scheme:
     def uniform(self) -> bool:
         """Whether codes are evenly spaced about a whole zero point."""
         return isinstance(self.format, Grid) and not self.offset
+
+    @property
+    def _is_centred_on_zero(self) -> bool:
+        return not self.uniform or self.qmin < 0 < self.qmax
 
     @property
     def dynamic(self) -> bool:

@@ -75,7 +75,7 @@ class View(NamedTuple):
 @lru_cache(maxsize=256)
 def multiples(scheme: Scheme) -> np.ndarray | None:
     """The least whole numbers within 16 bits that a codebook's levels are in proportion to, if any."""
-    if not isinstance(scheme.format, Codebook) or not scheme.symmetric or scheme.outer_format:
+    if scheme.levels is None or not scheme.symmetric or scheme.outer_format:
         return None
     if scheme.power_of_two and any(scheme.levels == own["levels"] for own in MX_FORMATS.values()):
         return None  # an MX format is defined by its products in float

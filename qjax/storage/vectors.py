@@ -18,6 +18,7 @@ from qjax.graph.interpreter import interpret
 from qjax.graph.loops import Handover, Scan, Steps, enclosing_loops
 from qjax.graph.op import AccumulatingOp, NormalizingOp, Role, WeightedOp
 from qjax.kernels.fixed_point import split_words
+from qjax.programs import program
 from qjax.readings.encoding import biased_nodes
 from qjax.readings.execute import execute_integer
 from qjax.readings.integer import IntegerModel
@@ -88,7 +89,7 @@ def save_vectors(model: IntegerModel, path: str | os.PathLike[str], /, *args: An
         np.savez_compressed(stream, index=index, **arrays)
 
 
-@jax.jit
+@program
 def _accumulators(model: IntegerModel, codes: Tensors) -> Tensors:
     """By the name of each node's output, as pairs of int32 words.
 

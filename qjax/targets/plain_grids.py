@@ -9,7 +9,6 @@ from qjax.errors import QjaxError
 from qjax.graph.graph import Node, claim_name
 from qjax.ops.elementwise import Elementwise
 from qjax.readings.integer import IntegerModel, assemble
-from qjax.readings.lowering import by_width
 from qjax.schemes import QuantParams
 from qjax.schemes.packed import unpacked
 from qjax.schemes.params import decode, encode
@@ -80,7 +79,7 @@ def on_plain_grids(model: IntegerModel, integer_edges: bool = False) -> IntegerM
         tied={name: source for name, source in plan.tied.items() if not {name, source} & names.keys()},
         integer_nodes=plan.integer_nodes | {node.name for node in tables},
     )
-    return IntegerModel(plain, *assemble(by_width(plain), qparams, weights).tree_flatten()[0])
+    return assemble(plain, qparams, weights)
 
 
 def _lookup(source: View, result: View, own: QuantParams, clip: Any) -> Elementwise:

@@ -7,10 +7,8 @@ a fixed shape, is computed here by the integer model's own arithmetic.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,6 +21,7 @@ from qjax.graph.op import ForwardingOp
 from qjax.graph.shapes import graph_shapes, graph_specs, with_known_sizes
 from qjax.graph.size import Shape, leaves
 from qjax.ops.movement import Identity
+from qjax.programs import program
 from qjax.readings.integer import IntegerModel
 from qjax.readings.plan import has_integer_kernels
 from qjax.targets.free_axes import require_fixed
@@ -69,7 +68,7 @@ def unroll(model: IntegerModel) -> tuple[IntegerModel, Names]:
     return unroller.result(), unroller.originals
 
 
-@partial(jax.jit, static_argnames="node")
+@program(static="node")
 def _computed(model: IntegerModel, node: Node, tensors: Mapping[str, Any]) -> Array:
     return model.execute_node(node, tensors)
 

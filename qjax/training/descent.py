@@ -21,7 +21,7 @@ class Descent:
     """Minimizes `loss(variables, *arguments)`, which returns its value and anything else that it found.
 
     Models should be among the arguments, since as constants they would be compiled into the program.
-    `settle` amends each new point inside that program. With `donate`, a step uses up the point before.
+    `settle` amends each new point inside that program. `compiler` turns `step` into that program.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class Descent:
         loss: Callable[..., tuple[Any, Any]],
         optimizer: optax.GradientTransformation,
         settle: Callable[[Point], Point] = lambda point: point,
-        donate: bool = False,
+        compiler: Callable[[Any], Callable[..., Point]] = jax.jit,
     ) -> None:
         def step(variables: Any, state: Any, *arguments: Any) -> Point:
             gradients, found = jax.grad(loss, has_aux=True)(variables, *arguments)
@@ -37,7 +37,7 @@ class Descent:
                 updates, state = optimizer.update(gradients, state, variables)
             return settle(Point(optax.apply_updates(variables, updates), state, found))
 
-        self._optimizer, self._step = optimizer, jax.jit(step, donate_argnums=(0, 1) if donate else ())
+        self._optimizer, self.step, self._compiled = optimizer, step, compiler(step)
 
     def start(self, variables: Any) -> Point:
         return Point(variables, self._optimizer.init(variables))
@@ -47,7 +47,7 @@ class Descent:
     ) -> Point:
         """Takes a step for each sequence of arguments, and calls `after` with its index and result."""
         for index, arguments in enumerate(steps):
-            point = self._step(point.variables, point.state, *arguments)
+            point = self._compiled(point.variables, point.state, *arguments)
             if after:
                 after(index, point)
         return point

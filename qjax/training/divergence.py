@@ -10,6 +10,7 @@ from jax import Array
 from qjax import sharding
 from qjax.errors import QjaxError
 from qjax.graph.weights import sources
+from qjax.programs import SMALL, program
 from qjax.readings.simulated import SimulatedModel
 from qjax.training.descent import Descent, Point
 from qjax.training.variables import Offsets, moved
@@ -77,12 +78,12 @@ def _by_tensor(order: Sequence[str], weights: Any, ranges: Any) -> list[tuple[st
     ]
 
 
-@jax.jit
+@program
 def _is_finite(tree: Any) -> Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
-@jax.jit
+@program(quick=SMALL)
 def _inspect(start: SimulatedModel, offsets: Offsets, state: Any) -> tuple[Array, Point]:
     """Whether the parameters are finite, and a copy of the point, since the next step uses it up."""
     return _is_finite(moved(start, offsets).params), jax.tree.map(jnp.copy, Point(offsets, state))

@@ -11,7 +11,7 @@ import optax
 from jax import Array, lax
 
 from qjax.batching.batches import Batches
-from qjax.batching.rows import examples_first
+from qjax.batching.rows import batch_first, example_axis, examples_first
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.op import WeightedOp
@@ -64,7 +64,7 @@ def objective(model: Model, data: Batches, settings: Learning) -> Objective:
                 f"Labels of shape {labels.shape[1:]} do not fit the output {output.shape[1:]}. "
                 "Give classes as integers, or float targets in the output's shape."
             )
-        return Objective((tensor,), lambda ours, _, labels: supervised(by_example(ours)[0], labels))
+        return Objective((tensor,), _FromLabels(example_axis(model, answer)))
 
     tensors = tuple(logits_of(model.graph, name) for name in outputs)
     shapes = [shape_by_example(model, name) for name in outputs]
@@ -75,14 +75,28 @@ def objective(model: Model, data: Batches, settings: Learning) -> Objective:
         and output in model.graph.results
         for tensor, output, shape in zip(tensors, outputs, shapes, strict=True)
     ]
+    axes = tuple(example_axis(model, name) for name in outputs)
+    return Objective(tensors, _Distillation(axes, tuple(classifies), settings.temperature))
 
-    def distill(ours: Sequence[Array], theirs: Sequence[Array], _: Array | None) -> Array:
-        terms = zip(*(examples_first(model, outputs, x) for x in (ours, theirs)), classifies, strict=True)
+
+# Records and not closures, so that equal runs find each other's program.
+class _FromLabels(NamedTuple):
+    axis: int | None
+
+    def __call__(self, ours: Sequence[Array], _: Sequence[Array], labels: Array | None) -> Array:
+        return supervised(batch_first(ours[0], self.axis), labels)
+
+
+class _Distillation(NamedTuple):
+    axes: tuple[int | None, ...]
+    classifies: tuple[bool, ...]
+    temperature: float
+
+    def __call__(self, ours: Sequence[Array], theirs: Sequence[Array], _: Array | None) -> Array:
+        terms = zip(*(map(batch_first, x, self.axes) for x in (ours, theirs)), self.classifies, strict=True)
         return sum(
-            divergence(a, b, settings.temperature) if soft else relative_error(a, b) for a, b, soft in terms
+            divergence(a, b, self.temperature) if soft else relative_error(a, b) for a, b, soft in terms
         )  # type: ignore[return-value]
-
-    return Objective(tensors, distill)
 
 
 def shape_by_example(model: Model, tensor: str) -> tuple[int, ...]:

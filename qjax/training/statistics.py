@@ -1,16 +1,17 @@
 """Measures the statistics of batch norms again, on the quantized network (Nagel et al. 2022, 2203.11086)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from qjax import sharding
 from qjax.batching.rows import Batch, sharded
 from qjax.errors import QjaxError
 from qjax.graph.graph import Graph
 from qjax.graph.weights import batch_norms, frozen_by, sources
+from qjax.programs import program
 from qjax.readings.reading import Tensors, compute
 from qjax.readings.simulated import SimulatedModel
 from qjax.training.settings import Train
@@ -42,19 +43,21 @@ def normalized(graph: Graph, settings: Train) -> dict[tuple[str, ...], list[str]
     return found
 
 
+@program(static="names", shared=True)
+def _moments(sim: SimulatedModel, inputs: Tensors, names: tuple[str, ...]) -> dict[str, tuple[Any, ...]]:
+    rows = (x.reshape(-1, x.shape[-1]) for x in compute(sim, inputs, names))
+    return {name: (len(x), x.mean(axis=0), x.var(axis=0)) for name, x in zip(names, rows, strict=True)}
+
+
 def estimated(sim: SimulatedModel, settings: Train, batches: Sequence[Batch]) -> SimulatedModel:
     """One batch norm after another, since each changes what the later ones see."""
     found = normalized(sim.graph, settings)
     names = tuple(name for inputs in found.values() for name in inputs)
-
-    @jax.jit
-    def moments(sim: SimulatedModel, inputs: Tensors) -> dict[str, tuple[int, Array, Array]]:
-        rows = (x.reshape(-1, x.shape[-1]) for x in compute(sim, inputs, names))
-        return {name: (len(x), x.mean(axis=0), x.var(axis=0)) for name, x in zip(names, rows, strict=True)}
-
     for pair, inputs in found.items():
         copies = sharding.replicate(sim)
-        seen = [sharding.gather(moments(copies, sharded(sim.graph, batch.inputs))) for batch in batches]
+        seen = [
+            sharding.gather(_moments(copies, sharded(sim.graph, batch.inputs), names)) for batch in batches
+        ]
         counts, means, variances = (
             np.array([s[x][i] for s in seen for x in inputs], float) for i in range(3)
         )

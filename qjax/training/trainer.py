@@ -2,7 +2,7 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -20,6 +20,8 @@ from qjax.batching.batches import Batches
 from qjax.batching.rows import sharded
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph.weights import frozen_by
+from qjax.options import Options
+from qjax.programs import program
 from qjax.progress import track
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.model import Model, is_float
@@ -62,21 +64,16 @@ def train(
             "momentum has no effect without activation_ranges='average'.", QjaxWarning, stacklevel=3
         )
 
-    def settle(point: Point) -> Point:
-        bounds = optax.incremental_update(
-            point.found.bounds, point.variables["bounds"], 1 - settings.momentum
-        )
-        return sharding.keep_replicated(point._replace(variables=point.variables | {"bounds": bounds}))
-
-    loss = partial(_loss, settings, goal, seed)
-    descent = Descent(loss, _optimizer(start, settings), settle, donate=True)
+    # A user's function may read a value that has changed since the last run.
+    own, shared = partial(jax.jit, donate_argnums=(0, 1)), lambda _: partial(_step, settings, goal)
+    descent = _descent(start, settings, goal, own if _holds_code(settings) else shared)
     checkpoints = Checkpoints()
     offsets = initial_offsets(start, start.rules(), weights=trains_weights)
     done, point = checkpoints.restore(descent.start(offsets))
     point, (exact, teacher) = sharding.replicate((point, (start, teacher)))
     # Integer forms are made for one width, so steps at a greater one go through the float simulation.
     finer = SimulatedModel(exact.plan.replace(exact=False), exact.params)
-    guard = Guard(loss, descent, point, exact)
+    guard = Guard(partial(_loss, settings, goal), descent, point, exact)
 
     _show(start, point.variables, done, steps)
     indices = track(range(done, steps), "Training" if trains_weights else "Learning ranges", steps - done)
@@ -84,16 +81,41 @@ def train(
         if settings.loss == "labels":
             check_classes(batch.labels, output_shape)
         sim = finer if is_finer[index] else exact
-        arguments = sim, teacher, sharded(start.graph, batch.inputs), sharding.split(batch.labels), index
+        inputs, labels = sharded(start.graph, batch.inputs), sharding.split(batch.labels)
+        arguments = sim, teacher, inputs, labels, index, np.uint32(seed)
         point = descent.run(point, [arguments])
         guard.after(index, arguments, point, is_last=index + 1 == steps)
         checkpoints.save_if_due(index + 1, Point(point.variables, point.state))
         _show(start, point.variables, index + 1, steps)
-    trained = jax.jit(moved)(start, sharding.gather(point.variables))
+    trained = _moved(start, sharding.gather(point.variables))
     if not settings.batch_norm_batches:
         return trained
     batches = islice(data.shuffled(settings.batch_size, seed), settings.batch_norm_batches)
     return estimated(trained, settings, list(batches))
+
+
+def _descent(start: SimulatedModel, settings: Train, goal: Objective, compiler: Any = jax.jit) -> Descent:
+    def settle(point: Point) -> Point:
+        bounds = optax.incremental_update(
+            point.found.bounds, point.variables["bounds"], 1 - settings.momentum
+        )
+        return sharding.keep_replicated(point._replace(variables=point.variables | {"bounds": bounds}))
+
+    return Descent(partial(_loss, settings, goal), _optimizer(start, settings), settle, compiler)
+
+
+def _holds_code(setting: Any) -> bool:
+    if isinstance(setting, Options) and type(setting).__module__.startswith("qjax."):
+        return any(_holds_code(value) for _, value in setting)
+    return callable(setting) or not isinstance(setting, Hashable)
+
+
+@program(static=("settings", "goal"), donated=("variables", "state"))
+def _step(settings: Train, goal: Objective, variables: Offsets, state: Any, sim: Any, *rest: Any) -> Point:
+    return _descent(sim, settings, goal).step(variables, state, sim, *rest)
+
+
+_moved = program(moved)
 
 
 def check_settings(plan: Plan, settings: Train) -> np.ndarray:
@@ -122,13 +144,13 @@ def check_settings(plan: Plan, settings: Train) -> np.ndarray:
 def _loss(
     settings: Train,
     goal: Objective,
-    seed: int,
     offsets: Offsets,
     start: SimulatedModel,
     teacher: Model,
     inputs: Tensors,
     labels: Any,
     index: int,
+    seed: Array,
     thorough: bool = False,
 ) -> tuple[Array, _Found]:
     plan, graph, tensors = start.plan, start.graph, goal.tensors
@@ -211,6 +233,6 @@ def _show(start: SimulatedModel, offsets: Offsets, done: int, steps: int) -> Non
         watcher(done, _ranges(start, offsets))
 
 
-@jax.jit
+@program
 def _ranges(start: SimulatedModel, offsets: Offsets) -> ParamsByTensor:
     return {name: make_valid(own) for name, own in moved(start, offsets).params["ranges"].items()}

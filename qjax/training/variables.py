@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -53,7 +54,9 @@ def initial_offsets(sim: SimulatedModel, rules: Rules, *, weights: bool) -> Offs
 
 def range_offsets(ranges: Mapping[str, QuantParams]) -> Offsets:
     # After a ReLU no code below zero is ever used, so the zero point has nothing to gain by moving.
-    one_sided = {name for name, params in ranges.items() if (params.zero_point == params.scheme.qmin).all()}
+    one_sided = {
+        name for name, own in ranges.items() if (np.asarray(own.zero_point) == own.scheme.qmin).all()
+    }
     return {
         "scales": {name: jnp.zeros_like(params.scale) for name, params in ranges.items()},
         "zero_points": {

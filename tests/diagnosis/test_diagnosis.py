@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.diagnosis import sensitivity, widening
+from qjax.diagnosis import widening
 from qjax.importers.builder import Builder
 from qjax.ops.dense import Dense
 from qjax.ops.lookup import Lookup
 from qjax.ops.requantize import Concat
 from qjax.pipeline import prepare
+from tests.compiling import compilations
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 6)).astype(np.float32)
@@ -44,9 +45,9 @@ def sim():
 @pytest.fixture(scope="module")
 def diagnosis(sim):
     """The last batch is short, so its filler must not count."""
-    sensitivity._outputs.clear_cache()
-    found = qjax.diagnose(sim, iter([X[:24], X[24:]]))
-    assert sensitivity._outputs._cache_size() == 1
+    with compilations() as compiled:
+        found = qjax.diagnose(sim, iter([X[:24], X[24:]]))
+    assert compiled.count("_outputs") == 1
     return found
 
 

@@ -15,7 +15,7 @@ def adapt(scheme: Scheme) -> Scheme:
 
 def is_16_bit(site: Site) -> bool:
     """Whether a node runs in a 16-bit kernel. Its 8-bit operands are then widened, which is exact."""
-    return any(scheme is not None and scheme.bits > 8 for scheme in (*site.inputs, site.output))
+    return any(scheme is not None and scheme.dtype.itemsize > 1 for scheme in (*site.inputs, site.output))
 
 
 def has_zero_point(scheme: Scheme) -> bool:
