@@ -20,7 +20,7 @@ from jax.extend.core import get_opaque_trace_state
 
 # The number of programs that are kept: of those that were run, and of those traced as a part of another.
 KEPT = 256
-MAX_MAPPINGS = 40_000
+MAX_MAPPINGS = 32_000
 _MAPPINGS = Path("/proc/self/maps")
 # Counting the mappings takes as long as compiling a program with fewer arrays than this.
 _LARGE = 8
@@ -136,6 +136,6 @@ def _make_room(kept: OrderedDict[Hashable, Any], is_large: bool) -> None:
         kept.popitem(last=False)
     while is_large and any(_kept.values()) and mappings() > MAX_MAPPINGS:
         for own in _kept.values():
-            for _ in range(-(-len(own) // 4)):
+            for _ in range(-(-len(own) // 8)):
                 own.popitem(last=False)
         gc.collect()

@@ -22,8 +22,8 @@ from qjax.programs import program
 from qjax.ranges.search import best_for_weight
 from qjax.ranges.task import Task
 from qjax.readings.simulated import SimulatedModel
-from qjax.schemes import QuantParams, Scheme, scaling
-from qjax.schemes.params import decode, fake_quantize, grid_of, rescaled
+from qjax.schemes import QuantParams, scaling
+from qjax.schemes.params import decode, fake_quantize, format_of, grid_of, rescaled, with_values
 
 # More positions than this add little to a Hessian, and early layers have millions.
 _MAX_ROWS = 2**16
@@ -88,12 +88,12 @@ class GPTQ(Method):
             params, own = walk.qparams[name], sums._replace(cross=[cross])
             fixed = layer.name in plan.accumulator_limits or name in plan.pinned or params.scheme.scale_rule
             options = self.damping, refit, self.search_scales and not fixed, bool(bias)
-            params, codes, shift, is_finite = _solve(params, weight, own, *options)
+            grid, codes, shift, is_finite = _solve(params, weight, own, *options)
             if not is_finite:
                 raise QjaxError(
                     f"The inputs of {layer.name!r} overflow float32 in GPTQ. Check the calibration data."
                 )
-            walk.set_codes(layer, params, codes)
+            walk.set_codes(layer, with_values(params, grid.scale, grid.zero_point), codes)
             if bias:
                 walk.set(layer, bias[0], np.asarray(walk.reference[bias[0]]) + np.asarray(shift))
 
@@ -134,7 +134,7 @@ def _added(sums: _Sums, exact: Array, x: Array, count: Array, weights: list[Arra
     return jax.tree.map(jnp.add, sums, _Sums(jnp.float32(count), matmul(x.mT, x), cross, *totals))
 
 
-@program(static=("refit", "search", "centred"))
+@program(static=("refit", "search", "centred"), shared=True)
 def _solve(
     params: QuantParams, weight: Array, sums: _Sums, damping: float, refit: bool, search: bool, centred: bool
 ) -> tuple[QuantParams, Array, Array, Array]:
@@ -160,7 +160,7 @@ def _solve(
         cost = jnp.broadcast_to(jnp.diagonal(factor, axis1=1, axis2=2)[..., None] ** 2, wanted.shape)
         params = _best_scales(params, unsort(wanted), unsort(cost))
     grid = (sort(matrices(part)) for part in grid_of(params, weight.shape))
-    codes = unsort(jax.vmap(partial(_round_in_turn, params.scheme))(wanted, factor, *grid))
+    codes = unsort(jax.vmap(partial(_round_in_turn, params))(wanted, factor, *grid))
     shift = errors + matmul(mean + sums.origin, matrices(weight - decode(params, codes)))
     return params, codes, shift.reshape(-1), jnp.isfinite(hessian).all() & jnp.isfinite(cross).all()
 
@@ -189,13 +189,15 @@ def _best_scales(params: QuantParams, weight: Array, cost: Array) -> QuantParams
     return rescaled(params, best_for_weight(params.scheme, jnp.append(1.0, _SCALE_FACTORS), errors))
 
 
-def _round_in_turn(scheme: Scheme, weights: Array, factor: Array, scale: Array, zero_point: Array) -> Array:
+def _round_in_turn(
+    params: QuantParams, weights: Array, factor: Array, scale: Array, zero_point: Array
+) -> Array:
     """The codes of `weights [terms, outputs]`, from the last term to the first.
 
     `q[k] = nearest(w[k] + Σ_{j > k} L[j, k] / L[k, k] · (w[j] - q[j]))`. This is GPTQ's update in the form
     of Chee et al. 2023 (arXiv 2307.13304), which needs no inverse.
     """
-    terms, outputs = weights.shape
+    (terms, outputs), number = weights.shape, format_of(params)
     blocks = -(-terms // _BLOCK)
     size = -(-terms // blocks)
     spare = blocks * size - terms
@@ -206,8 +208,8 @@ def _round_in_turn(scheme: Scheme, weights: Array, factor: Array, scale: Array, 
     def round_term(errors: Array, term: tuple[Array, ...]) -> tuple[Array, Array]:
         index, near, wanted, weight, scale, zero_point = term
         value = (wanted + matmul(near, errors)) / scale + zero_point
-        codes = scheme.format.encode(value, jnp.float32(0), "half_even", None).astype(scheme.dtype)
-        return errors.at[index].set(weight - (scheme.format.decode(codes) - zero_point) * scale), codes
+        codes = number.encode(value, jnp.float32(0), "half_even", None).astype(params.scheme.dtype)
+        return errors.at[index].set(weight - (number.decode(codes) - zero_point) * scale), codes
 
     def round_block(errors: Array, block: tuple[Array, ...]) -> tuple[Array, Array]:
         start, feedback, weights, *grid = block

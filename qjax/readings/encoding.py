@@ -3,7 +3,9 @@
 The simulation does this on every call and `lower` does it once, with these same functions.
 """
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,8 @@ from jax import Array, lax
 
 from qjax.graph.graph import Node
 from qjax.graph.op import WeightedOp
-from qjax.graph.target import Constants, Operand
+from qjax.graph.target import Constants, Operand, Site
+from qjax.programs import program
 from qjax.readings.accumulators import fit_accumulator
 from qjax.readings.plan import Plan
 from qjax.readings.reading import Tensors
@@ -133,13 +136,21 @@ def derive_constants(plan: Plan, qparams: ParamsByTensor, stored: Tensors) -> di
             continue
         site, output = plan.site(node), qparams.get(node.output)
         made = view.params(qparams[node.output]) if (view := plan.made_as(node.output)) else output
+        prepare: Any = site.form.prepare
+        if isinstance(node.op, WeightedOp):  # without its name, a layer is traced once for all that are alike
+            prepare, site = _prepare, dataclasses.replace(site, name="")
         with jax.enable_x64(True):
-            own = site.form.prepare(site, operands(plan, node, qparams, stored), made)  # type: ignore[arg-type]
+            own = prepare(site, operands(plan, node, qparams, stored), made)
         if output is not None and node.clip is not None:
             own["limits"] = encode(output, jnp.asarray(node.clip, jnp.float32))
         # Without the barrier, XLA recomputes a table or a multiplier for every element that uses it.
         constants[node.name] = lax.optimization_barrier(own)
     return constants
+
+
+@program(static="site")
+def _prepare(site: Site, operands: list[Operand], output: QuantParams) -> Constants:
+    return site.form.prepare(site, operands, output)
 
 
 def integer_zero_points(qparams: ParamsByTensor) -> Tensors:

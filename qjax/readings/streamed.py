@@ -19,7 +19,7 @@ from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.params import encode, make_valid, values_of
 
-_valid, _pack = program(make_valid), program(Packed.of, static="bits")
+_pack = program(Packed.of, static="bits")
 
 
 def observe(scheme: Scheme, weight: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +68,9 @@ def in_force(plan: Plan, ranges: ParamsByTensor, model: Model) -> ParamsByTensor
     names, rest = apart(plan, constants := stored_constants(model))
 
     def valid(params: QuantParams) -> QuantParams:
-        return jax.tree.map(lambda old, new: old if np.array_equal(old, new) else new, params, _valid(params))
+        return jax.tree.map(
+            lambda old, new: old if np.array_equal(old, new) else new, params, make_valid(params)
+        )
 
     qparams = encoding.derive_qparams(rest, ranges, OnDemand(constants))
     return qparams | {name: valid(ranges[name]) for name in names}

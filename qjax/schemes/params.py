@@ -219,6 +219,7 @@ def fake_quantize(
     return decode_with_gradients(params, encode(params, x, key), x, estimator)
 
 
+@program
 def make_valid(params: QuantParams, min_scale: Array | None = None) -> QuantParams:
     """What an optimizer left, moved to parameters that the scheme allows, with gradients passed through.
 
@@ -260,7 +261,7 @@ def grid_of(params: QuantParams, shape: tuple[int, ...]) -> tuple[Array, Array]:
 
 def rescaled(params: QuantParams, factor: Array) -> QuantParams:
     """Valid parameters for a range that is `factor` times as wide."""
-    return make_valid(QuantParams(params.scheme, params.scale * factor, params.zero_point))
+    return make_valid(with_values(params, *jnp.broadcast_arrays(params.scale * factor, params.zero_point)))
 
 
 def plain_grid(params: QuantParams) -> np.ndarray:

@@ -83,7 +83,7 @@ def _is_finite(tree: Any) -> Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
-@program(quick=SMALL)
+@program(shared=True, quick=SMALL)
 def _inspect(start: SimulatedModel, offsets: Offsets, state: Any) -> tuple[Array, Point]:
     """Whether the parameters are finite, and a copy of the point, since the next step uses it up."""
     return _is_finite(moved(start, offsets).params), jax.tree.map(jnp.copy, Point(offsets, state))

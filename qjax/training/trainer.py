@@ -110,7 +110,7 @@ def _holds_code(setting: Any) -> bool:
     return callable(setting) or not isinstance(setting, Hashable)
 
 
-@program(static=("settings", "goal"), donated=("variables", "state"))
+@program(static=("settings", "goal"), donated=("variables", "state"), shared=True)
 def _step(settings: Train, goal: Objective, variables: Offsets, state: Any, sim: Any, *rest: Any) -> Point:
     return _descent(sim, settings, goal).step(variables, state, sim, *rest)
 

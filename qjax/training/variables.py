@@ -20,7 +20,7 @@ from qjax.graph.weights import sources
 from qjax.readings.model import is_float
 from qjax.readings.simulated import Rules, SimulatedModel
 from qjax.schemes import QuantParams, scaling
-from qjax.schemes.params import make_valid
+from qjax.schemes.params import make_valid, with_values
 
 # "weights", "scales" and "zero_points", each by tensor name. The trainer adds "bounds", which are no
 # offsets: the lower and the upper end of each range that follows a moving average.
@@ -94,7 +94,7 @@ def moved_range(name: str, start: QuantParams, offsets: Offsets) -> QuantParams:
         scale = scale * jnp.exp(offsets["scales"][name])
     if name in offsets["zero_points"]:
         zero_point = zero_point + (scheme.qmax - scheme.qmin) * offsets["zero_points"][name]
-    return QuantParams.tree_unflatten(scheme, (scale, zero_point))
+    return with_values(start, scale, zero_point)
 
 
 def by_kind(make: Callable[[Any], Any], rates: Mapping[str, Any]) -> optax.GradientTransformation:
