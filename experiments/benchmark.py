@@ -26,6 +26,7 @@ GROUPS = {
     **dict.fromkeys(("calibration", "scaling", "commands"), "loop"),
     "scratch": "scratch",
     "decoding": "decoding",
+    "compiling": "compiling",
     "gpu": "gpu",
 }
 
