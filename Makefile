@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist load
 # Packages are installed uncompiled, so without bytecode every child process of a test would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint experiments benchmark gpu
+.PHONY: demo test test-long lint docs experiments benchmark gpu
 
 demo: $(VENV)/.base
 	$(BIN)/qjax run digits --out runs/digits
@@ -37,6 +37,10 @@ lint: $(VENV)/.lint
 	$(BIN)/clang-format --dry-run --Werror qjax/native/source/* tests/native/*.cc
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site opens from site/index.html. Ruff, which lays out its signatures, must be on the PATH.
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
