@@ -59,7 +59,8 @@ def run(
     for message in report.warnings:
         say(message, "warning")
     if report.rows:
-        stdout.print(f"{report!r}\nResults are in {out}")
+        stdout.print(f"\n{report!r}\n")
+        _conclude(report.rows, experiment.config.notes, out)
     elif not experiment.rows(part):
         say(f"Shard {shard} has nothing to do: the config has too few rows.", "warning")
     failed = [row for row in report.rows if row["error"]]
@@ -88,6 +89,18 @@ def _part(option: str, text: str) -> tuple[int, int]:
     if not found or int(found[1]) >= int(found[2]):
         raise QjaxError(f"{option} takes I/N with I from 0 to N - 1, such as 0/4, but got {text!r}.")
     return int(found[1]), int(found[2])
+
+
+def _conclude(rows: list[dict[str, Any]], notes: str | None, out: Path) -> None:
+    if notes:
+        stdout.print(f"{notes.strip()}\n")
+    for row in rows:
+        if row.get("export_mismatches") == 0:
+            stdout.print(
+                f"{out / row['export']}, read back and run by {row['export_runtime']}, "
+                f"has no mismatch with the integer model on {row['examples']:,} examples."
+            )
+    stdout.print(f"Results are in {out}. For the plots, open {out / 'report.html'}")
 
 
 def _announce(row: dict[str, Any], reused: bool) -> None:

@@ -192,6 +192,10 @@ class Comparison:
         train = self.train if recipe.train else None
         return quantize(self.model, recipe, self.calibration or self.train, train, row["seed"])
 
+    def mismatches(self, ours: IntegerModel, theirs: IntegerModel) -> int:
+        """How many output values differ on the evaluation data."""
+        return self._evaluation.mismatches(ours, theirs)
+
     def examine(self, sim: SimulatedModel, integer: IntegerModel, recipe: Recipe, row: Row) -> None:
         """Warns of a ruined model. One that is ruined on its calibration data has been reported by now."""
         if not any(map(is_ruin, row["warnings"])) and (

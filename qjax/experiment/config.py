@@ -8,6 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -24,10 +25,12 @@ from qjax.options import Options
 from qjax.passes.pinning import parse_shape
 from qjax.recipe import Recipe
 from qjax.recipe.recipe import OutputKinds
+from qjax.targets import RUNTIMES
 from qjax.zoo import inputs as zoo_inputs
 from qjax.zoo.networks import NETWORKS
 from qjax.zoo.training import Fitting, ZooTraining
 
+OWN_FORMAT = "safetensors"
 _SOURCE_PATHS = ("path", "labels", "classes", "folder", "tokenizer")
 # The options of a recipe's `train` that are about quantizers. The others are about the fine-tuning loop.
 _QUANTIZER_OPTIONS = (
@@ -142,7 +145,7 @@ class Entry(NamedTuple):
 
     name: str
     recipe: Recipe
-    export: str | None = None  # a key of `EXPORT_TARGETS`
+    export: str | None = None  # a key of `EXPORT_TARGETS`, or `OWN_FORMAT`
     sweep: str | None = None
     fitting: Fitting | None = None  # from scratch
 
@@ -165,6 +168,7 @@ class Config(Options):
     seeds: Annotated[tuple[Seed, ...], BeforeValidator(_seeds), Field(min_length=1)] = (0,)
     recipes: Annotated[dict[str, dict[str, Any] | None], Field(min_length=1)]
     precision: Literal["float32", "tensorfloat32", "bfloat16"] | None = None
+    notes: str | None = None
     environment: Any = None
 
     @property
@@ -311,12 +315,24 @@ def _entry(name: str, given: Mapping[str, Any], point: Mapping[str, Any], fittin
                 raise unknown("key", key, known)
         preset, export, _ = (fields.pop(key, None) for key in ("preset", "export", "sweep"))
         amended = fields.pop("from_scratch", None)
-        if export is not None and export not in list(EXPORT_TARGETS):
-            raise unknown("export format", export, EXPORT_TARGETS)
-        if export is not None:
+        if export is not None and export not in (formats := [*EXPORT_TARGETS, "auto"]):
+            raise unknown("export format", export, formats)
+        if export == "auto":
+            export = _installed_format(fields.get("target"))
+        if export in EXPORT_TARGETS:
             fields.setdefault("target", EXPORT_TARGETS[export])
         recipe = Recipe(**fields) if preset is None else Recipe.preset(str(preset), **fields)
         return Entry(full_name, recipe, export, name if point else None, _fitting(fitting, amended, recipe))
+
+
+def _installed_format(target: Any) -> str:
+    """The first that can be verified here, of those for the target if the recipe names one."""
+    for name in ("onnx", "tflite"):
+        if target in (None, EXPORT_TARGETS[name]):
+            with suppress(QjaxError):
+                RUNTIMES[f".{name}"].check_installed()
+                return name
+    return OWN_FORMAT
 
 
 def _fitting(fitting: Fitting | None, amended: Any, recipe: Recipe) -> Fitting | None:

@@ -18,7 +18,7 @@ from qjax.diagnosis.result import Diagnosis, diagnose
 from qjax.display import Number, first_few, html_list, number
 from qjax.errors import QjaxError
 from qjax.experiment.curves import curves
-from qjax.experiment.tradeoff import COSTS, tradeoff, varied_costs
+from qjax.experiment.tradeoff import COSTS, fidelity, tradeoff, varied_costs
 from qjax.files import atomic_write, checked_file, write_text
 from qjax.metrics.definitions import SHARES
 from qjax.readings.integer import IntegerModel
@@ -97,6 +97,8 @@ _RESULTS: Columns = {
     "bit operations": styled("bops", ".2e"),
 }
 _TOO_WIDE_FOR_TEXT = ("change", "95% interval", "smaller", "bit operations")
+# Text has these only where they tell rows apart.
+_OFTEN_ALIKE = ("file", "activation bytes", "multiply-adds")
 
 
 class Report:
@@ -143,7 +145,8 @@ class Report:
 
     def __repr__(self) -> str:
         caption, columns = self._layout()
-        columns = {heading: cell for heading, cell in columns.items() if heading not in _TOO_WIDE_FOR_TEXT}
+        alike = [h for h in _OFTEN_ALIKE if len(self.rows) > len({*map(columns[h], self.rows)}) == 1]
+        columns = {h: cell for h, cell in columns.items() if h not in (*_TOO_WIDE_FOR_TEXT, *alike)}
         return f"{caption}\n{as_text(columns, self.rows)}"
 
     def _repr_html_(self) -> str:
@@ -181,6 +184,7 @@ class Report:
             title=title,
             report=self,
             costs={cost: COSTS[cost].title for cost in varied_costs(self.frame)},
+            fidelity=fidelity(self.frame),
             curves=curves(self.rows),
             noisiest=self._diagnose_noisiest(),
             recipes=dict.fromkeys(settings),

@@ -17,14 +17,14 @@ from qjax import sharding
 from qjax.errors import QjaxError, QjaxWarning, blaming, warn
 from qjax.experiment import config_file, fingerprint
 from qjax.experiment.compare import Comparison, describe, noting_warnings
-from qjax.experiment.config import Entry, Experiment, Zoo
+from qjax.experiment.config import OWN_FORMAT, Entry, Experiment, Zoo
 from qjax.experiment.costs import file_cost
 from qjax.experiment.report import Report, Row
 from qjax.experiment.scratch import FromScratch
 from qjax.experiment.sources import Sources, open_sources, trained
 from qjax.experiment.store import Store
 from qjax.files import write_text
-from qjax.formats import save
+from qjax.formats import load, save
 from qjax.kernels.dot import BFLOAT16
 from qjax.metrics.definitions import box_decoding
 from qjax.readings.integer import IntegerModel
@@ -187,7 +187,7 @@ class _Run:
         entries = self.experiment.entries
         left = Counter(entry.sweep for entry in entries)
         for entry in entries:
-            if entry.export:
+            if entry.export not in (None, OWN_FORMAT):
                 RUNTIMES[f".{entry.export}"].check_installed()
             quiet = warnings.catch_warnings(action="ignore", category=QjaxWarning)
             try:
@@ -201,7 +201,7 @@ class _Run:
     def _save(self, store: Store, entry: Entry, integer: IntegerModel, row: Row) -> None:
         """Saves the model, and exports and verifies it if asked. A failure to write stops the run."""
         written = {}
-        for column, suffix in (("model", "safetensors"), ("export", entry.export)):
+        for column, suffix in (("model", OWN_FORMAT), ("export", entry.export)):
             if suffix is None:
                 continue
             file = store.model_file(entry.name, row["seed"], suffix)
@@ -221,6 +221,10 @@ class _Run:
         row |= file_cost(integer, written)
 
     def _verify(self, file: Path, integer: IntegerModel, row: Row) -> None:
+        if file.suffix[1:] == OWN_FORMAT:
+            row["export_runtime"], row["export_float_nodes"] = f"qjax {qjax.__version__}", row["float_ops"]
+            row["export_mismatches"] = self.comparison.mismatches(integer, load(file))
+            return
         found = verify(file, self.sources.data["evaluation"], integer)
         row["export_runtime"], row["export_mismatches"] = found.runtime, found.mismatches
         row["export_float_nodes"] = list(found.float_nodes)

@@ -59,6 +59,13 @@ def tradeoff(frame: pd.DataFrame, cost: str) -> Plot:
     return figure
 
 
+def fidelity(frame: pd.DataFrame) -> Plot | None:
+    """SQNR against size, for the rows whose own metric is a share, and so moves in steps."""
+    rows = frame[frame["metric"].isin(SHARES)]
+    rows = _plottable(rows.assign(metric="sqnr", integer=rows["sqnr"], float=np.nan), "bytes")
+    return tradeoff(rows, "bytes") if rows["recipe"].nunique() > 1 else None
+
+
 def _higher_is_better(rows: pd.DataFrame) -> bool:
     """For a user's own metric, the noisiest recipe is taken to be worse than float."""
     metric, measured = rows["metric"].iloc[0], rows.dropna(subset=["sqnr", "float"])
@@ -118,4 +125,6 @@ def _draw(panel: Axes, rows: pd.DataFrame, cost: Cost) -> None:
     panel.xaxis.set_major_formatter(EngFormatter(cost.unit))
     if metric in SHARES:
         panel.yaxis.set_major_formatter(PercentFormatter(1))
-    panel.set(xlabel=f"{cost.title} of the integer model", ylabel=label(metric))
+    panel.set(
+        xlabel=f"{cost.title} of the integer model", ylabel="SQNR, dB" if metric == "sqnr" else label(metric)
+    )

@@ -136,6 +136,12 @@ class Evaluation:
             "examples": examples,
         }
 
+    def mismatches(self, *models: IntegerModel) -> int:
+        """The output values in which two models differ."""
+        runners = [Runner(_runnable(model)) for model in models]
+        outputs = ([_outputs(runner, batch) for runner in runners] for batch in self.data)
+        return sum(sum(map(_differing, ours, theirs)) for ours, theirs in outputs)
+
     def _choose(self, metric: Metric | None, labels: np.ndarray | None) -> Metric:
         if labels is not None:
             regression = labels.dtype.kind == "f" and (labels.ndim > 1 or not self._classifies)

@@ -10,6 +10,7 @@ import pytest
 import qjax
 from qjax.experiment import fingerprint
 from qjax.experiment.compare import Comparison
+from qjax.experiment.config import load_experiment
 from qjax.experiment.store import Store
 from qjax.verification.verify import Verification
 from tests.experiment.tiny import classifier, examples, rows, run, untimed, write_experiment
@@ -140,6 +141,34 @@ def test_an_export_is_saved_and_verified(tmp_path, export):
     assert run(write_experiment(tmp_path, {"a": {"export": export}}), "--out", tmp_path) == 0
     (row,) = rows(tmp_path)
     assert (row["export"], row["export_mismatches"]) == (f"models/a-seed0.{export}", 0)
+
+
+@pytest.mark.parametrize(
+    ("absent", "target", "expected"),
+    [
+        ((), None, "onnx"),
+        ((), "litert", "tflite"),
+        (("onnx",), None, "tflite"),
+        ((), "generic", "safetensors"),
+    ],
+)
+def test_the_automatic_export_is_one_that_is_installed(tmp_path, monkeypatch, absent, target, expected):
+    for module in absent:
+        monkeypatch.setitem(sys.modules, module, None)
+    config = write_experiment(tmp_path, {"a": {"export": "auto"} | ({"target": target} if target else {})})
+    assert load_experiment(config).entries[0].export == expected
+
+
+def test_without_a_runtime_our_own_file_is_read_back(tmp_path, capsys, monkeypatch):
+    for module in ("onnx", "ai_edge_litert"):
+        monkeypatch.setitem(sys.modules, module, None)
+    config = write_experiment(tmp_path, {"a": {"export": "auto"}}, notes="Read me.")
+    assert run(config, "--out", tmp_path / "out") == 0
+    *_, notes, _, export, last = capsys.readouterr().out.splitlines()
+    assert notes == "Read me." and "a-seed0.safetensors, read back" in export and last.endswith("report.html")
+    other = qjax.lower(qjax.quantize(classifier(seed=5), qjax.Recipe(), examples()))
+    monkeypatch.setattr("qjax.experiment.runner.load", lambda file: other)
+    assert run(config, "--out", tmp_path / "other") == 1
 
 
 def test_an_export_with_mismatches_keeps_its_row_and_exits_with_1(tmp_path, capsys, computed, monkeypatch):
