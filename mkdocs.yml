@@ -17,6 +17,36 @@ exclude_docs: |
   __pycache__/
 watch: [README.md, experiments, qjax]
 
+nav:
+  - Home: index.md
+  - Learn:
+      - tutorial.md
+      - Guides:
+          - guides/compare-schemes.md
+          - guides/train-at-low-bits.md
+          - guides/write-a-quantizer.md
+          - guides/shrink-a-language-model.md
+          - guides/ship-to-a-microcontroller.md
+      - Notebooks:
+          - notebooks/comparing_schemes.md
+          - notebooks/static_and_learned_ranges.md
+          - notebooks/finding_the_layer_that_hurts.md
+          - notebooks/your_own_scheme_and_range_pass.md
+          - notebooks/a_new_estimator.md
+  - Manual:
+      - Quantize: [concepts.md, schemes.md, recipes.md, methods.md, training.md, lora.md, extending.md]
+      - Bring a model: [jax-models.md, onnx-import.md, tflite-import.md, hub.md, data.md]
+      - Sequences: [transformers.md, language-models.md, generation.md, state.md]
+      - Measure: [configs.md, metrics.md, workbench.md]
+      - Ship: [export.md, onnxruntime.md, litert.md, microcontrollers.md, gguf.md, hardware.md]
+      - Scale up: [gpu.md, devices.md]
+      - Reference: [armnn-mindspore.md, file-format.md, limits.md]
+  - Command line: cli.md
+  - Python API:
+      - api.md
+  - Results: [results.md, speed.md]
+  - Development: [development.md, architecture.md]
+
 validation:
   omitted_files: warn
   absolute_links: warn

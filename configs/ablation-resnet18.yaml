@@ -1,4 +1,4 @@
-# The ResNet-18 table of docs/methods.md: QJAX_DATA=FOLDER qjax run ablation-resnet18
+# The ResNet-18 table of docs/results.md: QJAX_DATA=FOLDER qjax run ablation-resnet18
 # FOLDER is laid out as for resnet18.yaml.
 model: hf:timm/resnet18.a1_in1k
 data:

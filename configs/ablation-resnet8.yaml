@@ -1,4 +1,4 @@
-# The ResNet-8 tables of docs/methods.md: QJAX_DATA=FOLDER qjax run ablation-resnet8
+# The ResNet-8 tables of docs/results.md: QJAX_DATA=FOLDER qjax run ablation-resnet8
 # FOLDER is laid out as for resnet8.yaml. Only the rows with `train` read train.npz.
 model: $QJAX_DATA/mlperf-tiny/pretrainedResnet.tflite
 data:

@@ -22,7 +22,7 @@ _SLACK = 0.1
 
 
 class Decoding(Options):
-    """The options of the metric `box-ap`. docs/detection.md describes each."""
+    """The options of the metric `box-ap`. docs/metrics.md describes each."""
 
     boxes: str
     scores: str
