@@ -4,8 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from qjax.adapters import Adapted as Adapted
     from qjax.adapters import lora as lora
+    from qjax.diagnosis.history import RangeHistory as RangeHistory
     from qjax.diagnosis.history import record_ranges as record_ranges
+    from qjax.diagnosis.result import Diagnosis as Diagnosis
     from qjax.diagnosis.result import diagnose as diagnose
     from qjax.errors import QjaxError as QjaxError
     from qjax.errors import QjaxWarning as QjaxWarning
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
     from qjax.formats import load as load
     from qjax.formats import save as save
     from qjax.generation.generate import generate as generate
+    from qjax.graph.target import Target as Target
+    from qjax.importers.jaxpr import insert as insert
     from qjax.importers.jaxpr import read_back as read_back
     from qjax.importers.jaxpr import trace as trace
     from qjax.metrics.evaluation import evaluate as evaluate
@@ -22,38 +27,61 @@ if TYPE_CHECKING:
     from qjax.readings.integer import IntegerModel as IntegerModel
     from qjax.readings.lowering import lower as lower
     from qjax.readings.model import Model as Model
+    from qjax.readings.reading import NodeInfo as NodeInfo
+    from qjax.readings.reading import Reading as Reading
     from qjax.readings.simulated import SimulatedModel as SimulatedModel
+    from qjax.recipe import Override as Override
     from qjax.recipe import Recipe as Recipe
+    from qjax.recipe import Select as Select
     from qjax.schemes import QuantParams as QuantParams
     from qjax.schemes import Scheme as Scheme
+    from qjax.schemes.estimators import Rounded as Rounded
     from qjax.sharding import data_parallel as data_parallel
     from qjax.storage.vectors import save_vectors as save_vectors
+    from qjax.targets import get_target as get_target
+    from qjax.training.settings import Train as Train
     from qjax.transform import Training as Training
+    from qjax.transform.quantizers import TrainingState as TrainingState
+    from qjax.verification.verify import Verification as Verification
     from qjax.verification.verify import verify as verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that `qjax --help` does not wait for JAX.
 _MODULE_OF = {
+    "Adapted": "adapters",
+    "Diagnosis": "diagnosis.result",
     "IntegerModel": "readings.integer",
     "Model": "readings.model",
+    "NodeInfo": "readings.reading",
+    "Override": "recipe",
     "QjaxError": "errors",
     "QjaxWarning": "errors",
     "QuantParams": "schemes",
+    "RangeHistory": "diagnosis.history",
+    "Reading": "readings.reading",
     "Recipe": "recipe",
-    "Scheme": "schemes",
-    "Training": "transform",
-    "SimulatedModel": "readings.simulated",
     "Report": "experiment.report",
+    "Rounded": "schemes.estimators",
+    "Scheme": "schemes",
+    "Select": "recipe",
+    "SimulatedModel": "readings.simulated",
+    "Target": "graph.target",
+    "Train": "training.settings",
+    "Training": "transform",
+    "TrainingState": "transform.quantizers",
+    "Verification": "verification.verify",
+    "allocate": "pipeline",
     "compare": "experiment.compare",
     "data_parallel": "sharding",
-    "evaluate": "metrics.evaluation",
     "diagnose": "diagnosis.result",
+    "evaluate": "metrics.evaluation",
     "generate": "generation.generate",
+    "get_target": "targets",
+    "insert": "importers.jaxpr",
     "load": "formats",
     "lora": "adapters",
     "lower": "readings.lowering",
-    "allocate": "pipeline",
     "quantize": "pipeline",
     "read_back": "importers.jaxpr",
     "record_ranges": "diagnosis.history",

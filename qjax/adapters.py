@@ -1,7 +1,4 @@
-"""LoRA on a packed base (Hu et al. 2021, arXiv 2106.09685; QLoRA, Dettmers et al. 2023, arXiv 2305.14314).
-
-y = layer(x) + (alpha / rank) · x · a · b
-"""
+"""LoRA on a packed base."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -40,12 +37,20 @@ def lora(
     alpha: float | None = None,
     seed: int = 0,
 ) -> "Adapted":
-    """A model that equals `base`, and whose only parameters are low-rank adapters beside its layers.
+    """Puts low-rank adapters beside the layers of a weight-only integer model.
+
+    Each such layer computes `layer(x) + (alpha / rank) · x · a · b`. This is LoRA (Hu et al. 2021, arXiv
+    2106.09685) on a packed base, as in QLoRA (Dettmers et al. 2023, arXiv 2305.14314).
 
     Args:
-        base: an integer model with float activations. Its codes never change.
-        layers: globs on the names of dense layers and of convolutions without groups.
-        alpha: an adapter's result is multiplied by `alpha / rank`. It defaults to the rank.
+        base: An integer model with float activations. Its codes never change.
+        layers: Globs on the names of dense layers and of convolutions without groups.
+        rank: The size of the axis between `a` and `b`.
+        alpha: An adapter's result is multiplied by `alpha / rank`. It defaults to the rank.
+        seed: Draws `a`. `b` starts at zero.
+
+    Returns:
+        A model that equals `base`, and whose only parameters are the adapters.
     """
     if not isinstance(base, IntegerModel):
         raise QjaxError(f"lora takes the IntegerModel from qjax.lower, not {type(base).__name__}.")
@@ -83,24 +88,54 @@ def lora(
 
 @jax.tree_util.register_pytree_node_class
 class Adapted(Reading):
-    """A base with adapters. `params` is `{layer: {"a": [..., inputs, rank], "b": [rank, outputs]}}`."""
+    """An integer model with low-rank adapters, as `lora` returns it.
+
+    It is a pytree, and is called like any model.
+
+    Attributes:
+        base: The `IntegerModel` that it was made from.
+        params: The adapters, as `{layer: {"a": [..., inputs, rank], "b": [rank, outputs]}}`.
+    """
 
     def __init__(self, base: IntegerModel, params: Mapping[str, Tensors], factor: float) -> None:
         self.base, self.params, self.factor = base, dict(params), factor
 
     def apply(self, params: Mapping[str, Tensors], /, *args: Any, **kwargs: Any) -> Any:
-        """The outputs with other adapters; differentiable in them."""
+        """Runs the model with other adapters, and is differentiable in them.
+
+        Args:
+            params: A pytree like `self.params`.
+            *args: The inputs by position.
+            **kwargs: The inputs by name.
+
+        Returns:
+            The output, or a tuple of several.
+        """
         return self.replace(params=params)(*args, **kwargs)
 
     def replace(self, *, params: Mapping[str, Tensors]) -> "Adapted":
-        """The same base with other adapters."""
+        """Gives the same base other adapters.
+
+        Args:
+            params: A pytree with the structure and the shapes of `self.params`.
+
+        Returns:
+            A new model.
+        """
         shapes = partial(jax.tree.map, np.shape)
         if not isinstance(params, Mapping) or shapes(dict(params)) != shapes(self.params):
             raise QjaxError(f"params must have the structure and the shapes {shapes(self.params)!r:.200}.")
         return Adapted(self.base, params, self.factor)
 
     def lower(self, scheme: Scheme | str | None = None) -> IntegerModel:
-        """The base with its codes unchanged, and the adapters as side layers: in float, or in this scheme."""
+        """Turns the adapters into side layers, and leaves the base's codes unchanged.
+
+        Args:
+            scheme: The scheme of the adapters' weights. With None they stay in float.
+
+        Returns:
+            An integer model, which can be saved.
+        """
         check_finite(self.params, "The adapter of")
         model = self._beside()
         if scheme is None:
@@ -122,7 +157,11 @@ class Adapted(Reading):
         )
 
     def merge(self) -> Model:
-        """A float model whose weights are the values of the base's codes plus the adapters' products."""
+        """Adds each adapter's product to the values of the base's codes.
+
+        Returns:
+            A float model, which can be quantized again.
+        """
         check_finite(self.params, "The adapter of")
         model = float_model(self.base)
         taken, nodes, weights = model.graph.names(), [], {}

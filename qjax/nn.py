@@ -61,19 +61,49 @@ Pads = str | int | Sequence[int | tuple[int, int]]  # "SAME", "VALID", or the ze
 
 
 def init_dense(key: Array, inputs: int, outputs: int, *, bias: bool = True) -> dict[str, Array]:
-    """`weight [inputs, outputs]` drawn as in He et al. 2015 (arXiv 1502.01852), and a zero `bias`."""
+    """Draws a dense layer's weight as in He et al. 2015 (arXiv 1502.01852). Its bias starts at zero.
+
+    Args:
+        key: A JAX random key.
+        inputs: The number of input channels.
+        outputs: The number of output channels.
+        bias: Whether the layer has a bias.
+
+    Returns:
+        `{"weight": [inputs, outputs], "bias": [outputs]}`.
+    """
     return _init_product(key, (inputs, outputs), bias)
 
 
 def dense(params: Params, x: Array) -> Array:
-    """`x [..., inputs] @ weight + bias`."""
+    """`x @ weight + bias`.
+
+    Args:
+        params: As from `init_dense`.
+        x: `[..., inputs]`.
+
+    Returns:
+        `[..., outputs]`.
+    """
     return apply_marked(Dense(), x, *_weight_and_bias(params))
 
 
 def init_conv(
     key: Array, inputs: int, outputs: int, window: Sizes = 3, *, groups: int = 1, bias: bool = True
 ) -> dict[str, Array]:
-    """`weight [*window, inputs / groups, outputs]` and `bias`. A window of 3 is 3×3, and `(3,)` is 1-D."""
+    """Draws a convolution's weight as `init_dense` does.
+
+    Args:
+        key: A JAX random key.
+        inputs: The number of input channels.
+        outputs: The number of output channels.
+        window: The size on each spatial axis. A number gives two such axes, and `(3,)` gives one.
+        groups: The number of groups that the channels are split into, each convolved by itself.
+        bias: Whether the layer has a bias.
+
+    Returns:
+        `{"weight": [*window, inputs / groups, outputs], "bias": [outputs]}`.
+    """
     if inputs % groups or outputs % groups:
         raise QjaxError(f"{inputs} inputs and {outputs} outputs cannot be split into {groups} groups.")
     window = (window, window) if isinstance(window, int) else window
@@ -89,7 +119,20 @@ def conv(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Array:
-    """The correlation of `x [batch, *spatial, inputs]` with `weight`, plus `bias`."""
+    """The correlation of `x` with `weight`, plus `bias`.
+
+    Args:
+        params: As from `init_conv`.
+        x: `[batch, *spatial, inputs]`.
+        stride: The step between windows: one for all spatial axes, or one for each.
+        padding: "SAME", "VALID", or the amount on each side: a number, or a number or `(before, after)` for
+            each spatial axis.
+        dilation: The spacing of a window's taps, likewise.
+        groups: The number of groups that the channels are split into, each convolved by itself.
+
+    Returns:
+        `[batch, *new spatial, outputs]`.
+    """
     _check_rank(params, x)
     op = Conv(_per_axis(stride, x), _padding(padding, x), _per_axis(dilation, x), groups)
     return apply_marked(op, x, *_weight_and_bias(params))
@@ -98,21 +141,56 @@ def conv(
 def init_depthwise_conv(
     key: Array, channels: int, window: Sizes = 3, *, multiplier: int = 1, bias: bool = True
 ) -> dict[str, Array]:
-    """`weight [*window, 1, channels * multiplier]` and `bias`."""
+    """Draws a depthwise convolution's weight as `init_dense` does.
+
+    Args:
+        key: A JAX random key.
+        channels: The number of channels.
+        window: The size on each spatial axis. A number gives two such axes, and `(3,)` gives one.
+        multiplier: The number of output channels for each input channel.
+        bias: Whether the layer has a bias.
+
+    Returns:
+        `{"weight": [*window, 1, channels * multiplier], "bias": [channels * multiplier]}`.
+    """
     return init_conv(key, channels, channels * multiplier, window, groups=channels, bias=bias)
 
 
 def depthwise_conv(
     params: Params, x: Array, *, stride: Sizes = 1, padding: Pads = "SAME", dilation: Sizes = 1
 ) -> Array:
-    """A convolution of each channel by itself."""
+    """A convolution of each channel by itself.
+
+    Args:
+        params: As from `init_depthwise_conv`.
+        x: `[batch, *spatial, channels]`.
+        stride: The step between windows: one for all spatial axes, or one for each.
+        padding: "SAME", "VALID", or the amount on each side: a number, or a number or `(before, after)` for
+            each spatial axis.
+        dilation: The spacing of a window's taps, likewise.
+
+    Returns:
+        `[batch, *new spatial, channels * multiplier]`.
+    """
     return conv(params, x, stride=stride, padding=padding, dilation=dilation, groups=x.shape[-1])
 
 
 def init_conv_transpose(
     key: Array, inputs: int, outputs: int, window: Sizes = 3, *, groups: int = 1, bias: bool = True
 ) -> dict[str, Array]:
-    """The same parameters as a convolution's."""
+    """Draws a transposed convolution's weight, which has the layout of a convolution's.
+
+    Args:
+        key: A JAX random key.
+        inputs: The number of input channels.
+        outputs: The number of output channels.
+        window: The size on each spatial axis. A number gives two such axes, and `(3,)` gives one.
+        groups: The number of groups that the channels are split into, each convolved by itself.
+        bias: Whether the layer has a bias.
+
+    Returns:
+        `{"weight": [*window, inputs / groups, outputs], "bias": [outputs]}`.
+    """
     return init_conv(key, inputs, outputs, window, groups=groups, bias=bias)
 
 
@@ -127,7 +205,17 @@ def conv_transpose(
 ) -> Array:
     """A convolution of `x` spread out by `stride`, as `lax.conv_transpose` computes it.
 
-    With "SAME", each spatial axis grows by the factor `stride`. Numbers pad the spread input.
+    Args:
+        params: As from `init_conv_transpose`.
+        x: `[batch, *spatial, inputs]`.
+        stride: The spacing that the input is spread to: one for all spatial axes, or one for each.
+        padding: With "SAME", each spatial axis grows by the factor `stride`. It may also be "VALID", or
+            numbers as for `conv`, which pad the spread input.
+        dilation: The spacing of a window's taps, likewise.
+        groups: The number of groups that the channels are split into, each convolved by itself.
+
+    Returns:
+        `[batch, *new spatial, outputs]`.
     """
     _check_rank(params, x)
     strides, gaps, pads = _per_axis(stride, x), _per_axis(dilation, x), _padding(padding, x)
@@ -140,13 +228,29 @@ def conv_transpose(
 
 
 def init_batch_norm(channels: int) -> dict[str, Array]:
-    """The trained `gamma` and `beta`, and the running `mean` and `variance`."""
+    """Makes the parameters of a batch norm, with a mean of 0 and a variance of 1.
+
+    Args:
+        channels: The number of channels.
+
+    Returns:
+        The trained "gamma" and "beta" and the running "mean" and "variance", each `[channels]`.
+    """
     starts = {"gamma": 1.0, "beta": 0.0, "mean": 0.0, "variance": 1.0}
     return {name: jnp.full(channels, start, jnp.float32) for name, start in starts.items()}
 
 
 def batch_norm(params: Params, x: Array, *, epsilon: float = 1e-5) -> Array:
-    """`(x - mean) * gamma / sqrt(variance + epsilon) + beta` (Ioffe and Szegedy 2015, arXiv 1502.03167)."""
+    """`(x - mean) * gamma / sqrt(variance + epsilon) + beta` (Ioffe and Szegedy 2015, arXiv 1502.03167).
+
+    Args:
+        params: As from `init_batch_norm`.
+        x: `[..., channels]`.
+        epsilon: What is added to the variance.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     vectors = (params[name] for name in ("gamma", "beta", "mean", "variance"))
     return apply_marked(BatchNorm(epsilon), x, *vectors)
 
@@ -154,7 +258,17 @@ def batch_norm(params: Params, x: Array, *, epsilon: float = 1e-5) -> Array:
 def batch_norm_train(
     params: Params, x: Array, *, momentum: float = 0.9, epsilon: float = 1e-5
 ) -> tuple[Array, dict[str, Array]]:
-    """`x` normalised by its own statistics, and the new running `mean` and `variance` for `params`."""
+    """Batch norm in training: `x` is normalised by its own statistics.
+
+    Args:
+        params: As from `init_batch_norm`.
+        x: `[batch, ..., channels]`.
+        momentum: The share of the running statistics that each step keeps.
+        epsilon: What is added to the variance.
+
+    Returns:
+        The normalised `x`, and a dict with the new running "mean" and "variance" for `params`.
+    """
     axes = tuple(range(x.ndim - 1))
 
     @jax.checkpoint  # or the backward pass would keep a centred copy of `x` beside `x`
@@ -171,7 +285,18 @@ def batch_norm_train(
 
 
 def max_pool(x: Array, window: Sizes = 2, *, stride: Sizes | None = None, padding: Pads = "VALID") -> Array:
-    """The maximum of each window. The stride defaults to the window."""
+    """The maximum of each window.
+
+    Args:
+        x: `[batch, *spatial, channels]`.
+        window: The size of a window: one for all spatial axes, or one for each.
+        stride: The step between windows, likewise. By default it is the window.
+        padding: "SAME", "VALID", or the amount on each side: a number, or a number or `(before, after)` for
+            each spatial axis.
+
+    Returns:
+        `[batch, *new spatial, channels]`.
+    """
     return apply_marked(
         MaxPool(_per_axis(window, x), _per_axis(stride or window, x), _padding(padding, x)), x
     )
@@ -185,98 +310,245 @@ def avg_pool(
     padding: Pads = "VALID",
     count_padding: bool = False,
 ) -> Array:
-    """The mean of each window. `count_padding` says whether padded zeros count towards the divisor."""
+    """The mean of each window.
+
+    Args:
+        x: `[batch, *spatial, channels]`.
+        window: The size of a window: one for all spatial axes, or one for each.
+        stride: The step between windows, likewise. By default it is the window.
+        padding: "SAME", "VALID", or the amount on each side: a number, or a number or `(before, after)` for
+            each spatial axis.
+        count_padding: Whether padded zeros count towards the divisor.
+
+    Returns:
+        `[batch, *new spatial, channels]`.
+    """
     geometry = _per_axis(window, x), _per_axis(stride or window, x), _padding(padding, x)
     return apply_marked(AveragePool(*geometry, count_padding=count_padding), x)
 
 
 def global_avg_pool(x: Array, *, keepdims: bool = False) -> Array:
-    """The mean over all spatial axes: `[batch, channels]`."""
+    """The mean over all spatial axes.
+
+    Args:
+        x: `[batch, *spatial, channels]`.
+        keepdims: Whether those axes stay, with a size of 1.
+
+    Returns:
+        `[batch, channels]`, unless `keepdims` is set.
+    """
     return jnp.mean(x, tuple(range(1, x.ndim - 1)), keepdims=keepdims)
 
 
 def relu(x: Array) -> Array:
-    """`max(x, 0)`."""
+    """`max(x, 0)`.
+
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "clip", 0, math.inf)
 
 
 def relu6(x: Array) -> Array:
-    """`min(max(x, 0), 6)`."""
+    """`min(max(x, 0), 6)`.
+
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "clip", 0, 6)
 
 
 def leaky_relu(x: Array, slope: float = 0.01) -> Array:
-    """`x` where it is positive, else `slope * x`."""
+    """`x` where it is positive, else `slope * x`.
+
+    Args:
+        x: A tensor of any shape.
+        slope: The slope below zero.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "leaky_relu", slope)
 
 
 def elu(x: Array, alpha: float = 1.0) -> Array:
-    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`.
+
+    Args:
+        x: A tensor of any shape.
+        alpha: How far below zero the result can go.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "elu", alpha)
 
 
 def sigmoid(x: Array) -> Array:
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`.
+
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "sigmoid")
 
 
 def tanh(x: Array) -> Array:
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent.
+
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "tanh")
 
 
 def softplus(x: Array) -> Array:
-    """`log(1 + exp(x))`."""
+    """`log(1 + exp(x))`.
+
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "softplus")
 
 
 def silu(x: Array) -> Array:
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(x)`.
+
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "silu")
 
 
 def gelu(x: Array, *, approximate: bool = True) -> Array:
-    """`x * Φ(x)`, in its tanh form by default (Hendrycks and Gimpel 2016, arXiv 1606.08415)."""
+    """`x * Φ(x)` (Hendrycks and Gimpel 2016, arXiv 1606.08415).
+
+    Args:
+        x: A tensor of any shape.
+        approximate: Whether to use the tanh form.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "gelu_tanh" if approximate else "gelu")
 
 
 def hard_sigmoid(x: Array) -> Array:
-    """`relu6(x + 3) / 6`."""
+    """`relu6(x + 3) / 6`.
+
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "hard_sigmoid")
 
 
 def hard_swish(x: Array) -> Array:
-    """`x * hard_sigmoid(x)`."""
+    """`x * hard_sigmoid(x)`.
+
+    Args:
+        x: A tensor of any shape.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return _activation(x, "hard_swish")
 
 
 def softmax(x: Array, axis: int = -1) -> Array:
-    """`exp(x) / sum(exp(x))` along an axis."""
+    """`exp(x) / sum(exp(x))` along an axis.
+
+    Args:
+        x: A tensor of any shape.
+        axis: The axis over which the result sums to 1.
+
+    Returns:
+        A tensor in the shape of `x`.
+    """
     return apply_marked(Softmax(axis), x)
 
 
 def add(a: Array, b: Array) -> Array:
-    """`a + b`, broadcast as in NumPy."""
+    """`a + b`, broadcast as in NumPy.
+
+    Args:
+        a: A tensor.
+        b: A tensor that broadcasts against `a`.
+
+    Returns:
+        The sum, in the broadcast shape.
+    """
     return jnp.add(a, b)
 
 
 def multiply(a: Array, b: Array) -> Array:
-    """`a * b`, broadcast as in NumPy."""
+    """`a * b`, broadcast as in NumPy.
+
+    Args:
+        a: A tensor.
+        b: A tensor that broadcasts against `a`.
+
+    Returns:
+        The product, in the broadcast shape.
+    """
     return jnp.multiply(a, b)
 
 
 def concat(tensors: Sequence[Array], axis: int = -1) -> Array:
-    """The tensors joined along an axis, by default the channels."""
+    """Joins tensors along an axis.
+
+    Args:
+        tensors: Tensors whose shapes agree on all other axes.
+        axis: By default, that of the channels.
+
+    Returns:
+        One tensor.
+    """
     return jnp.concatenate(tensors, axis)
 
 
 def reshape(x: Array, shape: Sequence[int]) -> Array:
-    """Each example in a new shape: `[batch, *shape]`."""
+    """Gives each example a new shape.
+
+    Args:
+        x: `[batch, ...]`.
+        shape: The shape of one example. One size may be -1.
+
+    Returns:
+        `[batch, *shape]`.
+    """
     return jnp.reshape(x, (x.shape[0], *shape))
 
 
 def flatten(x: Array) -> Array:
-    """Each example as one vector: `[batch, features]`."""
+    """Makes each example one vector.
+
+    Args:
+        x: `[batch, ...]`.
+
+    Returns:
+        `[batch, features]`.
+    """
     return reshape(x, (-1,))
 
 

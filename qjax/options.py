@@ -27,7 +27,14 @@ class Options(pydantic.BaseModel):
             raise QjaxError(explain(error)) from None
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Changes some fields.
+
+        Args:
+            **changes: The new values, by field.
+
+        Returns:
+            A new record, checked as the first was.
+        """
         return type(self)(**{**self.changed_fields(), **changes})
 
     def changed_fields(self) -> dict[str, Any]:

@@ -47,13 +47,23 @@ from qjax.training.trainer import train as run_training
 def quantize(
     model: Model, recipe: Recipe | None = None, calibration: Any = None, train: Any = None, seed: int = 0
 ) -> SimulatedModel:
-    """Quantizes a float model.
+    """Quantizes a float model by a recipe.
+
+    The work has a fixed order: float rewrites, ranges, weight rounding and correction, and training. Given
+    data, it ends by comparing the result with the float model, and warns if an output is ruined.
 
     Args:
-        calibration: data for ranges and methods: an array, a dict of arrays by input name (labels under
-            "label"), or an iterable of such batches. Static ranges need none.
-        train: data for `recipe.train`. Each of the two stands in for the other if that is missing.
-        seed: fixes every random choice.
+        model: The float model, from `trace` or `load`.
+        recipe: What to do. The default gives weights and activations 8 bits.
+        calibration: Data for ranges and methods: an array `[examples, ...]`, a dict of such arrays by input
+            name with any labels under "label", an iterable of such batches, or a `Dataset`. The passes
+            "static" and "propagate" need none.
+        train: Data for `recipe.train`, in the same forms. Each of the two stands in for the other if that is
+            missing.
+        seed: Fixes every random choice.
+
+    Returns:
+        The simulation, which `lower` turns into an integer model.
     """
     recipe = Recipe() if recipe is None else recipe
     task = prepare(model, recipe, seed)
@@ -110,7 +120,18 @@ def ruin(sim: SimulatedModel, model: Model, recipe: Recipe, data: Batches, seen:
 
 
 def allocate(model: Model, recipe: Recipe, calibration: Any = None, seed: int = 0) -> Recipe:
-    """The recipe with any mixed-precision method replaced by the overrides that it chooses."""
+    """Runs a recipe's mixed-precision method alone, so that its choice can be read and kept.
+
+    Args:
+        model: The float model.
+        recipe: A recipe with "mixed_precision" or "learned_widths" among its methods. Any other comes back as
+            it is.
+        calibration: The data that the method measures on, as `quantize` takes it.
+        seed: Fixes every random choice.
+
+    Returns:
+        The recipe with that method replaced by the overrides that it chose.
+    """
     if not any(method.allocates for method in recipe.methods):
         return recipe
     data = None if calibration is None else batches_for(model, calibration, "calibration data")
@@ -139,15 +160,7 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
         raise QjaxError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
     check_devices(hollow(model))
     model = Model(model.graph, {name: sharding.automatic(x) for name, x in model.stored.items()})
-    target, prepared = get_target(recipe.target), tame_fills(model.declare(recipe.output_kinds))
-    check_finite(prepared.stored, "Weight")
-    prepared = stacked_products_to_convolutions(prepared) if recipe.weights else prepared
-    prepared = fold_batch_norm(prepared) if recipe.fold_batch_norm else prepared
-    prepared = fuse_activations(prepared) if recipe.fuse_activations else prepared
-    prepared = embeddings_to_lookups(prepared, weighted_embeddings(recipe, prepared))
-    for rewrite in (*target.rewrites, embed_indices):
-        prepared = rewrite(prepared)
-    check_finite(prepared.stored, "After folding (is a variance negative?), weight")
+    target, prepared = get_target(recipe.target), folded(model, recipe)
     for method in recipe.methods:
         extended = method.restructure(without_rules(prepared), node_settings(recipe, prepared)[0], target)
         prepared = with_rules(extended, prepared)
@@ -163,6 +176,24 @@ def prepare(model: Model, recipe: Recipe, seed: int = 0) -> Task:
     plan = plan.replace(exact=exact, pinned=frozenset(pins), preserve_type=recipe.preserve_type)
     plan = plan.replace(accumulator_limits=accumulator_limits(recipe, prepared, plan))
     return Task(prepared, plan, model, seed=seed, pins=pins)
+
+
+def folded(model: Model, recipe: Recipe) -> Model:
+    """The same function in the nodes that the recipe quantizes."""
+    model = tame_fills(model.declare(recipe.output_kinds))
+    check_finite(model.stored, "Weight")
+    model = stacked_products_to_convolutions(model) if recipe.weights else model
+    model = fold_batch_norm(model) if recipe.fold_batch_norm else model
+    model = fuse_activations(model) if recipe.fuse_activations else model
+    for method in recipe.methods:
+        if not isinstance(extended := method.extend(plain := without_rules(model)), Model):
+            raise QjaxError(f"{type(method).__name__}.extend must return a Model, not {extended!r:.60}.")
+        model = model if extended is plain else with_rules(extended, model)
+    model = embeddings_to_lookups(model, weighted_embeddings(recipe, model))
+    for rewrite in (*get_target(recipe.target).rewrites, embed_indices):
+        model = rewrite(model)
+    check_finite(model.stored, "After folding (is a variance negative?), weight")
+    return model
 
 
 def _rewritten(task: Task, recipe: Recipe) -> Task:

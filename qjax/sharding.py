@@ -22,9 +22,13 @@ _mesh: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
 
 @contextmanager
 def data_parallel(devices: Sequence[Any] | None = None) -> Iterator[None]:
-    """Splits the batches of calibration, learning and evaluation over `devices`; by default over all.
+    """Splits the batches of calibration, learning and evaluation over devices, inside this `with` block.
 
-    After `jax.distributed.initialize` those include other hosts', and every process must make the same calls.
+    After `jax.distributed.initialize` the devices include other hosts', and every process must make the same
+    calls.
+
+    Args:
+        devices: JAX devices. By default, all of them.
     """
     devices = jax.devices() if devices is None else list(devices)
     check_devices(devices)

@@ -103,17 +103,19 @@ def row_shapes(graph: Graph) -> dict[str, tuple[int | None, ...]]:
 
 
 class Batch(NamedTuple):
-    """One call: `inputs` in the model's layout, and `labels` with a row for each example.
+    """The examples of one call, as `Task.data` gives them.
 
-    Examples past `size` are filler: copies of the first. Unless `step` is 0, the call follows the batch
-    before it in a sequence, and its state came from there.
+    Attributes:
+        inputs: The arrays by input name, in the model's layout.
+        labels: An array with a row for each example, or None.
+        size: The number of real examples. Any past it are filler, and copies of the first.
     """
 
     inputs: Arrays
     labels: np.ndarray | None
     size: int
     graph: Graph
-    step: int = 0
+    step: int = 0  # unless 0, it follows the batch before it in a sequence, and has its state from there
 
     @property
     def rows(self) -> "Rows":

@@ -56,8 +56,9 @@ class Reader(ABC):
 class Dataset:
     """Examples in a fixed order, read when they are asked for. `qjax.data.load` makes one.
 
-    A batch is a dict of arrays: inputs by name, or the single input under "x", and any labels under "label".
-    Iterating gives batches of 32, and `dataset[start:stop:step]` is a data set of those examples.
+    A batch is a dict of arrays `[examples, ...]`: the inputs by name, or the single input under "x", and any
+    labels under "label". `len(dataset)` is the number of examples, iterating gives batches of 32, and
+    `dataset[start:stop:step]` is a data set of those examples.
     """
 
     def __init__(self, reader: Reader, name: str, rows: np.ndarray | None = None) -> None:
@@ -86,14 +87,28 @@ class Dataset:
         return Dataset(self._reader, self._name, self._rows[part])
 
     def take(self, indices: ArrayLike) -> Examples:
-        """The batch of the examples at `indices`, in that order."""
+        """Reads some examples.
+
+        Args:
+            indices: Their places in the data set, `[examples]`.
+
+        Returns:
+            One batch, in the order of `indices`.
+        """
         positions = np.atleast_1d(indices)
         if not positions.size:
             raise QjaxError(f"A batch of {self._name} needs at least one index.")
         return self._reader.read(self._rows[positions])
 
     def batches(self, size: int = 32) -> Iterator[Examples]:
-        """All examples in order, `size` at a time. The last batch may be shorter."""
+        """Goes over all examples in order.
+
+        Args:
+            size: The number of examples in a batch. The last may have fewer.
+
+        Returns:
+            An iterator over the batches.
+        """
         if not isinstance(size, int | np.integer) or size < 1:
             raise QjaxError(f"The batch size must be a whole number and at least 1, not {size!r}.")
         return (self._reader.read(self._rows[start : start + size]) for start in range(0, len(self), size))

@@ -217,14 +217,39 @@ def load(
     columns: Mapping[str, str] | None = None,
     audio: Mapping[str, int] | None = None,
 ) -> Dataset:
-    """Opens a data set. `Source` describes the options; those given here replace the ones in `source`.
+    """Opens a data set, whose examples are read when they are asked for.
 
-    `inputs` is the model that the data is for, or maps its input names, in order, to their shapes, with the
-    batch axis first and None for a free axis. Calibration lists need it; images take from it the size, colour
-    and layout not given otherwise. Given the model, class folders are numbered as its classes are.
+    An option that is given here replaces the one in `source`.
 
-    >>> load("digits:test", limit=100).take([0, 1])["x"].shape
-    (2, 8, 8, 1)
+    Args:
+        source: A .npz or .npy file, a folder of images or recordings, a file of text, an Arm NN calibration
+            list, or a name such as "digits:test". It may also be a mapping of `path` and the options below,
+            as in a config.
+        inputs: The model that the data is for. Or its input names, in order, mapped to their shapes, with the
+            batch axis first and None for a free axis. Calibration lists need it, and images take from it the
+            size, colour and layout that are not given otherwise. Given the model, class folders are numbered
+            as its classes are.
+        offset: How many examples to skip.
+        step: Of the rest, take one in every `step`.
+        limit: Of those, take at most this many.
+        preprocess: The steps between the file and the model, by the keys "color", "resize", "crop",
+            "crop_pct", "interpolation", "scale", "mean", "std", "layout" and "input".
+        labels: For array files, a .npy file of labels, or a text file with one class index a line. For
+            images, a JSON file of boxes in COCO's format.
+        arrays: For .npz files, which array holds what: `{"x": "x_test", "label": "y_test"}`.
+        classes: The names of class folders or of a table's labels in index order, or a file with one a line.
+        folder: For Fashion-MNIST, where its files are.
+        tokenizer: For text, "hf:owner/name" or a folder. With it, .csv and .txt files are read as text.
+        length: For text, the most tokens in an example. By default it is the model's window.
+        columns: For tables of text, which column holds what: `{"text": "a", "pair": "b", "label": "y"}`.
+        audio: For recordings, how they are cut: `{"sample_rate": 16000, "frame": 512, "context": 64}`.
+
+    Returns:
+        The data set, which `quantize`, `evaluate` and `compare` take.
+
+    Examples:
+        >>> load("digits:test", limit=100).take([0, 1])["x"].shape
+        (2, 8, 8, 1)
     """
     given = {key: x for key, x in locals().items() if key in Source.model_fields and x is not None}
     chosen = described(dict(described(source)) | given)

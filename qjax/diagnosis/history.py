@@ -13,7 +13,10 @@ from qjax.views.figure import Plot
 
 
 class RangeHistory:
-    """Snapshots of every range. Training runs that follow one another continue the count of steps."""
+    """Snapshots of every range, from `record_ranges`.
+
+    Runs that follow one another continue the count of steps.
+    """
 
     def __init__(self) -> None:
         self._rows: list[tuple[int, str, float, float]] = []
@@ -25,7 +28,14 @@ class RangeHistory:
         return pd.DataFrame(self._rows, columns=["step", "tensor", "lo", "hi"])
 
     def plot(self, tensors: plots.Names = None) -> Plot:
-        """The ends of some ranges against the step. By default, of the six that moved most."""
+        """Draws the ends of some ranges against the step.
+
+        Args:
+            tensors: A name or several. By default, the six that moved most.
+
+        Returns:
+            A matplotlib figure.
+        """
         return plots.learned_ranges(self.frame, tensors)
 
     def _record(self, done: int, ranges: ParamsByTensor) -> None:
@@ -37,7 +47,11 @@ class RangeHistory:
 
 @contextmanager
 def record_ranges() -> Iterator[RangeHistory]:
-    """Records the ranges of any `learned` pass or training that runs inside this block."""
+    """Records the ranges of any "learned" pass or training that runs inside this `with` block.
+
+    Yields:
+        The history, which fills as the block runs.
+    """
     history = RangeHistory()
     with watching(history._record):
         yield history

@@ -11,6 +11,7 @@ from qjax.analysis.decibels import decibels
 from qjax.batching.batches import Batches
 from qjax.batching.sequences import batches_for
 from qjax.diagnosis import plots
+from qjax.diagnosis.reference import float_side
 from qjax.diagnosis.sensitivity import sensitivities
 from qjax.diagnosis.tensors import Statistics, measure
 from qjax.diagnosis.widening import widenings
@@ -21,7 +22,7 @@ from qjax.health.cautions import cautions
 from qjax.readings.encoding import ParamsByTensor
 from qjax.readings.lowering import accumulator_bounds, encode_weights
 from qjax.readings.model import Model
-from qjax.readings.simulated import SimulatedModel
+from qjax.readings.simulated import SimulatedModel, unquantized
 from qjax.schemes.params import bounds
 from qjax.views.figure import Plot
 from qjax.views.tables import Columns, as_html, styled
@@ -63,15 +64,15 @@ _HOW_TO_WIDEN = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis:
-    """Where a quantized model's error comes from. docs/workbench.md explains each column.
+    """Where a quantized model's error comes from, as `diagnose` returns it.
 
     Attributes:
-        tensors: a row for each input, quantized weight and activation, in the order that they run.
-        layers: a row for each layer when it alone is quantized, the most harmful first.
-        widened: the whole model's scores if the first 0, 1, 2, 4, ... of those layers get more bits, by their
-            number, with the `overrides` that do it.
-        warnings: absurd ranges, dead channels and flattened inputs, by name.
-        examples: how many were measured.
+        tensors: A row for each input, quantized weight and activation, in the order that they run.
+        layers: A row for each layer when it alone is quantized, the most harmful first.
+        widened: The whole model's scores if the first 0, 1, 2, 4, ... of those layers get more bits, by their
+            number. The column `overrides` has what `Recipe.overridden` takes to do that.
+        warnings: Absurd ranges, dead channels and flattened inputs, by name.
+        examples: How many examples were measured.
     """
 
     tensors: pd.DataFrame
@@ -83,11 +84,22 @@ class Diagnosis:
     _data: Batches
 
     def plot_errors(self) -> Plot:
-        """Each layer's local and accumulated SQNR, beside its sensitivity."""
+        """Draws each layer's local and accumulated SQNR, beside its sensitivity.
+
+        Returns:
+            A matplotlib figure.
+        """
         return plots.errors(self.tensors, self.layers)
 
     def plot_histograms(self, tensors: plots.Names = None) -> Plot:
-        """The float values of some tensors, with their ranges. By default, the six with most local error."""
+        """Draws the float values of some tensors, with their ranges.
+
+        Args:
+            tensors: A name or several. By default, the six with the most local error.
+
+        Returns:
+            A matplotlib figure.
+        """
         return plots.histograms(self.tensors, self._reference, self._data, tensors)
 
     def _repr_html_(self) -> str:
@@ -111,19 +123,34 @@ class Diagnosis:
         return "\n\n".join([*parts, *self.warnings])
 
 
-def diagnose(sim: SimulatedModel, data: Any, *, sensitivity: bool = True) -> Diagnosis:
-    """Measures a simulated model against the float model that it was made from.
+def diagnose(
+    sim: SimulatedModel,
+    data: Any,
+    *,
+    sensitivity: bool = True,
+    reference: Model | SimulatedModel | None = None,
+) -> Diagnosis:
+    """Measures a simulated model against the float model that it was made from, tensor by tensor.
+
+    Errors are given as SQNR, which is `10 log10(Σ float² / Σ error²)` in dB.
 
     Args:
-        data: some dozens of examples are enough, and labels are not needed.
-        sensitivity: whether to also quantize each layer alone, which costs a float pass for each, and to
-            try more bits in the most harmful ones.
+        sim: The simulation to measure.
+        data: Examples in any form that `quantize` takes. Some dozens are enough, and they need no labels.
+        sensitivity: Whether to also quantize each layer alone, which costs a float pass for each, and to try
+            more bits in the most harmful ones.
+        reference: Where the float weights come from, for a simulation that has lost them on its way through
+            `jit` or a file. Give the float `Model` that was quantized. If a method rescaled or rotated
+            channels, as "equalize" does, give the `SimulatedModel` as `quantize` returned it.
+
+    Returns:
+        The tables, warnings and plots.
     """
     if not isinstance(sim, SimulatedModel):
         raise QjaxError(f"diagnose takes the SimulatedModel from qjax.quantize, not {type(sim).__name__}.")
-    reference = Model(sim.graph, sim.params["weights"] | (sim.original_weights or {}))
-    batches = batches_for(reference, data, "data to diagnose on")
+    batches = batches_for(unquantized(sim), data, "data to diagnose on")
     batches.keep()
+    reference, doubt = float_side(sim, reference, batches)
     statistics, examples = measure(sim, reference, batches)
     qparams = sim.qparams
     tensors = _table(sim, qparams, statistics)
@@ -133,7 +160,7 @@ def diagnose(sim: SimulatedModel, data: Any, *, sensitivity: bool = True) -> Dia
     trials = widenings(sim, reference, batches, list(layers.index)) if sensitivity else []
     widened = pd.DataFrame(trials, columns=["layers", "sqnr", "agreement", "overrides"]).set_index("layers")
     seen = {name: (row.float_lo, row.float_hi) for name, row in tensors.iterrows()}
-    warnings = [*cautions(sim, qparams, seen), *_warnings(sim, tensors)]
+    warnings = [*cautions(sim, qparams, seen), *_warnings(sim, tensors), *filter(None, [doubt])]
     return Diagnosis(tensors, layers, widened, warnings, examples, reference, batches)
 
 
@@ -210,11 +237,6 @@ def _warnings(sim: SimulatedModel, tensors: pd.DataFrame) -> Iterator[str]:
         yield f"Channels are dead on this data, in the float model too, in {named}."
     if named := _worst(-tensors.headroom, "by {} bits"):
         yield f"The accumulator can overflow in {named}. Give those layers fewer bits."
-    if sim.original_weights is None:
-        yield (
-            "This model did not come straight from qjax.quantize, so it is measured against its own float "
-            "weights. What a method or training changed in them does not count as error."
-        )
 
 
 def _worst(values: pd.Series, style: str) -> str:

@@ -52,11 +52,17 @@ def compare(
     A recipe that fails once the work has begun gets a row with its `error`, and the others go on.
 
     Args:
-        recipes: each a `Recipe`, or its fields, by name.
-        calibration, train: as for `quantize`.
-        evaluation: the data to measure on.
-        metric: as for `evaluate`. By default accuracy, or mse for real-valued labels; without labels,
-            agreement with the float model, or sqnr if it is no classifier.
+        model: The float model.
+        recipes: By name, each `Recipe` or its fields.
+        calibration: The data for ranges and methods, as `quantize` takes it.
+        evaluation: The data to measure on, in the same forms.
+        train: The data for recipes that train.
+        metric: As for `evaluate`. By default it is accuracy, or mse for real-valued labels. Without labels it
+            is agreement with the float model, or sqnr if that is no classifier.
+        seeds: Each recipe runs once with each of these.
+
+    Returns:
+        A report with a row for each recipe and seed, and with the models.
     """
     if not isinstance(recipes, Mapping) or not recipes:
         raise QjaxError("compare takes recipes by name, such as {'w8a8': qjax.Recipe()}.")

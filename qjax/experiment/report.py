@@ -102,13 +102,13 @@ _OFTEN_ALIKE = ("file", "activation bytes", "multiply-adds")
 
 
 class Report:
-    """What each recipe cost. A report that was read from a file has rows only.
+    """What each recipe cost, as `compare` returns it. A report that was read from a file has rows only.
 
     Attributes:
-        rows: a dict for each recipe and seed.
-        model: the float model.
-        simulated, integer: each recipe's models for its first seed, by its name.
-        data: the calibration data or, without any, the evaluation data.
+        rows: A dict for each recipe and seed, with the columns of results.json.
+        model: The float model.
+        simulated: Each recipe's `SimulatedModel` for its first seed, by the recipe's name.
+        integer: Each recipe's `IntegerModel`, likewise.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class Report:
         self.model = model
         self.simulated = dict(simulated or {})
         self.integer = dict(integer or {})
-        self.data = data
+        self.data = data  # the calibration data or, without any, the evaluation data
         _add_spread(self.rows)
 
     @property
@@ -165,14 +165,23 @@ class Report:
         return caption, {heading: cell for heading, cell in _RESULTS.items() if not hidden.get(heading)}
 
     def plot(self, cost: str = "bytes") -> Plot:
-        """Each recipe's integer score against a cost, with the Pareto front.
+        """Draws each recipe's integer score against a cost, with the Pareto front.
 
-        `cost` is one of the columns "bytes", "file_bytes", "activation_bytes", "macs" and "bops".
+        Args:
+            cost: One of the columns "bytes", "file_bytes", "activation_bytes", "macs" and "bops".
+
+        Returns:
+            A matplotlib figure.
         """
         return tradeoff(self.frame, cost)
 
     def write_html(self, path: str | os.PathLike[str], title: str = "qjax report") -> None:
-        """Writes one page that needs no network. It diagnoses the noisiest recipe whose model is here."""
+        """Writes one page that needs no network. It diagnoses the noisiest recipe whose model is here.
+
+        Args:
+            path: The file to write.
+            title: The page's heading.
+        """
         loader = jinja2.PackageLoader("qjax.experiment", "")
         templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
         settings = (
@@ -206,7 +215,11 @@ class Report:
         return recipe, diagnose(self.simulated[recipe], [batch.rows], sensitivity=is_shallow)
 
     def write_results(self, folder: str | os.PathLike[str]) -> None:
-        """Writes results.json and results.csv. Each replaces an older file only once it is complete."""
+        """Writes results.json and results.csv. Each replaces an older file only once it is complete.
+
+        Args:
+            folder: The folder that is to hold them.
+        """
         write_json(Path(folder, "results.json"), {"format": FORMAT, "rows": self.rows})
         cells = self.frame.astype(object).map(_cell)
         with atomic_write(Path(folder, "results.csv")) as file:
@@ -215,7 +228,14 @@ class Report:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Report":
-        """The report in a results.json, or in the folder that holds one."""
+        """Reads the results that a run or `write_results` stored.
+
+        Args:
+            path: A results.json, or the folder that holds one.
+
+        Returns:
+            A report with rows and no models.
+        """
         path = Path(path).expanduser()
         file = checked_file(path / "results.json" if path.is_dir() else path, "results file")
         try:

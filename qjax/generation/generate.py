@@ -37,19 +37,26 @@ def generate(
     cache: bool = True,
     return_logits: bool = False,
 ) -> Any:
-    """The prompts followed by their new tokens, `[batch, prompt + new]`, from a decoder in any reading.
+    """Continues prompts with a decoder, one token at a time.
 
     Args:
-        ids: `[batch, prompt]`; prompts of any lengths in a list; a tokenizer's dict; or one prompt
-            `[prompt]`, whose result has no batch axis either.
-        attention_mask: 0 at padding, which must be on the left.
-        stop: tokens that end a row. The result is shorter if all rows end early.
-        pad: fills rows before a short prompt and after their end. By default the first of `stop`, or 0.
-        temperature, top_k: either one samples, from the softmax of the `top_k` highest logits divided by the
-            temperature. Without both, or at a temperature of 0, the most likely token is taken.
-        cache: whether to keep the keys and values of earlier tokens, or compute them anew in each step.
-        return_logits: whether to return `(tokens, logits [batch, new, vocabulary])`. They are codes if the
-            model returns codes.
+        model: A decoder in any reading.
+        ids: Token ids `[batch, prompt]`, prompts of any lengths in a list, or a tokenizer's dict. One prompt
+            `[prompt]` gives a result with no batch axis either.
+        max_new_tokens: The most tokens to add to each prompt.
+        attention_mask: `[batch, prompt]`, with 0 at padding, which must be on the left.
+        stop: Tokens that end a row. The result is shorter if all rows end early.
+        pad: Fills rows before a short prompt and after their end. By default it is the first of `stop`, or 0.
+        temperature: Samples from the softmax of the logits divided by this. At 0, or with neither this nor
+            `top_k`, the most likely token is taken.
+        top_k: Samples from this many of the highest logits.
+        seed: Fixes the sampling.
+        cache: Whether to keep the keys and values of earlier tokens, or compute them anew in each step.
+        return_logits: Whether to return the logits too.
+
+    Returns:
+        The prompts followed by their new tokens, `[batch, prompt + new]`. With `return_logits`, a pair of
+        those and the logits `[batch, new, vocabulary]`, which are codes if the model returns codes.
     """
     if not isinstance(model, Reading):
         raise QjaxError(f"generate takes a qjax model, not {type(model).__name__}. See qjax.load.")

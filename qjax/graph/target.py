@@ -209,36 +209,42 @@ class WeightsOnly(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """One runtime's arithmetic and constraints.
+    """One runtime's arithmetic and constraints. A recipe's `target` takes one, or its name.
+
+    Only the attributes below are public. The others, from which a target of your own is made, may change
+    between releases.
 
     Attributes:
-        weights, activations: the schemes that "auto" stands for.
-        rescaler, rescalers: the default rule, and those of particular op kinds, which may depend on the site.
-        integer_kinds: the op kinds that it runs on codes; any other stays in float. None stands for all.
-        forms: integer forms that replace an op's own, for some of those kinds.
-        accumulator_bits: the widest accumulator at a site.
-        objection: why the runtime cannot run a site, and what would work; or None.
-        adapt: a recipe's activation scheme, with the ties and limits that the runtime gives it.
-        rewrites: functions from a float model to one in the runtime's ops. They run after folding and fusion.
-        unrestricted: whether it may use what no runtime has: integer division and casts, scales that are
-            found on each call, and the nodes that methods add.
-        runtime: what runs its exported files, if it has a file format.
-        weights_only: set if "auto" leaves activations in float.
+        name: The name by which recipes and files know it.
+        weights: The scheme that "auto" stands for on weights.
+        activations: The scheme that "auto" stands for on activations, unless the target quantizes weights
+            alone.
     """
 
     name: str
     weights: Scheme
     activations: Scheme
+    # The default rule, and those of particular op kinds, which may depend on the site.
     rescaler: Rescaler
     rescalers: Mapping[str, Rescaler | Callable[[Site], Rescaler]] = field(default_factory=dict)
+    # Integer forms that replace an op's own, for some of `integer_kinds`.
     forms: Mapping[str, IntegerForm] = field(default_factory=dict)
+    # The widest accumulator at a site.
     accumulator_bits: Callable[[Site], int] = _widest
+    # Why the runtime cannot run a site, and what would work; or None.
     objection: Callable[[Site], str | None] = _no_objection
+    # A recipe's activation scheme, with the ties and limits that the runtime gives it.
     adapt: Callable[[Scheme], Scheme] = _unchanged
+    # Functions from a float model to one in the runtime's ops. They run after folding and fusion.
     rewrites: tuple[Callable[[Any], Any], ...] = ()
+    # Whether it may use what no runtime has: integer division and casts, scales that are found on each
+    # call, and the nodes that built-in methods add.
     unrestricted: bool = False
+    # The op kinds that it runs on codes; any other stays in float. None stands for all.
     integer_kinds: frozenset[str] | None = None
+    # What runs its exported files, if it has a file format.
     runtime: Runtime | None = None
+    # Set if "auto" leaves activations in float.
     weights_only: WeightsOnly | None = None
 
     def lists(self, op: Any) -> bool:

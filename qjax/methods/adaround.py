@@ -1,7 +1,4 @@
-"""AdaRound (Nagel et al. 2020, arXiv 2004.10568), by layer or by block, with learned ranges and QDrop.
-
-Blocks are from BRECQ (Li et al. 2021, arXiv 2102.05426) and QDrop from Wei et al. 2022 (arXiv 2203.05740).
-"""
+"""AdaRound, by layer or by block, with learned ranges and QDrop."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -72,13 +69,17 @@ class AdaRound(Method):
     penalty `1 - |2h - 1|^β` drives h to 0 or 1 as β falls from 20 to 2. A block whose error does not fall,
     as when it diverges, stays as it was.
 
+    It follows Nagel et al. 2020 (arXiv 2004.10568), with the blocks of BRECQ (Li et al. 2021, arXiv
+    2102.05426) and with QDrop (Wei et al. 2022, arXiv 2203.05740).
+
     Attributes:
-        unit: what learns together: a "block", such as a residual one, or a "layer". A loop is never cut.
-        steps: for each unit.
-        samples: the most calibration examples to use.
-        drop: the share of activations that stay in float at each step (QDrop; the paper has 0.5).
-        rounding_rate: the learning rate of v.
-        scale_rate: that of log scales and zero points. With 0, ranges stay as they are.
+        unit: What learns together: a "block", such as a residual one, or a "layer". A loop is never cut.
+        steps: The number of steps for each unit.
+        batch_size: The number of examples in each step.
+        samples: The most calibration examples to use.
+        drop: The share of activations that stay in float at each step. QDrop's paper has 0.5.
+        rounding_rate: The learning rate of v.
+        scale_rate: The learning rate of log scales and zero points. With 0, ranges stay as they are.
     """
 
     name = "adaround"

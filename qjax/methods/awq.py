@@ -1,4 +1,4 @@
-"""Activation-aware weight quantization (Lin et al. 2023, arXiv 2306.00978)."""
+"""Activation-aware weight quantization."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,8 +32,10 @@ class AWQ(Method):
     `s = mean|x|^alpha`, with the alpha from 0 to 1 that leaves the least error in the layers' outputs. The
     division is folded into the norm or the dense layer that makes x, also through a gate's product.
 
+    It follows Lin et al. 2023 (arXiv 2306.00978).
+
     Attributes:
-        samples: the most calibration examples to use.
+        samples: The most calibration examples to use.
     """
 
     name = "awq"

@@ -1,4 +1,4 @@
-"""Bias correction (Nagel et al. 2019, arXiv 1906.04721)."""
+"""Bias correction."""
 
 from collections.abc import Container
 
@@ -19,12 +19,13 @@ from qjax.readings.simulated import SimulatedModel
 class BiasCorrection(Method):
     """Takes out the mean error of rounding weights: `bias = float bias + E[x · W] - E[x · quantized W]`.
 
-    A layer without a bias gains one.
+    A layer without a bias gains one. It follows Nagel et al. 2019 (arXiv 1906.04721).
 
     Attributes:
-        samples: the most calibration examples to use.
-        sequential: the second x is the quantized model's, so that each channel regains its float mean. This
-            helps with coarse activations, but in a deep network a few large errors can shift every output.
+        samples: The most calibration examples to use.
+        sequential: Takes the second x from the quantized model, so that each channel regains its float mean.
+            This helps with coarse activations, but in a deep network a few large errors can shift every
+            output.
     """
 
     name = "bias_correction"

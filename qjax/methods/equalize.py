@@ -1,4 +1,4 @@
-"""Cross-layer equalization with bias absorption (Nagel et al. 2019, arXiv 1906.04721)."""
+"""Cross-layer equalization with bias absorption."""
 
 import itertools
 import math
@@ -48,9 +48,11 @@ class Equalize(Method):
     channels: the activations, if there is calibration data, and per-tensor weights that make it.
     This passes through ReLU, pooling, flattening and residual sums. ReLU6 and tied weights stop it.
 
+    It follows Nagel et al. 2019 (arXiv 1906.04721).
+
     Attributes:
-        absorb: moves the part of a channel that ReLU never cuts into the next layer's bias. It needs data.
-        samples: the most calibration examples to use.
+        absorb: Moves the part of a channel that ReLU never cuts into the next layer's bias. It needs data.
+        samples: The most calibration examples to use.
     """
 
     name = "equalize"

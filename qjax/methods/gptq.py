@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al. 2022, arXiv 2210.17323), for dense layers and every kind of convolution."""
+"""GPTQ: rounding with error feedback."""
 
 import math
 from functools import partial
@@ -50,13 +50,16 @@ class GPTQ(Method):
     It minimizes `|float x · W - x · Q|²`, where x comes from the layers that are already quantized. Inputs
     with the most energy go first. A bias is never rounded, so it takes all of the mean error.
 
+    It follows Frantar et al. 2022 (arXiv 2210.17323), for dense layers and every kind of convolution.
+
     Attributes:
-        samples: the most calibration examples to use.
-        damping: added to the Hessian's diagonal, as a share of its mean. It is raised if that is too little.
-        refit: first moves the weights to the least-squares fit of the float output from the quantized input.
-            It does not apply to a model that rounds inputs by token to under 8 bits. There the fit answers
-            the noise by shrinking every layer, which doubles a small decoder's perplexity.
-        search_scales: lets each weight scale move to where the error, weighted by the Hessian, is least.
+        samples: The most calibration examples to use.
+        damping: What is added to the Hessian's diagonal, as a share of its mean. It is raised if that is too
+            little.
+        refit: First moves the weights to the least-squares fit of the float output from the quantized input.
+            It does not apply to a model that rounds inputs by token to under 8 bits, where the fit would
+            answer the noise by shrinking every layer.
+        search_scales: Lets each weight scale move to where the error, weighted by the Hessian, is least.
     """
 
     name = "gptq"

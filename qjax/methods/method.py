@@ -19,7 +19,11 @@ METHODS: dict[str, type["Method"]] = {}
 
 
 class Method(Options):
-    """Overrides any of the stages. Giving it a `name` makes it available to recipes and configs."""
+    """The base of a pass that changes weights. A subclass overrides any of the three stages.
+
+    Its annotated attributes are its options. With a class attribute `name`, recipes and configs can ask for
+    it by that name. Within a stage, methods run in the order of the recipe.
+    """
 
     name: ClassVar[str]
     allocates: ClassVar[bool] = False
@@ -29,16 +33,35 @@ class Method(Options):
         if "name" in vars(cls):
             METHODS[cls.name] = cls
 
-    def restructure(self, model: Model, settings: Mapping[str, Settings], target: Target) -> Model:
-        """`extend`, for any target. No runtime has the nodes that methods add."""
-        return self.extend(model, settings) if target.unrestricted else model
+    def extend(self, model: Model) -> Model:
+        """The first stage, which may add nodes with `qjax.insert`. They get quantizers like any others.
 
-    def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
-        """Before quantizers are placed for the generic target: the same function, with nodes to fill in."""
+        It sees no data and may be called several times, so it should add nodes that change nothing yet, and
+        leave their weights to `rewrite`.
+
+        Args:
+            model: The float model after folding and fusion.
+
+        Returns:
+            A float model that computes the same.
+        """
+        return model
+
+    def restructure(self, model: Model, settings: Mapping[str, Settings], target: Target) -> Model:
+        """Like `extend`, but internal: it follows the target's rewrites, and sees each node's schemes."""
         return model
 
     def rewrite(self, task: Task) -> Model:
-        """Before ranges are chosen: a float model that computes the same. Its graph may only gain biases."""
+        """The second stage, before ranges are chosen, which may change the values of float weights.
+
+        Quantizers are placed by now, so the nodes must stay as they are, except that a layer may gain a bias.
+
+        Args:
+            task: The float model and the calibration data.
+
+        Returns:
+            A float model that computes the same, as from `task.model.replace(params=...)`.
+        """
         return task.model
 
     def allocate(self, task: Task, settled: Container[tuple[str, str]]) -> Overrides:
@@ -46,7 +69,15 @@ class Method(Options):
         return {}
 
     def refine(self, sim: SimulatedModel, task: Task) -> SimulatedModel:
-        """After ranges are chosen: rounds or corrects the weights."""
+        """The last stage, after ranges are chosen, which may round or correct weights and move ranges.
+
+        Args:
+            sim: The simulation so far.
+            task: The float model to stay close to, and the calibration data.
+
+        Returns:
+            A better simulation, as from `sim.replace(params=...)`.
+        """
         return sim
 
 

@@ -75,13 +75,11 @@ class Problem(NamedTuple):
 class Budgeted(Method):
     """Chooses widths under a budget, and gives them as overrides. Subclasses say what each width loses.
 
-    Layers that `edge_bits` or an override gives a scheme keep it.
-
     Attributes:
-        bytes: the most that `IntegerModel.nbytes` may be. Only weights change width.
-        bit_operations: the most that a report's `bops` may be. The inputs of dense layers and
-            convolutions change width too.
-        widths: the widths to choose among.
+        bytes: A budget for `IntegerModel.nbytes`, under which only weights change width.
+        bit_operations: A budget for a report's `bops`, under which the inputs of dense layers and
+            convolutions change width too. Give either this or `bytes`.
+        widths: The widths to choose among. A layer that `edge_bits` or an override gives a scheme keeps it.
     """
 
     allocates = True
@@ -232,12 +230,13 @@ def solve(problem: Problem, losses: Mapping[str, np.ndarray], widths: tuple[int,
 
 
 class MixedPrecision(Budgeted):
-    """Estimates what a width adds to the outputs' error from gradients, as `qjax.ranges.fisher` explains.
+    """Chooses each layer's width under a budget, by estimating from gradients what a width adds to the error.
 
-    It follows HAWQ-V3 (Yao et al. 2021, arXiv 2011.10680). `Budgeted` has the other options.
+    An error e in a tensor adds about `Σ H[i, i] · e[i]²` to the outputs' squared error, where H is the
+    Gauss-Newton matrix. It follows HAWQ-V3 (Yao et al. 2021, arXiv 2011.10680).
 
     Attributes:
-        samples: the number of calibration examples to measure on.
+        samples: The number of calibration examples to measure on.
     """
 
     name = "mixed_precision"
@@ -267,10 +266,12 @@ class LearnedWidths(Budgeted):
 
     Each step quantizes all tensors at once, each at one of the two widths around its b, drawn at random. The
     gradient is that of a rounding error which halves with each bit. Unlike a sensitivity, this sees how
-    errors interact. It follows Uhlich et al. 2020 (arXiv 1905.11452). `Budgeted` has the other options.
+    errors interact. It follows Uhlich et al. 2020 (arXiv 1905.11452).
 
     Attributes:
-        width_rate: the learning rate, in bits. It falls to zero along a cosine.
+        steps: The number of steps.
+        batch_size: The number of examples in each step.
+        width_rate: The learning rate, in bits. It falls to zero along a cosine.
     """
 
     name = "learned_widths"

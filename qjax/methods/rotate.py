@@ -1,4 +1,4 @@
-"""Hadamard rotations: QuaRot (Ashkboos et al. 2024, arXiv 2404.00456)."""
+"""Hadamard rotations."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -37,10 +37,13 @@ class Rotate(Method):
     head that was tied to the embedding gets a weight of its own. On the generic target, any other dense layer
     with a quantized input gets a node "NAME:rotate", as do the queries and keys of a quantized attention.
 
+    It follows QuaRot (Ashkboos et al. 2024, arXiv 2404.00456).
+
     Attributes:
-        online: whether to add such nodes.
-        alpha: a layer's input is first smoothed with this `alpha` of `Smooth`, in a node "NAME:balance". That
-            tames the few tokens whose values are far larger than all others'. None needs no data.
+        online: Whether to add the nodes "NAME:rotate".
+        alpha: Before such a node, a layer's input is smoothed with this `alpha` of `Smooth`, in a node
+            "NAME:balance". That tames the few tokens whose values are far larger than all others'. With None,
+            the method needs no data.
     """
 
     name = "rotate"

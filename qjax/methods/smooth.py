@@ -1,4 +1,4 @@
-"""SmoothQuant (Xiao et al. 2022, arXiv 2211.10438)."""
+"""SmoothQuant."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +8,7 @@ from pydantic import Field
 
 from qjax.batching.masked_tokens import find_padding, padding_at, without_padding
 from qjax.graph.graph import Node, claim_name
+from qjax.graph.target import Target
 from qjax.methods.blocks import changeable
 from qjax.methods.channels import (
     dense_readers,
@@ -39,17 +40,21 @@ class Smooth(Method):
     that makes x, if only dense layers read that. Otherwise, given `product_inputs`, it becomes a node
     "NAME:smooth" on the way into that scheme. Tied weights stay as they are.
 
+    It follows SmoothQuant (Xiao et al. 2022, arXiv 2211.10438).
+
     Attributes:
-        alpha: 0 leaves all the difficulty with the activations, and 1 moves all of it to the weights. By
-            default, each tensor gets the one that leaves the least noise in the layers' outputs, from
-            rounding and from clipping examples that had no part in the scale.
+        alpha: 0 leaves all the difficulty with the activations, and 1 moves all of it to the weights. With
+            None, each tensor gets the one that leaves the least noise in the layers' outputs, from rounding
+            and from clipping examples that had no part in the scale.
     """
 
     name = "smooth"
 
     alpha: float | None = Field(default=None, ge=0, le=1)
 
-    def extend(self, model: Model, settings: Mapping[str, Settings]) -> Model:
+    def restructure(self, model: Model, settings: Mapping[str, Settings], target: Target) -> Model:
+        if not target.unrestricted:  # no runtime has the nodes that this adds
+            return model
         graph, params = model.graph, dict[str, Any]()
         taken, nodes = graph.names(), []
         scaled: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Rotations that are learned: SpinQuant (Liu et al. 2024, arXiv 2405.16406)."""
+"""Rotations that are learned."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -34,8 +34,12 @@ class Spin(Rotate):
     loss is the distance of the outputs from float's, with each tensor rounded within its own extremes. It
     holds the whole model in memory.
 
+    It follows SpinQuant (Liu et al. 2024, arXiv 2405.16406).
+
     Attributes:
-        learning_rate: about the angle, in radians, by which a step turns a vector.
+        steps: The number of steps.
+        batch_size: The number of examples in each step.
+        learning_rate: About the angle, in radians, by which a step turns a vector.
     """
 
     name = "spin"

@@ -1,4 +1,4 @@
-"""A short distillation of the whole network on calibration data (Hubara et al. 2020, arXiv 2006.10518)."""
+"""A short distillation of the whole network on calibration data."""
 
 from pydantic import NonNegativeFloat, PositiveInt
 
@@ -12,7 +12,8 @@ from qjax.training.trainer import train
 class Tune(Train, Method):
     """Learns ranges and biases after the weights have been rounded, and changes a code only under pressure.
 
-    It takes the options of `Recipe.train`, but reads the calibration data alone.
+    It is a short distillation of the whole network (Hubara et al. 2020, arXiv 2006.10518). It takes the
+    options of `Train`, but reads the calibration data alone.
     """
 
     name = "tune"

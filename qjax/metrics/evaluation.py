@@ -33,15 +33,19 @@ KEPT_BYTES = 2**29
 def evaluate(
     model: Reading, data: Any, metric: Metric = "accuracy", *, reference: Reading | None = None
 ) -> float:
-    """A metric of a float, simulated or integer model.
+    """Measures one metric of a model on a data set.
 
     Args:
-        data: real-valued inputs and any labels, in any form that `quantize` takes.
-        metric: "accuracy", "top-5", "mse", "mae", "perplexity", "agreement", "sqnr", "kl", "f1" or
-            "roc-auc"; `{"box-ap": options}`; or a function `(outputs, labels)` that returns a number, or
-            one for each example.
-        reference: the float model, for "agreement", "sqnr" and "kl", and for "mse", "mae" and "box-ap"
+        model: A float, simulated or integer model.
+        data: Real-valued inputs and any labels, in any form that `quantize` takes.
+        metric: "accuracy", "top-5", "mse", "mae", "perplexity", "agreement", "sqnr", "kl", "f1" or "roc-auc";
+            `{"box-ap": options}`; or a function `(outputs, labels)` that returns a number, or one for each
+            example.
+        reference: The float model, for "agreement", "sqnr" and "kl", and for "mse", "mae" and "box-ap"
             without labels.
+
+    Returns:
+        The metric over all the data. A share, such as accuracy, lies between 0 and 1.
     """
     for given in (model, model if reference is None else reference):
         if not isinstance(given, Reading):

@@ -1,5 +1,6 @@
 """Range passes: each is a function from a `Task` to `{tensor: (lo, hi) or QuantParams}`."""
 
+from qjax.batching.rows import Batch
 from qjax.ranges.calibrated import MSE, MinMax, Percentile
 from qjax.ranges.fisher import Fisher
 from qjax.ranges.kl import KL
@@ -8,4 +9,4 @@ from qjax.ranges.propagate import Propagate
 from qjax.ranges.static import Static
 from qjax.ranges.task import Task
 
-__all__ = ["KL", "MSE", "Fisher", "Learned", "MinMax", "Percentile", "Propagate", "Static", "Task"]
+__all__ = ["KL", "MSE", "Batch", "Fisher", "Learned", "MinMax", "Percentile", "Propagate", "Static", "Task"]

@@ -12,7 +12,7 @@ from qjax.kernels.dot import matmul
 from qjax.programs import program
 from qjax.ranges.search import best_range
 from qjax.ranges.statistics import Statistics, collect
-from qjax.ranges.task import RangePass, Ranges, Task
+from qjax.ranges.task import PASSES, RangePass, Ranges, Task
 from qjax.ranges.weight_search import search_weight_ranges
 from qjax.schemes import QuantParams, Scheme
 from qjax.schemes.params import decode, encode, with_values
@@ -31,8 +31,9 @@ class MinMax(RangePass):
 class Clipping(RangePass):
     """A pass that gives up outliers for finer steps.
 
-    Inputs and outputs of 8 bits or more keep their full range unless `clip_edges` is set: an image is
-    bounded already, and the largest logit is the answer.
+    Attributes:
+        clip_edges: Whether inputs and outputs of 8 bits or more may be clipped too. By default they keep
+            their full range: an image is bounded already, and the largest logit is the answer.
     """
 
     clip_edges: bool = False
@@ -61,7 +62,12 @@ class Clipping(RangePass):
 
 
 class Percentile(Clipping):
-    """Keeps `percentile` per cent of the values on each side."""
+    """Cuts each tail of an activation's values off at a percentile.
+
+    Attributes:
+        percentile: The share of the values, in per cent, that lies below the upper bound. As many lie above
+            the lower one.
+    """
 
     name = "percentile"
 
@@ -85,7 +91,11 @@ _POINTS = 4096
 class MSE(Clipping):
     """The range with the least squared quantization error, by search (Nagel et al. 2021, arXiv 2106.08295).
 
-    With `weights`, those of up to 8 bits get the range with the least error in their layer's output.
+    With `weights=True` this is the default pass, whose name is "default".
+
+    Attributes:
+        weights: Whether to give weights of up to 8 bits the range with the least error in their layer's
+            output. Otherwise they span their minimum and maximum.
     """
 
     name = "mse"
@@ -122,3 +132,7 @@ def _histogram_errors(candidates: QuantParams, points: Array, counts: Array) -> 
         return matmul(jnp.square(errors), counts)
 
     return jax.vmap(error)(candidates.scale, candidates.zero_point)
+
+
+DEFAULT_PASS = MSE(weights=True)
+PASSES["default"] = DEFAULT_PASS.replace

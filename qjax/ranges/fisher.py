@@ -91,7 +91,7 @@ class Fisher(MSE):
     The weighting is that of Kim et al. 2023 (arXiv 2306.07629).
 
     Attributes:
-        samples: the number of calibration examples that gradients are measured on.
+        samples: The number of calibration examples that gradients are measured on.
     """
 
     name = "fisher"

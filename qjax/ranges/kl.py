@@ -1,4 +1,4 @@
-"""Calibration by Kullback-Leibler divergence (Migacz 2017, "8-bit Inference with TensorRT")."""
+"""Calibration by Kullback-Leibler divergence."""
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,10 @@ _EMPTY_BIN = 1e-7
 class KL(Clipping):
     """The bound on |x| at which the quantized distribution diverges least from the float one.
 
+    It follows Migacz 2017, "8-bit Inference with TensorRT".
+
     Attributes:
-        two_pass: counts the bins of |x| exactly, in a second pass over the data, as MindSpore Lite does.
+        two_pass: Counts the bins of |x| exactly, in a second pass over the data, as MindSpore Lite does.
             Otherwise they are interpolated from the histogram that all calibrated passes share.
     """
 

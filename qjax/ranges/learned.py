@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from qjax.ranges.calibrated import MSE
+from qjax.ranges.calibrated import DEFAULT_PASS
 from qjax.ranges.ruled import ruled_ranges
 from qjax.ranges.task import AnyRangePass, RangePass, Ranges, Task
 from qjax.training.settings import Learning
@@ -10,12 +10,16 @@ from qjax.training.trainer import train
 
 
 class Learned(Learning, RangePass):
-    """Learns every scale and zero point, starting from another pass. `Learning` has the other options."""
+    """Learns every scale and zero point by gradient descent on the simulation, with the weights frozen.
+
+    Attributes:
+        start: The range pass to start from, or its name.
+    """
 
     name = "learned"
     rereads_data: ClassVar[bool] = True
 
-    start: AnyRangePass = MSE(weights=True)
+    start: AnyRangePass = DEFAULT_PASS
 
     def __call__(self, task: Task) -> Ranges:
         task.data.keep()

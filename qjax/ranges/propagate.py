@@ -58,10 +58,14 @@ class Moments(NamedTuple):
 
 
 class Propagate(RangePass):
-    """Each channel's mean ± `sigmas` deviations, wherever a range does not follow from the inputs' ranges.
+    """Ranges without data, from batch-norm statistics and the weights (Nagel et al. 2019, arXiv 1906.04721).
+
+    Each channel gets its mean ± `sigmas` deviations, wherever a range does not follow from the inputs'
+    ranges.
 
     Attributes:
-        default: the range of an input that is not in the recipe's `input_ranges`. Each use is reported.
+        sigmas: How many standard deviations a range reaches on each side of the mean.
+        default: The range of an input that is not in the recipe's `input_ranges`. Each use is reported.
     """
 
     name = "propagate"

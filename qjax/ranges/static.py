@@ -22,12 +22,12 @@ _MAX_ROUNDS = 128
 
 
 class Static(RangePass):
-    """Each op's fixed guess, or a function of its inputs' ranges.
+    """Ranges without data, as in Arm NN: each op's fixed guess, or a function of its inputs' ranges.
 
     Attributes:
-        rules: replacements, by op kind or by glob on node names: a range, or a function from the inputs'
-            ranges to one. A glob wins over a kind.
-        default: the range of an input that has none, and of an op with no rule. Each use is reported.
+        rules: Replacements, by op kind or by glob on node names. Each is a range, or a function from the
+            inputs' ranges to one. A glob wins over a kind.
+        default: The range of an input that has none, and of an op with no rule. Each use is reported.
     """
 
     name = "static"

@@ -33,10 +33,9 @@ class Task:
     """What a range pass or a method is given.
 
     Attributes:
-        model: the float model after folding, whose tensors are the ones to quantize.
-        source: the model as the user gave it, batch norms included.
-        calibration: the calibration data, or None.
-        pins: the ranges that the user fixed, by tensor. They replace whatever a pass returns for those.
+        model: The float model after folding, whose tensors are the ones to quantize.
+        source: The model as it was given to `quantize`, batch norms included.
+        seed: The seed that was given to `quantize`.
     """
 
     model: Model
@@ -44,6 +43,7 @@ class Task:
     source: Model
     calibration: Batches | None = None
     seed: int = 0
+    # The ranges that the user fixed, by tensor. They replace whatever a pass returns for those.
     pins: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
@@ -62,12 +62,12 @@ class Task:
 
     @cached_property
     def weights(self) -> OnDemand:
-        """The quantized constants."""
+        """The values of the quantized constants, by tensor name."""
         return OnDemand({name: x for name, x in stored_constants(self.model).items() if name in self.schemes})
 
     @property
     def data(self) -> Batches:
-        """The calibration data. Each batch has `inputs` by name, `labels`, and `size`, its real rows."""
+        """The calibration data. Iterating over it gives one `Batch` after another."""
         if self.calibration is None:
             raise QjaxError(
                 "This recipe needs calibration data. Without any, use static or propagate ranges, and no "
@@ -76,7 +76,15 @@ class Task:
         return self.calibration
 
     def simulate(self, ranges: Ranges) -> SimulatedModel:
-        """The simulated model with these ranges."""
+        """Builds the simulation that some ranges would give.
+
+        Args:
+            ranges: By tensor, `QuantParams` or `(lo, hi)`, as scalars or with an entry for each scale. They
+                must cover `activations`. A weight that is left out gets its minimum and maximum.
+
+        Returns:
+            The simulation.
+        """
         for name in ranges:
             if name not in self.model.graph.tensors:
                 raise unknown("tensor in a range pass's result:", name, self.schemes)
@@ -132,7 +140,7 @@ class Task:
         )
 
 
-PASSES: dict[str, type["RangePass"]] = {}
+PASSES: dict[str, Callable[..., "RangePass"]] = {}
 
 
 class RangePass(Options):

@@ -35,14 +35,16 @@ from qjax.schemes.params import decode
 
 @jax.tree_util.register_pytree_node_class
 class IntegerModel(Reading):
-    """A quantized network as it is deployed.
+    """A quantized network as it is deployed, from `lower` or `load`. It is called as every `Reading` is.
+
+    A call takes and returns real values. It takes and returns codes if the recipe had `preserve_type=False`,
+    or if the model came from an .onnx file with integer edges. `run_floats` and `run_codes` depend on
+    neither.
 
     Attributes:
-        weights: each constant's codes by tensor name; biases in accumulator units; floats where unquantized.
-            Narrow codes that no integer node reads are `Packed`; `numpy.asarray` unpacks them.
-        scales, zero_points: those of the tensors in `plan.schemes`. Symmetric schemes store no zero point.
-            Scales are float32 here, whatever format a file holds them in.
-        constants: multipliers, tables and offsets by node name.
+        weights: By tensor name, each constant's codes, each bias in units of its accumulator, and floats
+            where a tensor is not quantized. Narrow codes that no integer node reads are held packed, and
+            `numpy.asarray` unpacks them.
     """
 
     def __init__(
@@ -55,9 +57,11 @@ class IntegerModel(Reading):
     ) -> None:
         self.plan = plan
         self.weights = weights
+        # Those of the tensors in `plan.schemes`. Scales are float32 here, whatever format a file holds
+        # them in, and symmetric schemes store no zero point.
         self.scales = scales
         self.zero_points = zero_points
-        self.constants = constants
+        self.constants = constants  # multipliers, tables and offsets, by node name
 
     @property
     def graph(self) -> Graph:
@@ -113,14 +117,42 @@ class IntegerModel(Reading):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Floats in and out; or codes, if the recipe had `preserve_type=False`."""
-        return (super().__call__ if self.plan.preserve_type else self.run_codes)(*args, **kwargs)
+        return (self.run_floats if self.plan.preserve_type else self.run_codes)(*args, **kwargs)
+
+    def run_floats(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Quantizes the inputs, runs the model, and dequantizes its outputs.
+
+        Args:
+            *args: The inputs by position, as real values.
+            **kwargs: The inputs by name.
+
+        Returns:
+            The output as real values, or a tuple of several.
+        """
+        return super().__call__(*args, **kwargs)
 
     def run_codes(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Codes in and out. Inputs and outputs that are not quantized keep their own type."""
+        """Runs the model on codes. Inputs and outputs that are not quantized keep their own type.
+
+        Args:
+            *args: The inputs by position, as `qparams[name].quantize(x)` makes them.
+            **kwargs: The inputs by name.
+
+        Returns:
+            The output's codes, in the `dtype` of its scheme, or a tuple of several.
+        """
         return unwrap(self._run_codes(args, kwargs, self.outputs))
 
     def capture_codes(self, /, *args: Any, **kwargs: Any) -> Tensors:
-        """Like `run_codes`, but returns every input and computed tensor by name."""
+        """Runs the model on codes, and keeps everything that it computes.
+
+        Args:
+            *args: The inputs by position, as for `run_codes`.
+            **kwargs: The inputs by name.
+
+        Returns:
+            Every input and computed tensor by name: its codes, or its values if it is not quantized.
+        """
         names = tuple(self.graph.activations)
         return dict(zip(names, self._run_codes(args, kwargs, names), strict=True))
 

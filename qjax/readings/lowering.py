@@ -24,7 +24,18 @@ from qjax.schemes.params import encode
 
 
 def lower(sim: SimulatedModel) -> IntegerModel:
-    """The integer model whose outputs equal the simulation's, bit for bit."""
+    """Turns a simulation into integer tensors, and proves that no accumulator can overflow.
+
+    Args:
+        sim: The result of `quantize`, trained further or not.
+
+    Returns:
+        The integer model, whose outputs equal those of an exact simulation bit for bit.
+
+    Raises:
+        QjaxError: If some input could overflow a layer's accumulator, or if a weight or a range is not
+            finite.
+    """
     if not isinstance(sim, SimulatedModel):
         raise QjaxError(f"lower takes the SimulatedModel from qjax.quantize, not {type(sim).__name__}.")
     check_finite(sim.stored["weights"], "Weight")

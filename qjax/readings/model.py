@@ -21,7 +21,7 @@ from qjax.readings.reading import Reading, Tensors
 
 @jax.tree_util.register_pytree_node_class
 class Model(Reading):
-    """A float network: a static graph, and `params`, its weights by tensor name."""
+    """A float network, from `trace` or `load`. It is called as every `Reading` is."""
 
     def __init__(self, graph: Graph, params: Mapping[str, Array]) -> None:
         self._graph = graph
@@ -29,6 +29,7 @@ class Model(Reading):
 
     @property
     def params(self) -> Tensors:
+        """The weights, as a flat dict by tensor name. A weight's last axis is its output channel."""
         self.stored = kept(self.stored)
         return self.stored
 
@@ -48,18 +49,41 @@ class Model(Reading):
         return interpret(self.graph.nodes, kept(self.stored) | inputs)
 
     def apply(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
-        """The outputs with other weights; differentiable in all but the statistics of batch norms."""
+        """Runs the model with other weights, and is differentiable in all but the statistics of batch norms.
+
+        Args:
+            params: A dict like `self.params`.
+            *args: The inputs by position.
+            **kwargs: The inputs by name.
+
+        Returns:
+            The output, or a tuple of several.
+        """
         if not isinstance(params, Mapping) or not self.params.keys() <= params.keys():
             raise QjaxError(f"params must be like model.params, a flat dict of {list(self.params)!r:.200}.")
         return self.replace(params=without_gradients(params, statistics(self.graph)))(*args, **kwargs)
 
     def trainable(self, params: Mapping[str, Array]) -> dict[str, bool]:
-        """A dict like `params`, false where `apply` gives no gradient, for the `mask` of an optimizer."""
+        """Says which weights an optimizer should change. It serves as the `mask` of one.
+
+        Args:
+            params: A dict like `self.params`.
+
+        Returns:
+            A dict with the same keys, which is false where `apply` gives no gradient.
+        """
         fixed = untrained(self.graph)
         return {name: is_float(weight) and name not in fixed for name, weight in params.items()}
 
     def replace(self, *, params: Mapping[str, Array]) -> "Model":
-        """The same graph with other weights."""
+        """Gives the same graph other weights.
+
+        Args:
+            params: A dict with the names and the shapes of `self.params`.
+
+        Returns:
+            A new model.
+        """
         return Model(self.graph, params)
 
     def specialize(
@@ -67,18 +91,29 @@ class Model(Reading):
         shapes: Mapping[str, Sequence[int | None]] | None = None,
         constants: Mapping[str, Any] | None = None,
     ) -> "Model":
-        """The model with some free axes pinned, and with some inputs turned into constants.
+        """Pins free axes, and turns inputs into constants.
 
         Args:
-            shapes: by input name, such as `{"x": (1, 3, 48, 192)}`. An axis that is None stays as it is.
-            constants: by input name. Whatever they decide, such as a branch, is decided now.
+            shapes: Shapes by input name, such as `{"x": (1, 3, 48, 192)}`. An axis that is None stays as it
+                is.
+            constants: Values by input name. Whatever they decide, such as a branch, is decided now.
+
+        Returns:
+            A new model, which no longer takes the inputs in `constants`.
         """
         return resolve_name("qjax.passes.pinning:specialize")(self, shapes, constants)  # passes lie above
 
     def with_state(self, state: Mapping[str, str]) -> "Model":
-        """The model with each of these inputs fed by an output of the call before: `{input: output}`.
+        """Says that some inputs are fed by outputs of the call before.
 
-        The two get one scale and zero point, so that an integer model's codes go back in as they came out.
+        Such a pair gets one scale and zero point, so that an integer model's codes go back in as they came
+        out.
+
+        Args:
+            state: `{input: output}`, for pairs of one shape and type.
+
+        Returns:
+            A new model, which can `stream` and is calibrated on sequences.
         """
         if not isinstance(state, Mapping):
             raise QjaxError(f"with_state takes {{input: output}}, not {state!r:.60}.")

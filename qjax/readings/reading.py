@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,28 @@ from qjax.readings.summary import summary_html
 Tensors = dict[str, Array]
 
 
+class NodeInfo(NamedTuple):
+    """What `node` tells about one node of a model.
+
+    Attributes:
+        name: The name by which overrides and `insert` find it.
+        kind: The kind of its op, such as "dense", "conv" or "add".
+        inputs: The names of the tensors that it reads. A dense layer or a convolution reads its input, its
+            weight and any bias, in that order.
+        output: The name of the tensor that it makes, as in `capture`.
+    """
+
+    name: str
+    kind: str
+    inputs: tuple[str, ...]
+    output: str
+
+
 class Reading:
-    """A graph and a pytree of arrays. Subclasses are pytrees and define `forward`."""
+    """What `Model`, `SimulatedModel` and `IntegerModel` have in common.
+
+    Each is a pytree of arrays with a static graph, so `jit`, `grad` and `vmap` take it as an argument.
+    """
 
     @property
     def graph(self) -> Graph:
@@ -52,21 +72,57 @@ class Reading:
         """The names of the nodes that depend on the inputs, in the order that they run."""
         return tuple(node.name for node in self.graph.live_nodes)
 
+    def node(self, name: str) -> NodeInfo:
+        """Looks up one node.
+
+        Args:
+            name: One of `nodes`.
+
+        Returns:
+            Its kind, and the names of the tensors that it reads and makes.
+        """
+        for node in self.graph.live_nodes:
+            if node.name == name:
+                return NodeInfo(name, node.op.kind, node.inputs, node.output)
+        raise unknown("node", name, self.nodes)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The output, or a tuple of several. Inputs go by position or by name."""
+        """Runs the model.
+
+        Args:
+            *args: The inputs in the order of `inputs`, usually each `[batch, ...]`, or one dict of them by
+                name.
+            **kwargs: The inputs by name.
+
+        Returns:
+            The output, or a tuple of several in the order of `outputs`.
+        """
         check_devices(self, args, kwargs)
         return unwrap(compute(self, bind(self.graph, args, kwargs), self.outputs))
 
     def capture(self, /, *args: Any, **kwargs: Any) -> Tensors:
-        """Every input and computed tensor by name, as real values."""
+        """Runs the model, and keeps everything that it computes.
+
+        Args:
+            *args: The inputs by position, as real values.
+            **kwargs: The inputs by name.
+
+        Returns:
+            Every input and computed tensor by name, as real values.
+        """
         check_devices(self, args, kwargs)
         names = tuple(self.graph.activations)
         return dict(zip(names, compute(self, bind(self.graph, args, kwargs), names), strict=True))
 
     def initial_state(self, batch_size: int | None = None) -> Tensors:
-        """Zeros for each state input, by name; for a model that takes codes, those of zero.
+        """Makes the state with which a sequence starts.
 
-        By default for one example, or as many as the model is written for. A cache that grows starts empty.
+        Args:
+            batch_size: The number of sequences. By default one, or as many as the model is written for.
+
+        Returns:
+            Zeros for each state input, by name; for a model that takes codes, the codes of zero. A cache that
+            grows starts empty.
         """
         if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
             raise QjaxError(f"initial_state takes the number of examples, not {batch_size!r:.60}.")
@@ -75,13 +131,17 @@ class Reading:
     def stream(self, /, *args: Any, state: Any = None, return_state: bool = False, **kwargs: Any) -> Any:
         """Runs sequences one step at a time in one compiled loop, feeding the state back.
 
-        The inputs are those of a call without the state, with an axis of steps right after the batch axis, or
-        first where there is none. An input without that axis is the same in every step. The result is the
-        outputs that are not state, or all if there are no others, with their steps likewise.
-
         Args:
-            state: to start from, by input name. By default `initial_state`.
-            return_state: whether to return `(outputs, state)`, from which another call can go on.
+            *args: The inputs of a call without the state, as `[batch, steps, ...]`. The axis of steps comes
+                right after the batch axis, or first where there is none. An input without it is the same in
+                every step.
+            state: The state to start from, by input name. By default it is `initial_state`.
+            return_state: Whether to return the last state too, from which another call can go on.
+            **kwargs: The inputs by name.
+
+        Returns:
+            The outputs that are not state, or all if there are no others, each with an axis of steps as the
+            inputs have. With `return_state`, the pair `(outputs, state)`.
         """
         check_devices(self, args, kwargs, state)
         graph, frames = self.graph, frames_of(self.graph)
@@ -124,7 +184,15 @@ class Reading:
         return over_steps(self.graph, self.forward, inputs, axes)
 
     def declare(self, output_kinds: Mapping[str, str] | str) -> Self:
-        """The same model, with outputs stated to hold "logits", "probabilities" or "indices"."""
+        """States what outputs hold, which decides their ranges and how metrics read them.
+
+        Args:
+            output_kinds: `{output: kind}`, or the kind of the only output. A kind is "logits",
+                "probabilities" or "indices".
+
+        Returns:
+            The same model with those kinds, which saved and exported files keep.
+        """
         return self._with_graph(self.graph.declare(output_kinds))
 
     def _with_graph(self, graph: Graph) -> Self:

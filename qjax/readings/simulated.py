@@ -65,11 +65,10 @@ class Rules(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class SimulatedModel(Reading):
-    """A quantized network that can be trained.
+    """A quantized network that can be trained, from `quantize`. It is called as every `Reading` is.
 
-    `params` is `{"weights": {tensor: float array}, "ranges": {tensor: QuantParams}}`.
-    `original_weights` are the float weights before any rounding method or training, which `diagnose` compares
-    with. They are no part of the pytree, nor of a saved file.
+    Its values are exactly the integer model's, and its gradients are those of the float ops, with an
+    estimator in place of each rounding.
     """
 
     def __init__(
@@ -77,11 +76,13 @@ class SimulatedModel(Reading):
     ) -> None:
         self.plan = plan
         self.stored = dict(params)  # some weights may still be on disk, or packed
+        # The float weights before any rounding method or training. They are in no pytree and in no file.
         self.original_weights = original_weights
         self._seen: Extremes | None = None
 
     @property
     def params(self) -> dict[str, Any]:
+        """`{"weights": {tensor: float array}, "ranges": {tensor: QuantParams}}`."""
         self.stored.update({part: kept(own) for part, own in self.stored.items() if part == "weights"})
         return self.stored
 
@@ -124,13 +125,19 @@ class SimulatedModel(Reading):
         step: Array | int | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The outputs of `replace(params=params)`; differentiable as the recipe's `train` options say.
+        """Runs `replace(params=params)`, and is differentiable as the recipe's `train` options say.
 
         Args:
-            key: makes stochastic schemes round at random, those of gradients too. Without it, they round to
+            params: A pytree like `self.params`.
+            *args: The inputs by position.
+            key: Makes stochastic schemes round at random, those of gradients too. Without it, they round to
                 the nearest code, as the integer model does.
-            estimator: replaces the recipe's. It is a name, `{name: options}` or a function.
-            step: for an estimator that follows a schedule. It defaults to 0.
+            estimator: Replaces the recipe's. It is a name, `{name: options}` or a function of a `Rounded`.
+            step: The step for an estimator that follows a schedule. It defaults to 0, and may be traced.
+            **kwargs: The inputs by name.
+
+        Returns:
+            The output, or a tuple of several.
         """
         check_devices(params, args, kwargs)
         options = {"estimator": estimator, "step": step}
@@ -143,7 +150,14 @@ class SimulatedModel(Reading):
         return unwrap(_apply(sim, bind(self.graph, args, kwargs), key, 0 if step is None else step))
 
     def trainable(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """A pytree like `params`, false where `apply` gives no gradient, for the `mask` of an optimizer."""
+        """Says which weights and ranges an optimizer should change. It serves as the `mask` of one.
+
+        Args:
+            params: A pytree like `self.params`.
+
+        Returns:
+            A pytree of the same structure, which is false where `apply` gives no gradient.
+        """
         rules, (weights, ranges) = self.rules(), map(self._checked(params).get, ("weights", "ranges"))
         unlearned = rules.unlearned
         return {
@@ -155,10 +169,16 @@ class SimulatedModel(Reading):
         }
 
     def replace(self, *, params: Mapping[str, Any]) -> "SimulatedModel":
-        """The same plan with other weights and ranges.
+        """Gives the same quantizers other weights and ranges.
 
         A derived range is found anew where the extremes of its weights are not this model's. Elsewhere it
         stays, since a search or a rounding method may have chosen it.
+
+        Args:
+            params: A pytree like `self.params`.
+
+        Returns:
+            A new simulation.
         """
         params = self._checked(params)
         if before := self._extremes():

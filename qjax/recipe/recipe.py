@@ -12,7 +12,7 @@ from qjax.errors import QjaxError, unknown
 from qjax.graph.interface import OUTPUT_KINDS
 from qjax.methods.method import AnyMethod, Method
 from qjax.options import Options
-from qjax.ranges import MSE
+from qjax.ranges.calibrated import DEFAULT_PASS
 from qjax.ranges.task import AnyRangePass, RangePass
 from qjax.recipe.presets import preset_fields
 from qjax.recipe.select import Kinds, Select
@@ -60,7 +60,19 @@ ConstantsChoice = Annotated[
 
 
 class Override(Options):
-    """What differs for some nodes. Only the fields that are given count."""
+    """What differs for some nodes of a `Recipe`.
+
+    Only the fields that are given count, and a dict of them will do.
+
+    Attributes:
+        weights: The scheme of their weights, or None for float.
+        activations: The scheme of their results, or None for float.
+        product_inputs: The scheme in which they read activations, if they are products.
+        cache: The scheme of their keys and values, if they belong to an attention.
+        constants: The scheme of their constant operands that are not weights.
+        ranges: The range pass for their results and their weights.
+        accumulator_bits: The signed width that their sums may not exceed.
+    """
 
     weights: SchemeChoice = "auto"
     activations: SchemeChoice = "auto"
@@ -72,35 +84,44 @@ class Override(Options):
 
 
 class Recipe(Options):
-    """How to quantize a model. Schemes are a `Scheme`, a short name, None for float, or "auto".
+    """Every choice about how a model is quantized. Its fields go by name, and are the same in a config.
+
+    Wherever a scheme is asked for, give a `Scheme`, a short name such as "int4", None for float, or "auto".
 
     Attributes:
-        weights, activations: "auto" is the target's 8-bit choice.
-        product_inputs: the activations that dense layers, convolutions and matrix products read, where that
-            is to differ from `activations`. A scheme per token or per group applies to dense layers alone,
-            and leaves `activations` in float if it is given there.
-        cache: the keys and values of attention, which `generate` keeps. A scheme per token has scales for
-            each head. "auto" and None leave them as other inputs of products are.
-        state: a carry or a state that accumulates, such as an LSTM's cell, with its gates. "auto" gives it 16
-            bits where activations have 8 and the target can run that. None treats it like any activation.
-        constants: constant operands that are not weights. "auto" is the activations' scheme with at least
-            8 bits, and leaves batch norm's vectors as they are; any other scheme quantizes those too.
+        weights: The scheme of weights. "auto" is the target's 8-bit choice.
+        activations: The scheme of activations, likewise.
+        product_inputs: The scheme of the activations that dense layers, convolutions and matrix products
+            read, where that is to differ from `activations`. A scheme per token or per group applies to dense
+            layers alone, and leaves `activations` in float if it is given there.
+        cache: The scheme of attention's keys and values, which `generate` keeps. A scheme per token has
+            scales for each head. "auto" and None leave them as other inputs of products are.
+        state: The scheme of a carry or a state that accumulates, such as an LSTM's cell, with its gates.
+            "auto" gives it 16 bits where activations have 8 and the target can run that. None treats it like
+            any activation.
+        constants: The scheme of constant operands that are not weights. "auto" is the activations' with at
+            least 8 bits, and leaves batch norm's vectors as they are; any other scheme quantizes those too.
             "weights" is the weights' scheme, per tensor. A scheme with groups is for embedding tables alone.
-        ranges: a range pass, its name, or `{name: options}`.
+        ranges: A range pass, its name, or `{name: options}`. The name "default" stands for the default; "mse"
+            alone does not search the weights' ranges.
         input_ranges: `{input: (lo, hi)}`. These win over any pass.
-        tensor_ranges: the same for any tensor, which goes by its own name or by that of its node.
-        output_kinds: `{output: "logits", "probabilities" or "indices"}`, or the kind of the only output.
-        overrides: `{glob on node or input names: {field: value}}`. Later ones win.
-        select: which nodes are quantized: a `Select` or its fields. An override that gives a scheme wins.
-        keep_input_range: op kinds whose output takes its input's scale and zero point, not its own.
-        bias_bits: refuses a bias that needs more bits. With None, its weight's scale grows until it fits.
-        edge_bits: the least width of the first and last weighted layers, their inputs, and the outputs.
-        accumulator_bits: the signed width that no dense layer's or convolution's sum may exceed on any input.
-        methods: passes that change weights, in order.
-        train: quantization-aware training: its options, or True for the defaults.
-        target: whose arithmetic to reproduce: a name, or a `Target` of the user's own.
-        simulation: "exact" runs the integer arithmetic; "float" is the textbook fake quantization.
-        preserve_type: whether calling the integer model takes and returns floats, or codes.
+        tensor_ranges: The same for any tensor, which goes by its own name or by that of its node.
+        output_kinds: `{output: kind}`, or the kind of the only output: "logits", "probabilities" or
+            "indices".
+        overrides: `{glob on node or input names: Override}`. Later ones win.
+        select: Which nodes are quantized: a `Select` or its fields. An override that gives a scheme wins.
+        keep_input_range: Op kinds whose output takes its input's scale and zero point.
+        bias_bits: Refuses a bias that needs more bits. With None, its weight's scale grows until it fits.
+        edge_bits: The least width of the first and last weighted layers, their inputs, and the outputs.
+        accumulator_bits: The signed width that no dense layer's or convolution's sum may exceed on any input.
+        methods: Passes that change weights, in order. Each is a `Method`, its name, or `{name: options}`.
+        train: Quantization-aware training: a `Train`, its fields, or True for the defaults.
+        target: Whose arithmetic to reproduce: a `Target` or its name.
+        fold_batch_norm: Folds batch norm, and any scale or shift by channel, into the product before it.
+        fuse_activations: Makes ReLU and other clips part of the op before them.
+        simulation: "exact" runs the integer arithmetic, and "float" is the textbook fake quantization.
+        preserve_type: Whether calling the integer model takes and returns floats. If not, it takes and
+            returns codes.
     """
 
     weights: SchemeChoice = "auto"
@@ -109,7 +130,7 @@ class Recipe(Options):
     cache: SchemeChoice = "auto"
     state: SchemeChoice = "auto"
     constants: ConstantsChoice = "auto"
-    ranges: AnyRangePass = MSE(weights=True)
+    ranges: AnyRangePass = DEFAULT_PASS
     input_ranges: dict[str, Bounds] = {}  # noqa: RUF012
     tensor_ranges: dict[str, Bounds] = {}  # noqa: RUF012
     output_kinds: OutputKinds = {}  # noqa: RUF012
@@ -131,18 +152,38 @@ class Recipe(Options):
 
     @classmethod
     def preset(cls, name: str, /, **changes: Any) -> "Recipe":
-        """A named recipe, with any fields changed: "w8a8", "w8a16", "armnn", "mindspore", and so on."""
+        """Looks up a named recipe.
+
+        Args:
+            name: "w8a8", "w8a16", "w4a8", "w4a4", "transformer-w8a8", "transformer-integer", "decoder-w8a8",
+                "decoder-w4a4", "gguf-q4_0", "gguf-q8_0", "armnn", "mindspore" or "mindspore-weights".
+            **changes: Fields that replace the preset's.
+
+        Returns:
+            The recipe.
+        """
         return cls(**preset_fields(name, changes))
 
     def overridden(self, fields: Mapping[str, Mapping[str, Any]]) -> "Recipe":
-        """The recipe with these further overrides, by node name."""
+        """Adds overrides to those that the recipe has.
+
+        Args:
+            fields: `{node: {field: value}}`, such as an entry of `Diagnosis.widened.overrides`.
+
+        Returns:
+            A new recipe.
+        """
         own = {pattern: override.changed_fields() for pattern, override in self.overrides.items()}
         return self.replace(
             overrides=own | {name: {**own.get(name, {}), **new} for name, new in fields.items()}
         )
 
     def to_config(self) -> dict[str, Any]:
-        """The fields that were given, as a config would hold them. The user's own functions stay objects."""
+        """Writes the recipe as a config would hold it.
+
+        Returns:
+            The fields that were given, as plain values. Functions of your own stay objects.
+        """
         return _plain(self)
 
 

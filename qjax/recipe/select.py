@@ -34,13 +34,15 @@ def kinds_of(node: Node) -> set[str]:
 
 
 class Select(Options):
-    """A node that fails any of these tests computes in float, with float weights.
+    """Which nodes a `Recipe` quantizes.
+
+    One that fails any of these tests computes in float, with float weights.
 
     Attributes:
-        kinds: the op kinds to quantize; None for all.
-        skip: op kinds to leave out.
-        min_weight_size: the fewest elements in a layer's weight, or in the constant factor of a product.
-        channel_threshold: a convolution needs more output channels than this.
+        kinds: The op kinds to quantize, or None for all.
+        skip: Op kinds to leave out.
+        min_weight_size: The fewest elements in a layer's weight, or in the constant factor of a product.
+        channel_threshold: A convolution needs more output channels than this.
     """
 
     kinds: Kinds | None = None

@@ -9,14 +9,26 @@ from jax import Array
 
 
 class Rounded(NamedTuple):
-    """One application of a quantizer. Only the first three fields carry gradients."""
+    """One application of a quantizer, as an estimator of your own is given it.
 
-    value: Array  # x
-    scale: Array  # s, broadcastable against x
-    zero_point: Array  # z, likewise
-    scaled: Array  # x / s
-    steps: Array  # code - z, so that the result is steps * s
-    inside: Array  # whether x / s + z lies within the grid, ends included
+    An estimator returns an array in the shape of `value`, whose derivatives stand in for those of rounding.
+    Its own value is not used. Only the first three attributes carry gradients.
+
+    Attributes:
+        value: The tensor x.
+        scale: The scale s, which broadcasts against x.
+        zero_point: The zero point z, likewise.
+        scaled: `x / s`.
+        steps: `code - z`, so that the quantized value is `steps * s`.
+        inside: Whether `x / s + z` lies within the grid, ends included.
+    """
+
+    value: Array
+    scale: Array
+    zero_point: Array
+    scaled: Array
+    steps: Array
+    inside: Array
 
 
 # Returns a surrogate whose derivatives are used for the quantized value. Its own value is discarded.

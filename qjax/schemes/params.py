@@ -28,9 +28,17 @@ _BOUND_TOLERANCE = 2.0**-22
 class QuantParams:
     """The map `x ≈ (code - zero_point) * scale`, as a pytree of two float32 arrays of one shape.
 
-    They broadcast against the tensor (a vector lies along its last axis), or have the shape
-    `[groups, channels]`. The zero point is a whole number held as a float, so that it can take gradients.
-    `Scheme` says what it is under `mirrored` and `offset`.
+    Args:
+        scheme: A `Scheme`, or its short name.
+        scale: Positive values that broadcast against the tensor, where a vector lies along its last axis. For
+            a scheme with groups they are `[groups, channels]`.
+        zero_point: The code of zero, which broadcasts against `scale`.
+
+    Attributes:
+        scheme: The scheme.
+        scale: The size of a step.
+        zero_point: A whole number that is held as a float, so that it can take gradients. `Scheme` says what
+            it is under `mirrored` and `offset`.
     """
 
     scheme: Scheme
@@ -52,17 +60,42 @@ class QuantParams:
         self.scale, self.zero_point = pair if pair[0].shape == pair[1].shape else jnp.broadcast_arrays(*pair)
 
     def quantize(self, x: ArrayLike, key: Array | None = None) -> Array:
-        """The codes of `x`, of dtype `scheme.dtype`. NaN becomes the code of zero."""
+        """Rounds real values to codes. NaN becomes the code of zero.
+
+        Args:
+            x: The values, in any shape that the scale fits.
+            key: A JAX random key, which stochastic rounding needs.
+
+        Returns:
+            Codes in the shape of `x`, of the type `scheme.dtype`.
+        """
         check_devices(self, x)
         return encode(self, jnp.asarray(x, jnp.float32), self._checked(key))
 
     def dequantize(self, codes: ArrayLike) -> Array:
-        """The float32 values that `codes` stand for."""
+        """Turns codes into the values that they stand for.
+
+        Args:
+            codes: Whole numbers from `scheme.qmin` to `scheme.qmax`.
+
+        Returns:
+            float32 values in the shape of `codes`.
+        """
         check_devices(self, codes)
         return decode(self, jnp.asarray(codes))
 
     def fake_quantize(self, x: ArrayLike, key: Array | None = None) -> Array:
-        """Exactly `dequantize(quantize(x))`, with LSQ+ gradients to `x`, the scale and the zero point."""
+        """Gives exactly `dequantize(quantize(x))`, with gradients to `x`, the scale and the zero point.
+
+        The gradients are those of LSQ+ (Bhalgat et al. 2020, arXiv 2004.09576).
+
+        Args:
+            x: The values, in any shape that the scale fits.
+            key: A JAX random key, which stochastic rounding needs.
+
+        Returns:
+            float32 values in the shape of `x`.
+        """
         check_devices(self, x)
         return fake_quantize(self, jnp.asarray(x, jnp.float32), self._checked(key))
 

@@ -74,38 +74,45 @@ def _rule_name(rule: Any) -> str:
 class Scheme:
     """How a tensor is quantized: `code = clip(round(x / scale) + zero_point, qmin, qmax)`.
 
-    Attributes:
-        bits: the width of a code, 2 to 16; or 1 for a codebook of two levels.
-        signed: whether codes are two's complement.
-        symmetric: whether the zero point is fixed in the middle of the grid, or fitted to the range.
-        narrow: gives up the lowest code, so that a signed grid is its own negative.
-        granularity: one scale per "tensor", per "channel" (the last axis), or per "group" of `group_size`
-            rows (the second-last axis) in each channel. "auto" is per channel for weights, else per tensor.
-            "filter" is per channel for a tensor of four axes, else per tensor, as in MindSpore Lite.
-            An activation's scales per "token" (a row of the last axis), or per group within one, are found
-            on each call.
-        power_of_two: rounds scales up to a power of two. With "exponent", the largest value gets the format's
-            largest exponent instead and may clip, as in the MX formats.
-        rounding: the rule for values between two codes: a name, or a function from floats to whole numbers.
-        zero_point_first: adds the zero point before rounding, in float64, and spreads a symmetric range
-            over all codes, as MindSpore Lite does.
-        limits: explicit `(qmin, qmax)`, in place of what `bits`, `signed` and `narrow` give.
-        levels: a codebook of ascending values, in place of the integer grid. It runs in integers if they
-            are whole multiples of a step.
-        scale_rule: "absmax", "absmean", or a function from the values that share a scale, as
-            `[values, *the scale's shape]`, to their reach or their bounds `(lo, hi)`. It takes the place of
-            the recipe's range pass.
-        group_columns: how many neighbouring channels of a weight share each group's scale, as a block.
-        scale_format: what scales are rounded to and stored as: "float16", "fp8-e4m3", or "uint2" to "uint8".
-        outer_format: that of a second scale, by which those are multiplied; it may also be "float32". One is
-            shared by each run of `outer_groups` groups in a channel, or else by the whole tensor or token.
-        mirrored: lets each group turn the levels round, so that their longer side faces its largest value.
-            A file holds that as the sign of the scale. Here it is the zero point: the middle of a grid or
-            one less, and 0 or 1 for a codebook.
-        offset: values are `code * scale - offset`, where the offset is stored as the scales are. The zero
-            point is `offset / scale`, and need not be whole.
+    The defaults use every code, so `Scheme(4)` is "int4-full", from -8 to 7. The name "int4" is `Scheme(4,
+    narrow=True)`, from -7 to 7. As a change to a MindSpore preset, a name gives only the width and the sign,
+    and the preset's other fields stay.
 
     Subclass it and override `params` to derive scales in another way.
+
+    Attributes:
+        bits: The width of a code, 2 to 16, or 1 for a codebook of two levels. All other fields go by name.
+        signed: Whether codes are two's complement.
+        symmetric: Whether the zero point is fixed in the middle of the grid, or fitted to the range.
+        narrow: Gives up the lowest code, so that a signed grid is its own negative.
+        granularity: One scale per "tensor", per "channel" (the last axis), or per "group" of rows (the
+            second-last axis) in each channel. "auto" is per channel for weights, and else per tensor.
+            "filter" is per channel for a tensor of four axes and else per tensor, as in MindSpore Lite. An
+            activation's scales per "token" (a row of the last axis), or per group within one, are found on
+            each call.
+        group_size: The number of rows in a group. Giving it makes the granularity "group".
+        power_of_two: Rounds scales up to a power of two. With "exponent", the largest value gets the format's
+            largest exponent instead and may clip, as in the MX formats.
+        rounding: The rule for values between two codes: "half_even", "half_away", "half_up", "floor",
+            "toward_zero", "stochastic", or a function from floats to whole numbers.
+        zero_point_first: Adds the zero point before rounding, in float64, and spreads a symmetric range over
+            all codes, as MindSpore Lite does.
+        limits: An explicit `(qmin, qmax)`, in place of what `bits`, `signed` and `narrow` give.
+        levels: A codebook of ascending values, in place of the integer grid. It runs in integers if they are
+            whole multiples of a step.
+        scale_rule: "absmax", "absmean", or a function from the values that share a scale, as `[values, *the
+            scale's shape]`, to their reach or their bounds `(lo, hi)`. It takes the place of the recipe's
+            range pass.
+        group_columns: How many neighbouring channels of a weight share each group's scale, as a block.
+        scale_format: What scales are rounded to and stored as: "float16", "fp8-e4m3", or "uint2" to "uint8".
+        outer_format: The format of a second scale, by which those are multiplied. It may also be "float32".
+        outer_groups: How many groups of a channel share an outer scale. With None, the whole tensor or token
+            does.
+        mirrored: Lets each group turn the levels round, so that their longer side faces its largest value. A
+            file holds that as the sign of the scale. Here it is the zero point: the middle of a grid or one
+            less, and 0 or 1 for a codebook.
+        offset: Makes values `code * scale - offset`, where the offset is stored as the scales are. The zero
+            point is then `offset / scale`, and need not be whole.
     """
 
     bits: int = 8
@@ -213,7 +220,14 @@ class Scheme:
 
     @staticmethod
     def parse(name: "str | Scheme") -> "Scheme":
-        """The scheme with a short name, such as "uint8", "int4/group128" or "int8/tensor/pow2/floor"."""
+        """Reads a scheme's short name.
+
+        Args:
+            name: Such as "uint8", "int4/group128" or "int8/tensor/pow2/floor". A `Scheme` stands for itself.
+
+        Returns:
+            The scheme.
+        """
         if isinstance(name, Scheme):
             return name
         base = str(name).split("/")[0].strip()
@@ -227,7 +241,14 @@ class Scheme:
         return Scheme(**_NAMED[base] | modified_fields(name))
 
     def replace(self, **changes: Any) -> "Scheme":
-        """A copy with some fields changed."""
+        """Changes some fields.
+
+        Args:
+            **changes: The new values, by field.
+
+        Returns:
+            A new scheme.
+        """
         return dataclasses.replace(self, **changes)
 
     def _as_data(self) -> "Scheme":
@@ -269,10 +290,12 @@ class Scheme:
 
     @property
     def qmin(self) -> int:
+        """The lowest code."""
         return self.format.code_range[0]
 
     @property
     def qmax(self) -> int:
+        """The highest code."""
         return self.format.code_range[1]
 
     @property
@@ -281,15 +304,31 @@ class Scheme:
         return np.dtype(f"{'int' if self.signed and self.uniform else 'uint'}{8 if self.bits <= 8 else 16}")
 
     def params(self, lo: ArrayLike, hi: ArrayLike) -> "QuantParams":
-        """The scale and zero point that cover `[lo, hi]` and represent 0 exactly. Bounds may be arrays."""
+        """Finds the scale and the zero point that cover a range, which is first widened to hold zero.
+
+        An asymmetric grid has `scale = (hi - lo) / (qmax - qmin)`, and a signed symmetric one `scale =
+        max(-lo, hi) / qmax`.
+
+        Args:
+            lo: The lower bound: a scalar, or an array with an entry for each scale, as `observe` gives.
+            hi: The upper bound, likewise.
+
+        Returns:
+            Parameters in the shape of the bounds.
+        """
         from qjax.schemes.params import QuantParams
 
         return QuantParams(self, *scaling.fit(self, lo, hi))
 
     def observe(self, x: ArrayLike) -> tuple[Array, Array]:
-        """The bounds of `x` at this granularity: `()`, `[channels]`, `[groups, channels]` or `[..., 1]`.
+        """Finds a tensor's bounds at this granularity: its extremes, unless there is a `scale_rule`.
 
-        They are its extremes, unless there is a `scale_rule`. It is `params` that joins a block's channels.
+        Args:
+            x: A weight `[..., rows, channels]`, or an activation `[..., channels]`.
+
+        Returns:
+            `(lo, hi)`, each `[]` per tensor, `[channels]` per channel, `[groups, channels]` per group or
+            `[..., 1]` per token. It is `params` that joins the channels of a block.
         """
         return observe(self, jnp.asarray(x, jnp.float32))
 

@@ -46,8 +46,12 @@ class _Vector(NamedTuple):
 def save_vectors(model: IntegerModel, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
     """Runs a model once, and writes each layer's inputs, constants, accumulator and output.
 
-    A `path` that ends in .npz is one file. Any other is a new folder, with a file for Verilog's `$readmemh`
-    for each array. The inputs are real values, by position or by name.
+    Args:
+        model: An integer model of any target.
+        path: One that ends in .npz is one file. Any other is a new folder, with a file for Verilog's
+            `$readmemh` for each array.
+        *args: The inputs by position, as real values.
+        **kwargs: The inputs by name.
     """
     if not isinstance(model, IntegerModel):
         raise QjaxError(f"save_vectors takes the IntegerModel from qjax.lower, not a {type(model).__name__}.")

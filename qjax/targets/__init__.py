@@ -18,7 +18,15 @@ RUNTIMES[QONNX.suffix] = QONNX
 
 
 def get_target(target: str | Target) -> Target:
-    """The target with this name."""
+    """Looks up a built-in target.
+
+    Args:
+        target: "generic", "onnxruntime", "onnxruntime-int8", "litert", "litert-micro" or "gguf". A `Target`
+            stands for itself.
+
+    Returns:
+        The target.
+    """
     if isinstance(target, Target):
         return target
     if not isinstance(target, str) or target not in TARGETS:

@@ -73,14 +73,18 @@ class Learning(Options):
     """How ranges are learned. Rates fall to zero along a cosine.
 
     Attributes:
-        loss: "distill" matches the float model and needs no labels; "labels" is cross-entropy for integer
-            labels and squared error for float ones; or a function of `(outputs, float_outputs, labels)`.
-        temperature: softens a classifier's outputs when distilling.
-        augment: when distilling, shifts images by up to a sixteenth of their size.
-        optimizer: a name, or a function from a learning-rate schedule to an optax optimizer.
-        estimator: the gradient of rounding: "lsq", "pact", "ewgs", `{name: options}` or a function.
-        scale_rate: the learning rate of log scales.
-        zero_point_rate: that of zero points, as a fraction of the grid.
+        steps: The number of steps. Learning rates fall to zero over them, along a cosine.
+        batch_size: The number of examples in each step.
+        loss: "distill" matches the float model and needs no labels. "labels" is cross-entropy for integer
+            labels and squared error for float ones. A function takes `(outputs, float_outputs, labels)`, and
+            returns a scalar.
+        temperature: Softens a classifier's outputs when distilling.
+        augment: When distilling, shifts images by up to a sixteenth of their size.
+        optimizer: "adam", "adamw", "sgd", or a function from a learning-rate schedule to an optax optimizer.
+        estimator: The gradient of rounding: "lsq", "pact", "ewgs", `{"ewgs": {"delta": 0.2}}`, or a function
+            of a `Rounded`. One that has a parameter `step` is told the step.
+        scale_rate: The learning rate of log scales.
+        zero_point_rate: The learning rate of zero points, as a fraction of the grid.
     """
 
     steps: PositiveInt = 1000
@@ -97,20 +101,25 @@ class Learning(Options):
 
 
 class Train(Learning):
-    """Quantization-aware training: the weights learn too.
+    """The options of quantization-aware training, in which weights and ranges learn together.
 
     Attributes:
-        learning_rate: that of weights, as a fraction of each tensor's root mean square. The default is 0.01
-            at 2 bits, and less for wider schemes, which have less to repair.
-        dampening: the final weight of a penalty that stops weights from oscillating between two codes.
-        keep_codes: weights move with their scale, so that learning it does not undo a method's rounding.
-        freeze: globs on the names of layers and weights that stay as they are.
-        weight_ranges: "learned", "derived" from the weights at each step, or "fixed".
-        activation_ranges: "learned", a moving "average" of each batch's extremes, or "fixed".
-        momentum: that of the moving average.
-        widths: a schedule of the least number of bits that any quantizer has.
-        input_gradients, weight_gradients: the schemes of the two products of the backward pass.
-        batch_norm_batches: after training, the statistics of the batch norms that are not folded are
+        learning_rate: The learning rate of weights, as a fraction of each tensor's root mean square. None
+            gives 0.01 at 2 bits, and less for wider schemes, which have less to repair.
+        dampening: The final weight of a penalty that stops weights from oscillating between two codes.
+        keep_codes: Moves weights with their scale, so that learning it does not undo a method's rounding.
+        freeze: Globs on the names of layers and weights that stay as they are.
+        weight_ranges: "learned", "derived" from the weights at each step, or "fixed". "auto" chooses by the
+            scheme.
+        activation_ranges: "learned", a moving "average" of each batch's extremes, or "fixed". "auto" chooses
+            by the scheme.
+        momentum: The share of the moving average that each step keeps.
+        widths: A schedule of the least number of bits that any quantizer has: `{step: bits}` with straight
+            lines between, or a function of the step.
+        input_gradients: The scheme of the backward product that gives a layer's input its gradient, such as
+            "int8" or "fp8-e5m2". It rounds stochastically unless its name says otherwise.
+        weight_gradients: The same for the product that gives the weight its gradient.
+        batch_norm_batches: After training, the statistics of the batch norms that are not folded are
             estimated again on this many batches.
     """
 

@@ -26,25 +26,24 @@ Bounds = tuple[Array, Array]
 _FRACTIONS = np.geomspace(1, 0.1, 24).astype(np.float32)
 
 
-class State(NamedTuple):
-    """What training keeps beside the learned ranges. No optimizer should see it.
+class TrainingState(NamedTuple):
+    """What `Training` keeps beside the learned ranges. It is a pytree of arrays that no optimizer should see.
 
     Attributes:
-        step: how many times the function has been called.
-        bounds: `(lo, hi)` by quantizer: a moving average, or where a learned range started. A weight's are in
-            units of its root mean square, so that its range keeps up as it grows.
-        fault: the step at which a value first was not finite, and which one that was; or -1 and -1.
+        step: How many times the wrapped function has been called.
     """
 
     step: Array
+    # `(lo, hi)` by quantizer: a moving average, or where a learned range started. A weight's are in units of
+    # its root mean square, so that its range keeps up as it grows.
     bounds: dict[str, Bounds]
-    fault: Array
+    fault: Array  # the step at which a value first was not finite, and which one that was; or -1 and -1
 
 
 class Quantizers:
     """All of them at one step."""
 
-    def __init__(self, settings: Train, offsets: Offsets, state: State) -> None:
+    def __init__(self, settings: Train, offsets: Offsets, state: TrainingState) -> None:
         self.settings, self.offsets, self.state = settings, offsets, state
 
     def rule(self, own: Quantizer) -> str:

@@ -30,19 +30,19 @@ from qjax.transform.calls import traced_call
 from qjax.transform.checks import check_codes_stay, check_recipe, fixed_leaves, untrained_narrow
 from qjax.transform.handover import hand_over
 from qjax.transform.products import Interpreter, Product, Value
-from qjax.transform.quantizers import Bounds, Quantizers, State
+from qjax.transform.quantizers import Bounds, Quantizers, TrainingState
 from qjax.transform.sites import Matcher, Quantizer, find_sites
 
 
 class Training:
-    """Makes a training function quantization-aware, and its result an exact integer model.
+    """Makes a training function of your own quantization-aware, and its result an exact integer model.
 
     Args:
-        model: the network in inference mode, from `qjax.trace`. The recipe is applied to it, which says
-            what each layer's weight and input are rounded to. Its weights do not matter yet.
-        recipe: a narrow scheme for `activations` is that of what the layers read; all else keeps 8 bits.
+        model: The network in inference mode, from `trace`. The recipe is applied to it, which says what each
+            layer's weight and input are rounded to. Its weights do not matter yet.
+        recipe: A narrow scheme for `activations` is that of what the layers read, and all else keeps 8 bits.
             Of the options in `train`, those about the loop and the optimizer are left to the caller.
-        seed: fixes stochastic rounding.
+        seed: Fixes stochastic rounding.
     """
 
     def __init__(self, model: Model, recipe: Recipe | None = None, seed: int = 0) -> None:
@@ -61,9 +61,22 @@ class Training:
         for message in filter(None, (floats, untrained_narrow(task, self._sites))):
             warn(message)
 
-    def init(self, fn: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> tuple[Offsets, State]:
-        """The ranges, for the optimizer, and the state, from one call of `fn(params, *args, **kwargs)`."""
-        state = State(jnp.int32(0), {}, jnp.full(2, -1, jnp.int32))
+    def init(
+        self, fn: Callable[..., Any], params: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Offsets, TrainingState]:
+        """Finds the first ranges, from one call of `fn(params, *args, **kwargs)`.
+
+        Args:
+            fn: The training function.
+            params: The pytree that the model was traced with.
+            *args: The function's other arguments, among them a batch of examples.
+            **kwargs: Its arguments by name.
+
+        Returns:
+            The pair `(ranges, state)`. The ranges are a pytree of arrays for your optimizer to learn. No
+            optimizer should see the state.
+        """
+        state = TrainingState(jnp.int32(0), {}, jnp.full(2, -1, jnp.int32))
         quantizers = Quantizers(self._settings, {"scales": {}, "zero_points": {}}, state)
         seen = self._call(fn, (params, args, kwargs), quantizers, starting=True)[1]
         if broken := [name for name in self._quantizers if not np.isfinite(seen[name]).all()]:
@@ -73,15 +86,21 @@ class Training:
         learned = self._learned(quantizers)
         return range_offsets({own.name: own.scheme.params(*seen[own.name]) for own in learned}), state
 
-    def wrap(self, fn: Callable[..., Any]) -> Callable[..., tuple[Any, State]]:
-        """From `fn(params, *args)` to `quantized(params, ranges, state, *args)`, which returns a state too.
+    def wrap(self, fn: Callable[..., Any]) -> Callable[..., tuple[Any, TrainingState]]:
+        """Rounds the operands of a function's matrix products and convolutions.
 
-        It is differentiable in `params` and `ranges`. To keep moving averages as they are, drop that state.
+        Args:
+            fn: A function `fn(params, *args, **kwargs)`, for training or for evaluation.
+
+        Returns:
+            A function `quantized(params, ranges, state, *args, **kwargs)`, which gives the pair of `fn`'s
+            result and the next state. It is differentiable in `params` and `ranges`. To keep moving averages
+            as they are, drop that state.
         """
 
         def quantized(
-            params: Any, ranges: Offsets, state: State, /, *args: Any, **kwargs: Any
-        ) -> tuple[Any, State]:
+            params: Any, ranges: Offsets, state: TrainingState, /, *args: Any, **kwargs: Any
+        ) -> tuple[Any, TrainingState]:
             quantizers = self._at(ranges, state)
             outputs, seen = self._call(fn, (params, args, kwargs), quantizers)
             return outputs, self._advanced(quantizers, seen)
@@ -89,7 +108,14 @@ class Training:
         return quantized
 
     def trainable(self, params: Any) -> Any:
-        """A pytree like `params`, false at batch norms' statistics and frozen weights, for `optax.masked`."""
+        """Says which parameters an optimizer should change, for `optax.masked`.
+
+        Args:
+            params: The pytree that the model was traced with.
+
+        Returns:
+            A pytree of the same structure, which is false at batch norms' statistics and at frozen weights.
+        """
         leaves, tree = jax.tree.flatten(params)
         positions = weight_positions(params)
         if self._fixed and self._leaves.isdisjoint(positions):
@@ -100,20 +126,34 @@ class Training:
         free = {position for name, position in positions.items() if not self._is_fixed(name)}
         return jax.tree.unflatten(tree, [position in free for position in range(len(leaves))])
 
-    def check(self, state: State) -> None:
-        """Raises if training has diverged, naming the step and the first tensor that was not finite."""
+    def check(self, state: TrainingState) -> None:
+        """Stops a run that has diverged. It waits for the device.
+
+        Args:
+            state: The latest state.
+
+        Raises:
+            QjaxError: If a value was not finite. It names the step and the first such tensor or range.
+        """
         # Under `vmap` there is one for each run.
         if faults := [fault for fault in np.asarray(state.fault).reshape(-1, 2).tolist() if fault[0] >= 0]:
             step, index = min(faults)
             names = (what for name in self._quantizers for what in (repr(name), f"the range of {name!r}"))
             raise _diverged(step, [*names, "the function's output"][index])
 
-    def finish(self, model: Model, ranges: Offsets, state: State, calibration: Any = None) -> SimulatedModel:
-        """The simulation of the trained network, with the learned ranges and the same weight codes.
+    def finish(
+        self, model: Model, ranges: Offsets, state: TrainingState, calibration: Any = None
+    ) -> SimulatedModel:
+        """Hands the trained network over to a simulation, with the learned ranges and the same weight codes.
 
         Args:
-            model: the trained network, traced in inference mode as before.
-            calibration: data for the tensors that no product reads, such as the operands of a residual sum.
+            model: The trained network, traced in inference mode as before.
+            ranges: The ranges as your optimizer left them.
+            state: The latest state.
+            calibration: Data for the tensors that no product reads, such as the operands of a residual sum.
+
+        Returns:
+            The simulation, which `lower` turns into an integer model.
         """
         quantizers = self._at(ranges, state)
         self.check(state)
@@ -131,8 +171,8 @@ class Training:
         sim = hand_over(model, self._recipe, self._sites, quantizers, calibration, self._seed)
         return carrying(sim, self._settings)
 
-    def _at(self, ranges: Offsets, state: State) -> Quantizers:
-        if not isinstance(state, State) or not isinstance(ranges, dict):
+    def _at(self, ranges: Offsets, state: TrainingState) -> Quantizers:
+        if not isinstance(state, TrainingState) or not isinstance(ranges, dict):
             raise QjaxError("Pass the ranges and then the state, as Training.init returned them.")
         check_devices(ranges, state)
         quantizers = Quantizers(self._settings, ranges, state)
@@ -248,7 +288,7 @@ class Training:
         # The backward pass rounds the input again, so that a step keeps no more in memory than a float one.
         return product.finish(jax.checkpoint(lambda: function(x(), w))()), seen
 
-    def _advanced(self, quantizers: Quantizers, seen: dict[str, Bounds]) -> State:
+    def _advanced(self, quantizers: Quantizers, seen: dict[str, Bounds]) -> TrainingState:
         state, momentum = quantizers.state, self._settings.momentum
         averages = {
             name: jax.tree.map(
@@ -262,7 +302,7 @@ class Training:
         broken = ~jnp.stack([*chain(*pairs), finite[""]])
         fault = jnp.stack([state.step, jnp.argmax(broken).astype(jnp.int32)])
         is_first = broken.any() & (state.fault[0] < 0)
-        return State(state.step + 1, state.bounds | averages, jnp.where(is_first, fault, state.fault))
+        return TrainingState(state.step + 1, state.bounds | averages, jnp.where(is_first, fault, state.fault))
 
 
 def _diverged(step: int, what: str) -> QjaxError:

@@ -32,17 +32,19 @@ _TOKEN_VALUES = 64
 
 @dataclass(frozen=True)
 class Verification:
-    """How the outputs of a runtime compare with the integer model's.
+    """How the outputs of a runtime compare with the integer model's, as `verify` returns it.
 
     Attributes:
-        mismatches, compared: the number of output values that differ, beyond `rounded`, and that of all.
-        largest_difference: in steps of the output's grid; for an output that is not quantized, in its values.
-        first_difference: the earliest tensor that differs, in the first batch with a mismatch.
-        float_nodes: the nodes that the runtime computes in float.
-        rounded: the number of output values that differ only because those nodes round otherwise than ours.
+        runtime: The runtime's name and version.
+        mismatches: The number of output values that differ, beyond those in `rounded`.
+        compared: The number of all output values.
+        largest_difference: In steps of the output's grid, or in its values if it is not quantized.
+        first_difference: The earliest tensor that differs in the first batch with a mismatch, or None.
+        float_nodes: The nodes that the runtime computes in float.
+        rounded: The number of output values that differ only because those nodes round otherwise than ours.
             From the first batch with a fault on, every difference is a mismatch.
-        with_options: the mismatches under options of the runtime that would change its arithmetic.
-        cautions: which edges have another scale or zero point than the model's, and why the file may give
+        with_options: The mismatches under each option of the runtime that would change its arithmetic.
+        cautions: Which edges have another scale or zero point than the model's, and why the file may give
             other values on another processor.
     """
 
@@ -71,15 +73,19 @@ class Verification:
 
 
 def verify(path: str | os.PathLike[str], data: Any = None, model: IntegerModel | None = None) -> Verification:
-    """Runs an .onnx file in ONNX Runtime, or a .tflite file in LiteRT, and compares every output value.
+    """Runs an exported file in its real runtime, and compares every output value with an integer model's.
 
-    A .tflite file of the `litert-micro` target runs in TFLite Micro. The file is judged as it runs
-    with ONNX Runtime's default options. Of a .gguf file, the weights are
-    compared, and no data is needed.
+    An .onnx file runs in ONNX Runtime with its default options, and a .qonnx file in qonnx's executor. A
+    .tflite file runs in LiteRT, or in TFLite Micro if it has the target "litert-micro". Of a .gguf file the
+    weights are compared, and no data is needed.
 
     Args:
-        data: real-valued inputs, in any form that `quantize` takes. By default, seeded random ones.
-        model: the integer model that the file should equal. By default, the file itself, imported.
+        path: The exported file.
+        data: Real-valued inputs, in any form that `quantize` takes. By default they are seeded and random.
+        model: The integer model that the file should equal. By default it is the file itself, imported.
+
+    Returns:
+        The count of mismatches, and where the first arises.
     """
     suffix = format_suffix(path)
     if suffix not in RUNTIMES:

@@ -25,9 +25,16 @@ def inputs(name: str) -> dict[str, tuple[int | None, ...]]:
 
 
 def build(name: str, train: Any, *, seed: int = 0, **options: Any) -> Model:
-    """Trains a classifier from the input "x" to ten logits. The same seed gives the same weights.
+    """Trains a small reference classifier. The same seed gives the same weights.
 
-    `options` are `epochs`, `batch_size` and `learning_rate`. Each model has its own defaults.
+    Args:
+        name: "digits-cnn", for images `[batch, 8, 8, 1]`, or "fashion-cnn", for images `[batch, 28, 28, 1]`.
+        train: Examples with labels from 0 to 9, in any form that `quantize` takes.
+        seed: Fixes the first weights and the order of the examples.
+        **options: `epochs`, `batch_size` and `learning_rate`. Each model has its own defaults.
+
+    Returns:
+        A float model from the input "x" to logits `[batch, 10]`.
     """
     shape, network, settings = inputs(name)["x"], NETWORKS[name], ZooTraining(**options)
     if train is None:

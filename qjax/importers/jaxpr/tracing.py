@@ -49,14 +49,20 @@ _ROUND = 48
 
 
 def trace(fn: Callable[..., Any], params: Any, *examples: Any) -> Model:
-    """The float model of `fn(params, *inputs)`, for inputs like the examples and any batch size.
+    """Turns a JAX function into a float model, for inputs like the examples and any batch size.
 
     Args:
-        fn: any function that JAX can trace. It returns an array, or a tuple, list or dict of arrays.
-        params: any pytree; its float arrays become the weights, named by path. None if `fn` closes over them.
-        examples: for each input an array or a dict of arrays, of which only shapes and dtypes are read.
-            The batch is the first axis of the first array. A `jax.ShapeDtypeStruct` with symbolic dimensions
-            leaves other axes free as well, and one that is called "batch" is the batch wherever it stands.
+        fn: A function `fn(params, *inputs)` that JAX can trace. It returns an array, or a tuple, list or dict
+            of arrays.
+        params: Any pytree. Its float arrays become the weights, named by their paths. Give None if `fn`
+            closes over them.
+        *examples: For each input an array `[batch, ...]` or a dict of arrays, of which only shapes and types
+            are read. The batch is the first axis of the first array. A `jax.ShapeDtypeStruct` with symbolic
+            dimensions leaves other axes free as well, and one that is called "batch" is the batch wherever it
+            stands.
+
+    Returns:
+        The float model, whose inputs are named after the function's parameters.
     """
     if not callable(fn):
         raise QjaxError(f"trace takes a function of (params, *inputs) first, but got a {type(fn).__name__}.")

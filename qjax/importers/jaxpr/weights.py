@@ -51,10 +51,17 @@ def split_stacked_weights(model: Model) -> Model:
 
 
 def read_back(model: Model | SimulatedModel, params: Any) -> Any:
-    """`params`, the pytree that was traced, with the model's weights in their original layout and dtype.
+    """Puts a model's weights back into the pytree that was traced.
 
     A leaf that the model no longer holds as it was, such as a kernel with a batch norm folded into it, comes
     back as given. One warning lists those leaves.
+
+    Args:
+        model: A float or simulated model that came from `trace`.
+        params: The pytree that was given to `trace`.
+
+    Returns:
+        A pytree like `params`, with the model's weights in their original layout and type.
     """
     if not isinstance(model, Model | SimulatedModel):
         raise QjaxError(f"read_back takes a Model or a SimulatedModel, but got a {type(model).__name__}.")
