@@ -70,9 +70,13 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             heading_level: 2
-            members_order: source
-            merge_init_into_class: true
+            extensions: [docs/api/option_tables.py]
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            # A page names the members that are public.
+            members: false
             separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
             show_root_heading: true
             show_signature_annotations: true
             show_source: false

@@ -59,6 +59,9 @@ def test_a_function_is_inserted_in_a_loop():
     layer, carry = (next(n for n in model.nodes if model.node(n).kind == k) for k in ("dense", "carry"))
     edited = qjax.insert(model, lambda _, y: jnp.tanh(y), name="squash", after=layer)
     np.testing.assert_allclose(edited(xs), recurrent(jnp.tanh)(params, xs), atol=1e-5)
+    assert edited.batch_axis("xs") == 0
+    with pytest.raises(QjaxError, match="Unknown input or output"):
+        edited.batch_axis(layer)
     with pytest.raises(QjaxError, match="is no layer"):
         qjax.insert(model, lambda _, y: y, name="same", after=carry)
 

@@ -1,25 +1,26 @@
-"""The public surface, which every release must keep. surface.txt has one promise on each line.
+"""The public surface, which every release must keep, and its reference.
 
-Lines are only ever added: `python -m tests.test_surface` adds those of new names.
+surface.txt has one promise on each line, under the version that first made it. Lines are only ever added:
+`python -m tests.test_surface` adds those of new names. Once a version is out, its digest joins `RELEASED`.
 """
 
 import dataclasses
+import hashlib
 import inspect
 import re
+from functools import reduce
 from pathlib import Path
 
 import pydantic
 import typer
+import yaml
 
 import qjax
-from qjax.adapters import Adapted
 from qjax.cli.app import app
 from qjax.data.audio import Framing
 from qjax.data.named import NAMES as DATA_SETS
 from qjax.data.preprocess import Preprocess
 from qjax.data.source import Source
-from qjax.diagnosis.history import RangeHistory
-from qjax.diagnosis.result import Diagnosis
 from qjax.experiment import config
 from qjax.experiment.report import COLUMNS
 from qjax.formats import writer
@@ -27,42 +28,47 @@ from qjax.graph.op import OPS
 from qjax.methods.method import METHODS
 from qjax.metrics import definitions
 from qjax.metrics.detections import Decoding
+from qjax.native import library
 from qjax.ranges.task import PASSES
-from qjax.readings.reading import Reading
 from qjax.recipe.presets import PRESETS
-from qjax.recipe.recipe import Override
-from qjax.recipe.select import Select
 from qjax.schemes import scheme
 from qjax.targets import TARGETS
-from qjax.training.settings import ESTIMATORS, LOSSES, OPTIMIZERS, Train
-from qjax.verification.verify import Verification
+from qjax.training.settings import ESTIMATORS, LOSSES, OPTIMIZERS
 from qjax.zoo.networks import NETWORKS
 from qjax.zoo.training import ZooTraining
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 ROOT = SNAPSHOT.parents[1]
 
-READING = "__call__ capture declare initial_state stream inputs outputs nodes"
+# The SHA-256 of each released version's lines.
+RELEASED = {"0.1.0": "223d1c34f8a207c1beb1d5d4969a55a94aada8635ac18b13cb9970ce0e6645a7"}
+
+READING = "__call__ capture declare initial_state stream inputs outputs nodes node batch_axis"
 MEMBERS = {
+    qjax.Reading: READING,
     qjax.Model: f"{READING} params apply replace trainable specialize with_state",
     qjax.SimulatedModel: f"{READING} params qparams apply replace trainable",
-    Adapted: "params base apply replace lower merge",
-    qjax.IntegerModel: f"{READING} weights qparams run_codes capture_codes float_ops float_reasons "
-    "float_weights accumulator_bits nbytes",
-    qjax.Scheme: "__init__ parse params replace name dtype qmin qmax",
+    qjax.IntegerModel: f"{READING} weights qparams run_floats run_codes capture_codes float_ops "
+    "float_reasons float_weights accumulator_bits nbytes",
+    qjax.Adapted: "__call__ params base apply replace lower merge",
+    qjax.NodeInfo: "name kind inputs output",
+    qjax.Scheme: "__init__ parse params observe replace name dtype qmin qmax",
     qjax.QuantParams: "__init__ scheme scale zero_point range quantize dequantize fake_quantize",
+    qjax.Target: "name weights activations",
     qjax.Training: "__init__ init wrap trainable check finish",
-    qjax.Recipe: "preset replace to_config",
+    qjax.TrainingState: "step",
+    qjax.Rounded: "value scale zero_point scaled steps inside",
+    qjax.Recipe: "preset replace overridden to_config",
     qjax.Report: "rows frame warnings model simulated integer plot read write_results write_html",
     qjax.data.Dataset: "__len__ __iter__ __getitem__ batches take",
     qjax.ranges.Task: "model source schemes activations weights data seed simulate",
-    qjax.methods.Method: "rewrite refine",
-    Verification: "runtime mismatches compared largest_difference first_difference float_nodes"
+    qjax.ranges.Batch: "inputs labels size",
+    qjax.methods.Method: "extend rewrite refine",
+    qjax.Verification: "runtime mismatches compared largest_difference first_difference float_nodes"
     " rounded with_options cautions",
-    Diagnosis: "tensors layers warnings examples plot_errors plot_histograms",
-    RangeHistory: "frame plot",
+    qjax.Diagnosis: "tensors layers widened warnings examples plot_errors plot_histograms",
+    qjax.RangeHistory: "frame plot",
 }
-ON_THEIR_OWN_PAGES = {Verification, Diagnosis, RangeHistory, Adapted}
 KEYS = {
     "config": config.Config,
     "config.data": config.Data,
@@ -75,9 +81,9 @@ KEYS = {
     "source.preprocess": Preprocess,
     "source.audio": Framing,
     "metric(box-ap)": Decoding,
-    "recipe.overrides": Override,
-    "recipe.select": Select,
-    "recipe.train": Train,
+    "recipe.overrides": qjax.Override,
+    "recipe.select": qjax.Select,
+    "recipe.train": qjax.Train,
     **{f"estimator({name})": estimator for name, estimator in ESTIMATORS.items()},
 }
 
@@ -127,6 +133,7 @@ def exported(module):
 
 def commands():
     for name, command in typer.main.get_command(app).commands.items():
+        yield f"command {name}"
         for parameter in command.params:
             for flag in (*parameter.opts, *parameter.secondary_opts):
                 yield f"command {name} {flag}{' required' * parameter.required}"
@@ -148,10 +155,11 @@ def surface():
         "column": COLUMNS,
         "data set": DATA_SETS,
         "zoo model": NETWORKS,
+        "environment variable": [library.SETTING],
         "bundled config": [file.stem for file in (ROOT / "configs").glob("*.yaml")],
         **{
             f"option to save {suffix}": list(inspect.signature(writer(Path("model" + suffix))).parameters)[2:]
-            for suffix in (".safetensors", ".onnx", ".tflite", ".h", ".qonnx")
+            for suffix in (".safetensors", ".onnx", ".tflite", ".h", ".qonnx", ".gguf")
         },
     }
     return {
@@ -163,8 +171,18 @@ def surface():
     }
 
 
+def recorded():
+    """By version, its lines as one text."""
+    return dict(re.findall(r"^# (.+)\n((?:[^#].*\n)*)", SNAPSHOT.read_text(), re.MULTILINE))
+
+
 def promised():
-    return set(SNAPSHOT.read_text().splitlines())
+    return set("".join(recorded().values()).splitlines())
+
+
+def test_no_released_promise_is_edited():
+    digests = {version: hashlib.sha256(recorded()[version].encode()).hexdigest() for version in RELEASED}
+    assert digests == RELEASED
 
 
 def test_nothing_promised_is_gone():
@@ -175,37 +193,75 @@ def test_nothing_is_public_by_accident():
     assert sorted(surface() - promised()) == []
 
 
-def names_in(text):
-    """The whole names that are set as code. Those of a call's arguments do not count."""
-    spans = (re.sub(r"\(.*\)", "", span) for span in re.findall(r"`([^`]+)`", text))
-    return {name for span in spans for name in re.findall(r"\w+", span)}
+def section(value, title):
+    """The names that a section of a docstring describes. Attributes may be those of a base class."""
+    bases = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("qjax.")]
+    texts = (inspect.getdoc(own) or "" for own in bases or [value])
+    bodies = (body for text in texts for body in re.findall(rf"^{title}:\n((?:    .+\n?)+)", text, re.M))
+    return {name for body in bodies for name in re.findall(r"^    \**(\w+): \S", body, re.M)}
 
 
-def unlisted(page):
-    """The public names that the page lacks. A member must stand in the row of its class."""
-    modules = (qjax, qjax.data, qjax.methods, qjax.ranges)
-    missing = {name for module in modules for name in module.__all__} - names_in(page)
-    rows = re.findall(r"^\| (.+?) \| (.+)$", page, re.MULTILINE)
-    for cls in MEMBERS.keys() - ON_THEIR_OWN_PAGES:
-        own = (
-            text
-            for head, text in rows
-            if cls.__name__ in names_in(head) or (head == "every reading" and issubclass(cls, Reading))
-        )
-        lacking = set(MEMBERS[cls].split()) - names_in(" ".join(own))
-        missing |= {f"{cls.__name__}.{name}" for name in lacking if not name.startswith("_")}
-    return missing
+def gaps_in_docstring(value):
+    text = inspect.getdoc(value) or ""
+    if not text:
+        yield "a docstring"
+    if inspect.isroutine(value) and not hasattr(value, "attrname"):
+        signature = inspect.signature(value)
+        yield from (signature.parameters.keys() - {"self"}) ^ section(value, "Args")
+        gives = signature.return_annotation is not None and "Iterator[None]" not in str(signature)
+        if gives and not re.search("^(Returns|Yields):", text, re.M):
+            yield "its result"
+    elif is_record(value):
+        yield from getattr(value, "model_fields", vars(qjax.Scheme())).keys() ^ section(value, "Attributes")
+    elif "__init__" in MEMBERS.get(value, ""):
+        yield from inspect.signature(value).parameters.keys() ^ section(value, "Args")
 
 
-def test_the_manual_lists_every_public_name():
-    page = (ROOT / "docs" / "api.md").read_text()
-    assert unlisted(page) == set()
-    # Each of these is still there as a part of another name, or as a member of another class.
-    damaged = (
-        page.replace("`lower(", "`lower_all(").replace("`range`, ", "").replace("`preset`, `replace`", "")
+def gaps_in_reference(text):
+    """What is public but not shown and described in full, and what is shown but not public."""
+    blocks = re.findall(r"^::: (\S+)\n((?:    .+\n)*)", text, re.M)
+    shown = {
+        name: yaml.safe_load(body or "options: {}")["options"].get("members", []) for name, body in blocks
+    }
+    modules = (qjax, *filter(inspect.ismodule, (getattr(qjax, name) for name in qjax.__all__)))
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    public -= {module.__name__ for module in modules}
+    yield from public ^ shown.keys()
+    for name in public & shown.keys():
+        value = reduce(getattr, name.split(".")[1:], qjax)
+        yield from (f"{name}: {gap}" for gap in gaps_in_docstring(value))
+        wanted = set(MEMBERS.get(value, "").split())
+        if qjax.Reading in getattr(value, "__bases__", ()):
+            wanted -= set(READING.split())  # these are shown once, for all readings
+        wanted -= {"__init__", "__len__", "__iter__", "__getitem__"}  # the class's own docstring has these
+        fields = set() if is_record(value) else section(value, "Attributes")
+        yield from (f"{name}.{member}" for member in wanted ^ {*shown[name], *fields})
+        for member in shown[name]:
+            yield from (f"{name}.{member}: {gap}" for gap in gaps_in_docstring(getattr(value, member)))
+
+
+def is_record(value):
+    return value is qjax.Scheme or isinstance(value, type(pydantic.BaseModel))
+
+
+def test_the_reference_describes_every_public_name_and_no_other(monkeypatch):
+    pages = [ROOT / "docs" / "api.md", *(ROOT / "docs" / "api").glob("*.md")]
+    text = "".join(page.read_text() for page in pages)
+    assert sorted(gaps_in_reference(text)) == []
+
+    damaged = text.replace("::: qjax.lower\n", "::: qjax.lower_all\n").replace(
+        ", range]", ", tree_unflatten]"
     )
-    assert unlisted(damaged) == {"lower", "QuantParams.range", "Recipe.preset", "Recipe.replace"}
+    monkeypatch.setattr(qjax.verify, "__doc__", qjax.verify.__doc__.replace(" data:", " database:"))
+    assert set(gaps_in_reference(damaged)) >= {
+        *("qjax.lower", "qjax.lower_all", "qjax.verify: data", "qjax.verify: database"),
+        *("qjax.QuantParams.range", "qjax.QuantParams.tree_unflatten"),
+    }
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(promised() | surface())))
+    versions, new = recorded(), surface() - promised()
+    assert not new or qjax.__version__ not in RELEASED, "Raise qjax.__version__ first."
+    lines = sorted([*versions.get(qjax.__version__, "").splitlines(), *new])
+    versions[qjax.__version__] = "".join(f"{line}\n" for line in lines)
+    SNAPSHOT.write_text("".join(f"# {version}\n{text}" for version, text in versions.items()))

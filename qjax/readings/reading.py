@@ -86,6 +86,19 @@ class Reading:
                 return NodeInfo(name, node.op.kind, node.inputs, node.output)
         raise unknown("node", name, self.nodes)
 
+    def batch_axis(self, name: str) -> int | None:
+        """Says where an input or an output holds the examples.
+
+        Args:
+            name: One of `inputs` or `outputs`.
+
+        Returns:
+            The axis, or None if all the examples of a call share the tensor.
+        """
+        if name not in (edges := (*self.inputs, *self.outputs)):
+            raise unknown("input or output", name, edges)
+        return self.graph.batch_axis(name)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the model.
 
