@@ -44,6 +44,16 @@ nav:
   - Command line: cli.md
   - Python API:
       - api.md
+      - api/models.md
+      - api/quantize.md
+      - api/schemes.md
+      - api/ranges.md
+      - api/methods.md
+      - api/training.md
+      - api/files.md
+      - api/measuring.md
+      - api/data.md
+      - api/nn.md
   - Results: [results.md, speed.md]
   - Development: [development.md, architecture.md]
 

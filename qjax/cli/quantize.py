@@ -170,7 +170,7 @@ def _check_output(out: Path, force: bool) -> None:
         raise QjaxError(f"Cannot write {out}: {folder} is not a folder that can be written to.")
 
 
-def _save_options(out: Path, bit_order: str | None) -> dict[str, str]:
+def _save_options(out: Path, bit_order: str | None) -> dict[str, Any]:
     from qjax.formats import writer
     from qjax.schemes.bitstream import BitOrder
 
