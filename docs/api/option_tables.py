@@ -31,7 +31,7 @@ def _source(package: griffe.Module, cls: type) -> griffe.Class:
 
 def _with_table(package: griffe.Module, cls: Any) -> str:
     meanings = {
-        option.name: " ".join(option.description.split())
+        option.name: " ".join(option.description.split()).replace("|", r"\|")
         for base in reversed(cls.__mro__)
         if base.__module__.startswith("qjax.")
         for section in _source(package, base).docstring.parse("google", warnings=False)
