@@ -11,6 +11,8 @@ from qjax.errors import QjaxError
 MAX_NODES = 200_000
 MAX_TENSOR_VALUES = 2**32
 MAX_PAD_COPIES = 100  # JAX traces a step for each copy
+MAX_HEAD_SIZE = 2**16
+MAX_TOKEN_ID = 2**24  # a tokenizer makes a table up to its greatest
 
 # These three hold with aliases expanded too.
 MAX_CONFIG_BYTES = 2**20

@@ -1,6 +1,8 @@
 """Recordings in .wav files, cut into the frames that a streaming model takes."""
 
+import io
 import math
+import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -20,6 +22,7 @@ _SUFFIXES = {".wav", ".wave", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", 
 _LABELS = ".labels.txt"
 _MOST_SAMPLES = 2**22
 _OVERHANG = 1.0  # seconds by which a span may outlast its recording; more suggests another unit
+_FLOAT = 3  # the format's number in a header
 _RATES = range(1000, 768_001)
 
 
@@ -130,9 +133,10 @@ def _decode(file: Path) -> tuple[int, np.ndarray]:
     """The sample rate, and float32 `[samples, channels]` with a full scale of 1."""
     checked_file(file, "recording")
     try:
+        _check_chunks(content := file.read_bytes())
         with warnings.catch_warnings(action="ignore", category=wavfile.WavFileWarning):
             warnings.filterwarnings("error", "Reached EOF prematurely")
-            rate, stored = wavfile.read(file)
+            rate, stored = wavfile.read(io.BytesIO(content))  # so that no size allocates more than it has
         if not stored.size or rate not in _RATES:
             raise ValueError(f"it has {len(stored)} samples at {rate} Hz")
         if not np.isfinite(stored).all():
@@ -145,6 +149,24 @@ def _decode(file: Path) -> tuple[int, np.ndarray]:
     if stored.dtype.kind != "f":  # 8-bit samples are unsigned, and 24-bit ones fill the high bytes of 32
         samples = samples / 2 ** (8 * stored.itemsize - 1) - (stored.dtype.kind == "u")
     return rate, samples
+
+
+def _check_chunks(content: bytes) -> None:
+    """SciPy takes the size of the samples on trust, and the rate of float ones."""
+    end, at, name = min(8 + int.from_bytes(content[4:8], "little"), len(content)), 12, b""
+    while content.startswith(b"RIFF") and at + 8 <= end:
+        before, (name, size) = name, struct.unpack_from("<4sI", content, at)
+        if name == b"fmt ":
+            rate, per_second, per_sample = struct.unpack_from("<IIH", content, at + 12)
+            if content[at + 8] == _FLOAT and rate * per_sample != per_second:
+                raise ValueError("its header gives two different rates")
+        if name == b"data" and at + 8 + size > len(content):
+            raise ValueError("it has fewer samples than its header says")
+        if before == b"data":  # Some writers leave out the byte that pads an odd size.
+            if not re.fullmatch(rb"[ -~]{3}", name[:3]):
+                raise ValueError("it has more samples than its header says")
+            return
+        at += 8 + size + size % 2
 
 
 def _in_spans(file: Path, times: np.ndarray, duration: float) -> np.ndarray:

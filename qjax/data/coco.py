@@ -4,9 +4,11 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
+from qjax.data.classes import folded
 from qjax.data.dataset import read_text
 from qjax.data.preprocess import Preprocess, fit_corners
 from qjax.display import first_few
@@ -18,38 +20,51 @@ BOX_COLUMNS = 6
 _FILLER = (0, 0, 0, 0, -1, 0)
 
 
+def _listed(value: object) -> list[Any]:
+    """Text and mappings can be gone through too, and would give something else."""
+    if not isinstance(value, list):
+        raise ValueError(f"{value!r:.40} is no list")
+    return value
+
+
 class LabelledBoxes:
     """Those of some images in `folder`. `classes` has the categories' names by the model's numbers."""
 
     def __init__(self, path: str, folder: Path, files: Sequence[Path], classes: ClassNames | None) -> None:
         text, self._path, self._files = read_text(path, "labels file"), path, files
-        index = {name.casefold(): number for number, name in (classes or {}).items()}
+        index = {folded(name): number for number, name in (classes or {}).items()}
         boxes = defaultdict(list)
         try:
             content = json.loads(text)
             names = {category["id"]: str(category["name"]) for category in content["categories"]}
+            if len(names) < len(content["categories"]):
+                raise ValueError("two categories have the same id")
             images = {
-                image["file_name"].replace("\\", "/"): (image["id"], (image["height"], image["width"]))
+                image["file_name"].replace("\\", "/"): (
+                    image["id"],
+                    (int(image["height"]), int(image["width"])),
+                )
                 for image in content["images"]
             }
             ids = {identifier for identifier, _ in images.values()}
             if len(ids) < len(content["images"]):
                 raise ValueError("two images have the same id or the same file_name")
-            for label in content["annotations"]:
-                x, y, width, height = map(float, label["bbox"])
+            for label in _listed(content["annotations"]):
+                x, y, width, height = map(float, _listed(label["bbox"]))
+                if (crowd := label.get("iscrowd") or 0) not in (0, 1, "0", "1"):
+                    raise ValueError(f"iscrowd is 0 or 1, not {crowd!r:.40}")
                 if not np.isfinite([x, y, width, height]).all() or min(width, height) < 0:
                     raise ValueError(f"{label['bbox']} is no left, top, width and height")
                 if label["image_id"] not in ids:
                     raise ValueError(f"no image has the id {label['image_id']!r}, which a box names")
-                if (number := index.get(names[label["category_id"]].casefold())) is not None:
-                    crowd = bool(label.get("iscrowd"))
-                    boxes[label["image_id"]].append((x, y, x + width, y + height, number, crowd))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                if (number := index.get(folded(names[label["category_id"]]))) is not None:
+                    boxes[label["image_id"]].append((x, y, x + width, y + height, number, int(crowd)))
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise QjaxError(
                 f"{path} is not in COCO's format ({type(error).__name__}: {error}). It needs `images`, "
                 "`categories`, and `annotations` with a `bbox` each."
             ) from error
-        others = [name for name in names.values() if name.casefold() not in index]
+        others = [name for name in names.values() if folded(name) not in index]
         if len(others) == len(names):
             raise QjaxError(
                 f"Which of the model's classes are the categories of {path} ({first_few(others, 4)})? Give "

@@ -155,6 +155,8 @@ def _parse(text: bytes, where: str, override: str = "") -> Any:
         problem = f"{error.context or ''} {error.problem}".strip().rstrip(".")
         if "cannot start any token" in problem:
             problem += ". Indent with spaces, not tabs, and quote text that starts with @, % or `"
+        elif "\N{NO-BREAK SPACE}".encode() in text:
+            problem += ". It has no-break spaces, as text from a web page may. Replace them by plain ones"
         raise QjaxError(f"Cannot read {where}{line}: {problem}.") from None
     except yaml.reader.ReaderError as error:
         raise QjaxError(f"Cannot read {where}: {error.reason}. Save it as UTF-8 text.") from None

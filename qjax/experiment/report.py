@@ -8,10 +8,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import jinja2
 import pandas as pd
+from pydantic import Field, TypeAdapter, ValidationError
 
 from qjax.batching.batches import Batches
 from qjax.diagnosis.result import Diagnosis, diagnose
@@ -44,6 +45,16 @@ _COUNTS = (
     *("validation_examples", "file_bytes", "activation_bytes", "macs"),
 )
 _MEASURES = ("float", "simulated", "integer", "agreement", "sqnr", "ci_low", "ci_high", "spread", "seconds")
+_CURVE = dict[Literal["step", "loss", "score"], list[float | None]]
+# What a results file may hold in the columns that are shown, beside null.
+_TYPES = {
+    **dict.fromkeys(("run", "metric", "error", "file_format"), str),
+    **dict.fromkeys(("settings", "from_scratch"), dict),
+    **dict.fromkeys(("curve", "float_curve"), Annotated[_CURVE, Field(min_length=3)]),
+    **dict.fromkeys(_MEASURES, float),
+    **dict.fromkeys(_COUNTS, Annotated[int, Field(ge=0, lt=2**63)]),
+    "warnings": list[str],
+}
 
 # Sensitivity takes a float pass for each layer, which a page should not wait for in a very deep model.
 _MAX_NODES_FOR_SENSITIVITY = 100
@@ -245,6 +256,7 @@ class Report:
                     f"it has format {content['format']!r}, and this version reads {FORMAT}. "
                     "If a newer qjax wrote it, upgrade qjax-quant"
                 )
+            _check_types(content["rows"])
             report = cls(content["rows"])
             if not report.frame["recipe"].map(lambda name: isinstance(name, str)).all():
                 raise ValueError("a row has no recipe name")
@@ -254,6 +266,15 @@ class Report:
                 "command that wrote it."
             ) from error
         return report
+
+
+def _check_types(rows: list[Row]) -> None:
+    for column, kind in _TYPES.items():
+        values = [row[column] for row in rows if column in row and row[column] is not None]
+        try:
+            TypeAdapter(list[kind]).validate_python(values, strict=True)  # type: ignore[valid-type]
+        except ValidationError as error:
+            raise ValueError(f"the column {column} holds {error.errors()[0]['input']!r:.40}") from None
 
 
 def _settings(row: Row) -> Any:

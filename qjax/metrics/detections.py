@@ -88,6 +88,8 @@ class Decoding(Options):
             stored = map_npy(self.anchors, "file of anchors")
             if stored.shape[1:] != (4,) or stored.dtype.kind != "f":
                 raise QjaxError(f"{self.anchors} must hold floats of shape [anchors, 4], not {stored.shape}.")
+            if not np.isfinite(stored).all():
+                raise QjaxError(f"{self.anchors} holds anchors that are NaN or infinite.")
             return np.array(stored, np.float64)
         grids = []
         for rows, columns, count in self.anchors or ():

@@ -1,5 +1,6 @@
 """Saves a training loop's state now and then, so that a killed run goes on from there."""
 
+import hashlib
 import itertools
 import shutil
 import time
@@ -19,6 +20,7 @@ from qjax.errors import QjaxWarning
 # The least time between saves. It grows where saving is slow, so that it takes a small share of the run.
 INTERVAL_SECONDS = 10.0
 WORK_PER_SAVE = 20
+_DIGEST = "sha256"
 
 _folders: ContextVar[Iterator[Path | None] | None] = ContextVar("checkpoints", default=None)
 
@@ -62,7 +64,11 @@ class Checkpoints:
         done, arrays = 0, _numbered(leaves)
         for step, folder in self._saved()[-1:]:
             try:
-                done, arrays = step, _checkpointer().restore(folder, arrays)
+                saved = _checkpointer().restore(folder, _sealed(step, arrays))
+                found = {key: saved[key] for key in arrays}
+                if not np.array_equal(saved[_DIGEST], _sealed(step, found)[_DIGEST]):
+                    raise ValueError("the checkpoint has changed")
+                done, arrays = step, found
             except Exception:  # orbax has no one type for a damaged checkpoint
                 shutil.rmtree(folder, ignore_errors=True)
         done, arrays = sharding.from_first_process((np.int32(done), arrays))
@@ -81,7 +87,7 @@ class Checkpoints:
         older, arrays, checkpointer = self._saved(), _numbered(jax.tree.leaves(state)), _checkpointer()
         started = time.monotonic()
         try:
-            checkpointer.save(self._folder / str(done), arrays, force=True)
+            checkpointer.save(self._folder / str(done), _sealed(done, arrays), force=True)
         except (OSError, ValueError) as error:
             warnings.warn(f"Training goes on without checkpoints: {error!s:.200}", QjaxWarning, stacklevel=2)
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -100,6 +106,14 @@ class Checkpoints:
 def _numbered(leaves: list[Any]) -> dict[str, np.ndarray]:
     """Keys by position, since tensor names may hold any character."""
     return {str(index): leaf for index, leaf in enumerate(sharding.gather(leaves))}
+
+
+def _sealed(done: int, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With a digest, since orbax checks its own records but not the arrays' bytes."""
+    digest = hashlib.sha256(str(done).encode())
+    for array in arrays.values():
+        digest.update(np.asarray(array).tobytes())
+    return arrays | {_DIGEST: np.frombuffer(digest.digest(), np.uint8)}
 
 
 def _checkpointer() -> Any:

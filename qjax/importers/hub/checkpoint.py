@@ -116,8 +116,12 @@ class Checkpoint:
         files = self.json(_INDEX).get("weight_map")
         if not isinstance(files, dict) or not all(map(_is_shard, files.values())):
             raise QjaxError(f"{_INDEX} of {self.name} must map each weight to a .safetensors file beside it.")
-        shards = (read_tensors(self.file(name)) for name in dict.fromkeys(files.values()))
-        return {name: weight for shard in shards for name, weight in shard.items()}
+        weights: dict[str, Tensor] = {}
+        for file in dict.fromkeys(files.values()):
+            for name, weight in read_tensors(self.file(file)).items():
+                if name not in weights or files.get(name) == file:  # Of two copies, the index names one.
+                    weights[name] = weight
+        return weights
 
     def take(self, name: str, rank: int) -> np.ndarray:
         """A weight that the architecture must have."""

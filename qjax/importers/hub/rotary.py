@@ -7,6 +7,7 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.importers.hub.checkpoint import Checkpoint
+from qjax.limits import MAX_HEAD_SIZE
 
 # The keys that each scaling takes beside `factor`.
 _ORIGINAL = "original_max_position_embeddings"
@@ -35,7 +36,7 @@ def read_rotation(checkpoint: Checkpoint, head_size: int, base: float, window: i
     """`base` is the family's default for `rope_theta`, and `window` the config's longest text."""
     config = checkpoint.config
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, dict) or head_size % 2 or not head_size:
+    if not isinstance(given, dict) or head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
         raise QjaxError(f"{checkpoint.name} cannot turn heads of size {head_size} by {given!r:.80}.")
     options = {key: value for key, value in given.items() if value is not None}
     scaling = options.pop("rope_type", options.pop("type", "default"))

@@ -2,11 +2,13 @@
 
 import json
 import warnings
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from qjax.errors import QjaxError, QjaxWarning, require
 from qjax.importers.hub.checkpoint import Checkpoint
+from qjax.limits import MAX_TOKEN_ID
 
 Settings = dict[str, Any]
 
@@ -192,8 +194,18 @@ def _set_template(
     tokenizer.post_processor = library.processors.TemplateProcessing(first, first + second)
 
 
+def _check_ids(ids: Iterable[Any]) -> None:
+    """The library aborts the process if it cannot allocate its table."""
+    if (greatest := max((each for each in ids if isinstance(each, int)), default=0)) > MAX_TOKEN_ID:
+        raise QjaxError(f"It has the id {greatest:,}, above the limit of {MAX_TOKEN_ID:,}.")
+
+
 def _saved(library: ModuleType, checkpoint: Checkpoint, settings: Settings) -> Any:
     tokenizer = library.Tokenizer.from_file(checkpoint.file(_SAVED))
+    saved = checkpoint.json(_SAVED)
+    if isinstance(vocabulary := saved["model"].get("vocab"), dict):  # a list is numbered by position
+        _check_ids(vocabulary.values())
+    _check_ids(token.get("id") for token in saved.get("added_tokens") or ())
     if _class(settings) not in _AS_SAVED:
         _set_text_options(library, tokenizer, settings)
     return tokenizer
@@ -229,6 +241,7 @@ def _byte_pairs(library: ModuleType, checkpoint: Checkpoint, settings: Settings)
     """`GPT2Tokenizer` of `transformers`."""
     _check_class(settings, _BYTE_PAIR_CLASSES)
     ids = checkpoint.json("vocab.json")
+    _check_ids(ids.values())
     if _class(settings) is None and (marker := _BYTE_PAIR_TOKENS["eos_token"]) not in ids:
         raise QjaxError(f"Its vocab.json is not GPT-2's kind: it lacks {marker}. Add {_SAVED}.")
     _default_tokens(settings, _BYTE_PAIR_TOKENS, ids)

@@ -38,6 +38,8 @@ def scan(
     initial, given = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
 
     def each(values: Any, axes: list[int] | None, backwards: list[int] | None) -> Any:
+        if not {*(backwards or ())} <= {0, 1}:
+            raise ValueError(f"its directions are {backwards}, and each must be 0 or 1")
         return zip(values, axes or [0] * len(values), backwards or [0] * len(values), strict=True)
 
     series = [

@@ -73,6 +73,15 @@ def _check_operators(
         check_operators(nodes, operators, advice)
 
 
+def _check_inputs(node: onnx.NodeProto, opset: int) -> None:
+    """An empty name leaves an input out."""
+    if "" in node.input and onnx.defs.has(node.op_type, opset, node.domain):
+        schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+        for name, formal in zip(node.input, schema.inputs, strict=False):
+            if not name and formal.option != schema.FormalParameterOption.Optional:
+                raise ValueError(f"it lacks its input {formal.name}")
+
+
 def _operator(node: onnx.NodeProto) -> str:
     return node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
 
@@ -144,12 +153,13 @@ class _Conversion(OnnxContext):
             except Unsupported as error:
                 reason = str(error).removesuffix(".")
                 raise Unsupported(f"in {_label(node)} ({node.op_type}), {reason}.") from error
-            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 raise QjaxError(f"{_label(node)} ({node.op_type}) is not valid: {error}") from error
 
     def convert_node(self, node: onnx.NodeProto) -> None:
         inputs, attributes = [self.value(name) if name else None for name in node.input], attributes_of(node)
         converter = self.operators[_operator(node)]
+        _check_inputs(node, self.opset)
         for name in attributes:
             refuse_if(name not in inspect.signature(converter).parameters, f"the attribute {name!r}")
         short_name, first = self.short_name(node), len(self.builder.nodes)

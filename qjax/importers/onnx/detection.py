@@ -42,6 +42,8 @@ def suppress(
 ) -> Value:
     given = zip((count, overlap, score), (0, 0.0, -math.inf), strict=True)
     settings = [(listed(x, "a limit or a threshold") or [default])[0] for x, default in given]
+    if center_point_box not in (0, 1):
+        raise ValueError(f"its center_point_box is {center_point_box}, and must be 0 or 1")
     if center_point_box:
         centre, size = operators.split(g, boxes, 2, [2, 2])
         half = g.function(g.function(size, "mul", 0.5), "clip", 0.0, math.inf)  # Others overlap nothing.

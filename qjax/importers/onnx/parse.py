@@ -33,6 +33,10 @@ def parse(path: Path) -> onnx.ModelProto:
     # The opsets follow the graph, so a file that was cut between the two still decodes.
     if not model.graph.output or not model.opset_import:
         raise damaged
+    # protobuf gives bytes for a name that is not UTF-8.
+    names = (name for node in nodes_in(model.graph) for name in (node.name, *node.input, *node.output))
+    if not all(isinstance(name, str) for name in names):
+        raise damaged
     _count_nodes(model)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)

@@ -124,8 +124,11 @@ def recurrent(
     )
     x = g.transpose(floats(x), (1, 0, 2) if layout else (0, 1, 2))
     batch, hidden = g.sizes(x)[1], r.shape[-1]
-    if w.shape[0] != len(directions) or hidden_size not in (None, hidden):
+    sides = {each.shape[0] for each in (w, r, b, peepholes) if each}
+    if sides != {len(directions)} or hidden_size not in (None, hidden):
         raise ValueError(f"its weights {w.shape} and {r.shape} do not fit its direction and its hidden size")
+    if clip is not None and not clip > 0:
+        raise ValueError(f"its clip is {clip}, and must be positive")
 
     def start(given: Value | None, side: int) -> Value:
         if given is None:

@@ -80,7 +80,10 @@ def _packed_product(node: onnx.NodeProto, constants: Constants) -> Iterator[onnx
     x, w, scale, zero, order, bias = [*node.input, "", "", ""][:6]
     refuse_if(order or {w, scale, zero} - {*constants, ""}, f"the form of the weights of {node.name!r}")
     given, y = attributes_of(node), node.output[0]
-    bits = given.get("bits", 4)
+    bits, size = _bits(node), given.get("block_size", 0)
+    blocks = given["N"] * -(-given["K"] // max(size, 1))
+    if constants[scale].size != blocks or constants[w].size * 8 != blocks * size * bits:
+        raise ValueError(f"the weights of {node.name or y!r} do not fit its K, N, bits and block_size")
     codes, scales, zeros = _blocks(constants, w, scale, zero, given["N"], bits)
     by_column = all((own == own[:, :1]).all() for own in (scales, zeros)) and (scales >= MIN_SCALE).all()
     if by_column and zeros.dtype.kind in "iu" and bits < 8:  # an integer model keeps these codes
@@ -101,13 +104,19 @@ def _packed_lookup(node: onnx.NodeProto, constants: Constants) -> onnx.NodeProto
     w, ids, scale, zero = [*node.input, ""][:4]
     given, what = attributes_of(node), f"the form of the table of {node.name!r}"
     refuse_if({w, scale, zero} - {*constants, ""}, what)
-    table, bits = constants[w], given.get("bits", 4)
+    table, bits = constants[w], _bits(node)
     by_row = table.ndim == 2 and given.get("gather_axis", 0) == 0 and given.get("quantize_axis", 1) in (1, -1)
     is_whole = table.size * 8 // bits == constants[scale].size * given.get("block_size", 128)
     refuse_if(not (by_row and is_whole and table.dtype == np.uint8), what)
     values = real_values(*_blocks(constants, w, scale, zero, len(table), bits))
     constants[name := f"{node.output[0]}/table"] = values.reshape(len(table), -1)
     return make_node("Gather", [name, ids], node.output, node.name)
+
+
+def _bits(node: onnx.NodeProto) -> int:
+    bits = attributes_of(node).get("bits", 4)
+    refuse_if(bits not in (2, 4, 8), f"packing {bits} bits in {node.name or node.output[0]!r}")
+    return bits
 
 
 def _blocks(

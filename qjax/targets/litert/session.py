@@ -24,6 +24,10 @@ class LitertSession(Session):
     def __init__(self, path: Path) -> None:
         self._path, self._subgraph, self._content = path, parse(path), path.read_bytes()
         self.name = f"LiteRT {version('ai-edge-litert')} (BUILTIN_REF)"
+        for operator in (operator for operator in self._subgraph.operators if not operator.outputs):
+            raise QjaxError(
+                f"{path} is damaged, or not this model's file: its {operator.code} has no output."
+            )
         self.input_dtypes = [np.dtype(tensor.dtype) for tensor in self._subgraph.inputs]
         self.input_shapes = [
             tuple(None if axis in x.free else size for axis, size in enumerate(x.shape))
