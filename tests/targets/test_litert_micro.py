@@ -25,7 +25,7 @@ from qjax.readings.integer import assemble
 from qjax.readings.memory import activation_bytes
 from qjax.targets.litert.file.flatbuffer import parse
 from tests.formats.tflite import cases
-from tests.formats.tflite.files import assert_all_equal
+from tests.formats.tflite.files import assert_all_equal, edited
 from tests.random_graphs import random_model
 
 WIDTHS = {"int8": {}, "16x8": {"activations": "int16"}}
@@ -148,6 +148,16 @@ def post_processing():
     found = g.add(Detect(100, 2, 0.5, 0.5, (10.0,) * 4), *inputs, g.constant("anchors", np.ones((200, 4))))
     recipe = qjax.Recipe(target="litert-micro", activations=None)
     return qjax.lower(qjax.quantize(g.build(*(g.add(DetectionField(i), found) for i in range(4))), recipe))
+
+
+def test_a_wrong_stored_shape_is_refused_before_it_crashes_the_runtime(four_bits, tmp_path):
+    def stretch(model):
+        main = model.subgraphs[0]
+        main.tensors[main.operators[0].outputs[0]].shape = [2**20]
+
+    qjax.save(four_bits, path := tmp_path / "m.tflite")
+    with pytest.raises(qjax.QjaxError, match="is stored as"):
+        qjax.verify(edited(path, stretch), cases.inputs(1), four_bits)
 
 
 def test_the_memory_figure_is_the_head_of_the_arena(four_bits, tmp_path, capfd):

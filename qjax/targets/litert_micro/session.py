@@ -1,5 +1,6 @@
 """Runs a `.tflite` file in TFLite Micro, for `verify`."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.metadata import version
@@ -8,10 +9,27 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError, require
+from qjax.targets.litert.file import interpreter as litert
 from qjax.targets.litert.file.flatbuffer import CODES_SUFFIX, Subgraph
 from qjax.targets.litert.file.serialize import pack, tensors_of
 from qjax.targets.litert.session import LitertSession
 from qjax.targets.litert_micro.interpreter import invoke, open_interpreter
+
+
+def _check_shapes(content: bytes) -> None:
+    """TFLite Micro trusts the stored shapes, and crashes on a wrong one. LiteRT works them out anew."""
+    try:
+        interpreter = litert.open_interpreter(content)
+        stored = {detail["index"]: detail["shape"].tolist() for detail in interpreter.get_tensor_details()}
+        interpreter.allocate_tensors()
+    except RuntimeError as error:
+        if "NumInputs" in str(error) or "NumOutputs" in str(error):
+            raise ValueError(f"it is damaged: {error}") from error
+        return  # LiteRT need not have every kernel of TFLite Micro.
+    for detail in interpreter.get_tensor_details():
+        computed = detail["shape"].tolist()
+        if math.prod(shape := stored.get(detail["index"], computed)) != math.prod(computed):
+            raise ValueError(f"it is damaged: {detail['name']!r} is stored as {shape}, but is {computed}")
 
 
 class MicroSession(LitertSession):
@@ -25,6 +43,7 @@ class MicroSession(LitertSession):
 
     @cached_property
     def _interpreter(self) -> Any:
+        _check_shapes(self._content)
         return open_interpreter(self._subgraph, self._content)
 
     def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

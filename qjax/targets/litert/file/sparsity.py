@@ -22,7 +22,7 @@ def densified(values: np.ndarray, shape: tuple[int, ...], sparsity: Any) -> np.n
     for axis, size in enumerate(shape):
         own = [level for each, level in zip(axes, levels, strict=True) if each == axis]
         span = math.prod(level.denseSize for level in own if level.format == _DENSE)
-        if size % span or (span != size and all(level.format == _DENSE for level in own)):
+        if span < 1 or size % span or (span != size and all(level.format == _DENSE for level in own)):
             raise ValueError(f"the levels of a sparse constant do not fit its shape {shape}")
     paths = np.zeros((1, 0), np.int64)  # [nodes, levels]
     for level in levels:
