@@ -45,8 +45,6 @@ class Reshape(ForwardingOp):
     shape: tuple[int | Size, ...]
 
     def __post_init__(self) -> None:
-        if sum(not isinstance(size, Size) and size == -1 for size in self.shape) > 1:
-            raise ValueError(f"the shape {self.shape} leaves several sizes open")
         if sum(isinstance(size, Size) or size == -1 for size in self.shape) == 1:
             object.__setattr__(self, "shape", tuple(-1 if isinstance(s, Size) else s for s in self.shape))
 

@@ -60,6 +60,7 @@ def _inputs(graph: Graph) -> Specs:
     for spec in graph.inputs:
         check_tensor(f"The input {spec.name!r}", spec.example)
         _require(all(type(size) is int and size >= 0 for size in spec.example), f"{spec.name!r} has no shape")
+        _require(all(size >= 0 for size in spec.sizes if type(size) is int), f"{spec.name!r} has no shape")
         _require(spec.batch_axis in (None, *range(len(spec.sizes))), f"{spec.name!r} lacks its batch axis")
         check_shape(spec, spec.example)
     specs = {spec.name: jax.ShapeDtypeStruct(spec.example, spec.dtype) for spec in graph.inputs}

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.limits import check_tensor
 from qjax.targets.litert.file.detection import without_stale_rows
 from qjax.targets.litert.file.edges import fold_edges
 from qjax.targets.litert.file.flatbuffer import CODES_SUFFIX, Subgraph, parse
@@ -29,8 +28,6 @@ class LitertSession(Session):
             raise QjaxError(
                 f"{path} is damaged, or not this model's file: its {operator.code} has no output."
             )
-        for x in self._subgraph.inputs:
-            check_tensor(f"The input {x.name!r} of {path}", x.shape)
         self.input_dtypes = [np.dtype(tensor.dtype) for tensor in self._subgraph.inputs]
         self.input_shapes = [
             tuple(None if axis in x.free else size for axis, size in enumerate(x.shape))

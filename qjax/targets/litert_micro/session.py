@@ -18,18 +18,17 @@ from qjax.targets.litert_micro.interpreter import invoke, open_interpreter
 
 def _check_shapes(content: bytes) -> None:
     """TFLite Micro trusts the stored shapes, and crashes on a wrong one. LiteRT works them out anew."""
+    interpreter = litert.open_interpreter(content)
+    stored = {detail["index"]: detail["shape"].tolist() for detail in interpreter.get_tensor_details()}
     try:
-        interpreter = litert.open_interpreter(content)
-        stored = {detail["index"]: detail["shape"].tolist() for detail in interpreter.get_tensor_details()}
         interpreter.allocate_tensors()
-    except RuntimeError as error:
+    except RuntimeError as error:  # Other failures may be for a kernel that only TFLite Micro has.
         if "NumInputs" in str(error) or "NumOutputs" in str(error):
-            raise ValueError(f"it is damaged: {error}") from error
-        return  # LiteRT need not have every kernel of TFLite Micro.
+            raise
     for detail in interpreter.get_tensor_details():
         computed = detail["shape"].tolist()
         if math.prod(shape := stored.get(detail["index"], computed)) != math.prod(computed):
-            raise ValueError(f"it is damaged: {detail['name']!r} is stored as {shape}, but is {computed}")
+            raise ValueError(f"{detail['name']!r} is stored as {shape}, but is {computed}")
 
 
 class MicroSession(LitertSession):
@@ -38,12 +37,15 @@ class MicroSession(LitertSession):
     def __init__(self, path: Any) -> None:
         super().__init__(path)
         require("tflite_micro", "micro")
+        try:
+            _check_shapes(self._content)
+        except (RuntimeError, ValueError) as error:
+            raise QjaxError(f"{path} is damaged ({str(error).strip()}). Save or copy it again.") from error
         self.name = f"TFLite Micro {version('tflite-micro')}"
         self.input_shapes = [x.shape for x in self._subgraph.inputs]
 
     @cached_property
     def _interpreter(self) -> Any:
-        _check_shapes(self._content)
         return open_interpreter(self._subgraph, self._content)
 
     def capture(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
