@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-long lint docs experiments benchmark gpu
 
 demo: $(VENV)/.base
-	$(BIN)/qjax run digits --out runs/digits
+	$(BIN)/qjax run demo --out runs/demo
 
 test: $(VENV)/.test
 	$(PYTEST) -m "not long" $(ARGS)

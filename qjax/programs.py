@@ -22,8 +22,8 @@ from jax.extend.core import get_opaque_trace_state
 KEPT = 256
 MAX_MAPPINGS = 32_000
 _MAPPINGS = Path("/proc/self/maps")
-# Counting the mappings takes as long as compiling a program with fewer arrays than this.
-_LARGE = 8
+# Mappings take long to count. They are counted whenever programs with so many arrays in all have been added.
+_COUNT_EVERY = 100
 _QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 # With arguments of so few values, a program that runs once spends far longer in the compiler than running.
 SMALL = 2**17
@@ -33,6 +33,7 @@ with jax.core.eval_context():
 
 _kept: dict[bool, OrderedDict[Hashable, Any]] = {False: OrderedDict(), True: OrderedDict()}
 _lock = threading.RLock()
+_uncounted = 0
 
 
 class StaticNeeded(Exception):
@@ -100,7 +101,7 @@ class Program:
         kept = _kept[traced]
         with _lock:
             if (entry := kept.get(key)) is None:
-                _make_room(kept, len(leaves) >= _LARGE and not traced)
+                _make_room(kept, 0 if traced else len(leaves))
                 is_quick = not traced and sum(math.prod(shape or ()) for shape in shapes) < self._quick
                 entry = kept[key] = _Entry(key, self._jit(_QUICK if is_quick else None))
             kept.move_to_end(entry.key)
@@ -131,10 +132,15 @@ def mappings() -> int:
         return 0
 
 
-def _make_room(kept: OrderedDict[Hashable, Any], is_large: bool) -> None:
+def _make_room(kept: OrderedDict[Hashable, Any], arrays: int) -> None:
+    global _uncounted
     while len(kept) >= KEPT:
         kept.popitem(last=False)
-    while is_large and any(_kept.values()) and mappings() > MAX_MAPPINGS:
+    _uncounted += arrays
+    if _uncounted < _COUNT_EVERY:
+        return
+    _uncounted = 0
+    while any(_kept.values()) and mappings() > MAX_MAPPINGS:
         for own in _kept.values():
             for _ in range(-(-len(own) // 8)):
                 own.popitem(last=False)

@@ -8,6 +8,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from qjax.native.library import Kernels
+
 # No shrinking: each attempt would compile a program.
 settings.register_profile(
     "qjax",
@@ -23,6 +25,8 @@ settings.load_profile("qjax")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+# Tracing makes millions of objects that stay, which the collector would go over often.
+gc.set_threshold(50_000, 20)
 
 # What these check could be broken by the compiler's optimizations, such as fusing a multiply with an add.
 OPTIMIZED = (
@@ -58,6 +62,10 @@ def release_programs():
         gc.collect()
 
 
+def pytest_collection_finish():
+    gc.freeze()  # all that was imported
+
+
 # All that CI may lack. Any other skip there, such as for a package that does not import, is a failure.
 RIGHT_TO_SKIP = re.compile(r"needs (a GPU|an accelerator|a processor)")
 
@@ -76,6 +84,12 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return failed_if_skipped((yield))
+
+
+@pytest.fixture
+def without_native_kernels(monkeypatch):
+    """As on any device but the CPU, for what is traced from here on."""
+    monkeypatch.setattr("qjax.native.call.kernels", lambda: Kernels(None))
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def test_a_users_loss_is_read_anew_on_each_run(model):
 @pytest.mark.parametrize("limit", ["KEPT", "MAX_MAPPINGS"])
 def test_old_programs_go_and_the_users_stay(model, monkeypatch, limit):
     monkeypatch.setattr(programs, "_kept", {False: OrderedDict(), True: OrderedDict()})
-    monkeypatch.setattr(programs, "_LARGE", 0)
+    monkeypatch.setattr(programs, "_COUNT_EVERY", 0)
     if limit == "KEPT":
         monkeypatch.setattr(programs, "KEPT", 2)
     else:

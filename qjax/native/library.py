@@ -84,16 +84,21 @@ def _load(name: str, flags: Sequence[str]) -> ctypes.CDLL:
     """A library is kept beside the package's bytecode, or in the user's cache if that cannot be written."""
     key = hashlib.sha256(repr((_digest(), flags, jaxlib.__version__, platform.platform())).encode())
     folders = SOURCE.parent / "__pycache__", platformdirs.user_cache_path("qjax") / "kernels"
-    files = [folder / f"{name}-{key.hexdigest()[:16]}.so" for folder in folders]
-    if (file := next(filter(Path.exists, files), None)) is None:
-        file = files[not os.access(SOURCE.parent, os.W_OK)]
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as folder:  # others may be building it too
-            built = Path(folder, file.name)
+    stem = f"{name}-{key.hexdigest()[:16]}"
+
+    def named(library: Path) -> str:  # by its bytes too, since loading a truncated one kills the process
+        return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+    kept = (file for folder in folders for file in folder.glob(f"{stem}-*.so"))
+    if (file := next((file for file in kept if file.name == named(file)), None)) is None:
+        home = folders[not os.access(SOURCE.parent, os.W_OK)]
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home) as folder:  # others may be building it too
+            built = Path(folder, "built.so")
             command = [*compiler(), *FLAGS, *flags, "-shared", "-fPIC", "-fvisibility=hidden"]
             command += [str(SOURCE / f"{name}.cc"), "-o", str(built)]
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-            built.replace(file)
+            file = built.replace(home / named(built))
     return ctypes.CDLL(str(file))
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from qjax.schemes import QuantParams, Scheme, scaling
 
 
-def best_range(scheme: Scheme, lows: Any, highs: Any, errors: Callable[[QuantParams], Array]) -> Any:
+def best_range(scheme: Scheme, lows: Any, highs: Any, errors: Callable[[QuantParams], Any]) -> Any:
     """The best `(lo, hi)` along the first axis. `errors` takes the parameters of all candidates at once."""
     tried = tuple(np.broadcast_arrays(lows, highs))
     return _least(np, tried, np.asarray(errors(scheme.params(*tried))))

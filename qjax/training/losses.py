@@ -1,6 +1,7 @@
 """What training minimizes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -80,14 +81,16 @@ def objective(model: Model, data: Batches, settings: Learning) -> Objective:
 
 
 # Records and not closures, so that equal runs find each other's program.
-class _FromLabels(NamedTuple):
+@dataclass(frozen=True)
+class _FromLabels:
     axis: int | None
 
     def __call__(self, ours: Sequence[Array], _: Sequence[Array], labels: Array | None) -> Array:
         return supervised(batch_first(ours[0], self.axis), labels)
 
 
-class _Distillation(NamedTuple):
+@dataclass(frozen=True)
+class _Distillation:
     axes: tuple[int | None, ...]
     classifies: tuple[bool, ...]
     temperature: float

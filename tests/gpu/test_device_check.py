@@ -31,7 +31,7 @@ def all_ones(self, scaled, *_):
 
 
 @pytest.fixture
-def pretend(monkeypatch):
+def pretend(monkeypatch, without_native_kernels):
     """Makes the CPU a device that has yet to be checked, with faults. The result lists each check."""
     runs, every = [], device_check.all_probes
 

@@ -20,7 +20,7 @@ def test_rounding_equals_the_papers_update_by_the_inverse_hessian():
         expected[k] = np.clip(np.round(remaining[k]), -7, 7)
         remaining[: k + 1] -= np.outer(inverse[k] / inverse[k, k], remaining[k] - expected[k])
     ones, factor = np.ones((151, 4), np.float32), np.float32(np.linalg.cholesky(hessian))
-    found = _round_in_turn(qjax.Scheme.parse("int4"), np.float32(weights), factor, ones, 0 * ones)
+    found = _round_in_turn(qjax.QuantParams("int4/tensor", 1), np.float32(weights), factor, ones, 0 * ones)
     np.testing.assert_array_equal(found, expected)
 
 

@@ -1,10 +1,12 @@
 """Whole models use the native kernels under JAX's transformations, and give what they give without them."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -130,6 +132,16 @@ def test_the_command_says_which_kernels_are_in_use():
     assert f"native ({library.kernels().path})" in run(*command)
     assert "XLA. There are no native ones, since QJAX_KERNELS is xla" in run(*command, QJAX_KERNELS="xla")
     assert "Did you mean 'avx2'" in run(*command, QJAX_KERNELS="avx")
+
+
+def test_a_library_that_was_cut_short_is_built_again(monkeypatch, tmp_path):
+    paths = library.processor_paths()
+    monkeypatch.setattr(library, "SOURCE", shutil.copytree(library.SOURCE, tmp_path / "source"))
+    (tmp_path / "__pycache__").mkdir()
+    for built in Path(library.__file__).parent.glob("__pycache__/processor-*.so"):
+        (tmp_path / "__pycache__" / built.name).write_bytes(built.read_bytes()[:1000])
+    assert library.processor_paths() == paths
+    assert max(file.stat().st_size for file in tmp_path.glob("*/*.so")) > 1000
 
 
 def test_without_a_compiler_there_is_xla_and_a_broken_one_is_reported(monkeypatch):

@@ -75,8 +75,8 @@ def test_gradients_are_those_of_textbook_fake_quantization():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-3), exact, textbook)
 
 
-def test_a_training_step_runs_no_float_product_forwards(calibrated):
-    x = perceptron()[1]["x"]
+def test_a_training_step_runs_no_float_product_forwards(calibrated, without_native_kernels):
+    x = perceptron()[1]["x"][:7]  # a shape that no other test has traced
     program = jax.jit(jax.grad(lambda params: jnp.square(calibrated.apply(params, x)).sum())).lower(
         calibrated.params
     )
