@@ -93,16 +93,19 @@ class Program:
         return self._entry(args, True).jitted.lower(*args)
 
     def _entry(self, args: Sequence[Any], traced: bool) -> "_Entry":
-        leaves, structure = jax.tree.flatten([x for i, x in enumerate(args) if i not in self._static])
-        # A tree's hash leaves out its static parts, so that all plans for one graph would be compared.
-        plans = tuple(hash(x.plan) for x in args if hasattr(x, "plan"))
-        shapes = tuple(getattr(leaf, "shape", None) for leaf in leaves)
+        # The key only groups executables, since `jit` tells arguments apart itself. So a quantized model,
+        # which takes long to flatten, goes by its plan.
+        dynamic = [x for i, x in enumerate(args) if i not in self._static]
+        plans = tuple(x.plan for x in dynamic if hasattr(x, "plan"))
+        others, structure = jax.tree.flatten([type(x) if hasattr(x, "plan") else x for x in dynamic])
+        shapes = tuple(getattr(leaf, "shape", leaf if isinstance(leaf, type) else None) for leaf in others)
         key = self, plans, structure, shapes, *(args[i] for i in self._static)
         kept = _kept[traced]
         with _lock:
             if (entry := kept.get(key)) is None:
-                _make_room(kept, 0 if traced else len(leaves))
-                is_quick = not traced and sum(math.prod(shape or ()) for shape in shapes) < self._quick
+                sizes = [math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(dynamic)]
+                _make_room(kept, 0 if traced else len(sizes))
+                is_quick = not traced and sum(sizes) < self._quick
                 entry = kept[key] = _Entry(key, self._jit(_QUICK if is_quick else None))
             kept.move_to_end(entry.key)
         return entry

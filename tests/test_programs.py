@@ -98,7 +98,7 @@ def test_a_users_loss_is_read_anew_on_each_run(model):
 
 
 @pytest.mark.parametrize("limit", ["KEPT", "MAX_MAPPINGS"])
-def test_old_programs_go_and_the_users_stay(model, monkeypatch, limit):
+def test_old_programs_go_and_the_users_stay(model, monkeypatch, request, limit):
     monkeypatch.setattr(programs, "_kept", {False: OrderedDict(), True: OrderedDict()})
     monkeypatch.setattr(programs, "_COUNT_EVERY", 0)
     if limit == "KEPT":
@@ -116,6 +116,8 @@ def test_old_programs_go_and_the_users_stay(model, monkeypatch, limit):
         return len(client.live_executables())
 
     own(X)
+    gc.freeze()  # or each collection would go over all that earlier tests left
+    request.addfinalizer(gc.unfreeze)
     assert executables([1, 2]) == executables([3, 4, 5])
     with compilations() as compiled:
         own(X), executables([4, 5])

@@ -9,7 +9,8 @@
 namespace qjax {
 
 constexpr int kPanelWidth = kPanelVectors * kLanes;
-constexpr int kBlockVectors = 24 * 12;  // of sums. For any panel, its pixels are a multiple of a tile's.
+constexpr int kWholeTiles = 24;  // pixels, for any panel. Smaller tiles run at half the speed.
+constexpr int kBlockVectors = kWholeTiles * 12;  // of sums
 constexpr int64_t kPartBytes = 1 << 15, kWholeInputBytes = 1 << 20, kPanelBytes = 1 << 19;
 constexpr int64_t kProductsPerWorker = 1 << 21;
 
@@ -42,15 +43,14 @@ template <int kPixels, int kVectors>
   }
 }
 
-template <int kVectors>
+// As many tiles of kPixels as fit, and a smaller one for the rest.
+template <int kVectors, int kPixels = (kVectors * 8 + 4 < kRegisters ? 8 : 6)>
 void tiles(const Element* x, const int64_t* pixels, int64_t count, const std::vector<int64_t>& steps,
            const Ints* panel, int32_t* sums, int64_t width) {
-  constexpr int kPixels = kVectors * 8 + 4 < kRegisters ? 8 : 6;
-  int64_t p = 0;
-  for (; p + kPixels <= count; p += kPixels)
-    tile<kPixels, kVectors>(x, pixels + p, steps, panel, sums + p * width, width);
-  for (; p + 2 <= count; p += 2) tile<2, kVectors>(x, pixels + p, steps, panel, sums + p * width, width);
-  if (p < count) tile<1, kVectors>(x, pixels + p, steps, panel, sums + p * width, width);
+  for (; count >= kPixels; count -= kPixels, pixels += kPixels, sums += kPixels * width)
+    tile<kPixels, kVectors>(x, pixels, steps, panel, sums, width);
+  if constexpr (kPixels > 1)
+    if (count) tiles<kVectors, std::min(kPixels - 1, 4)>(x, pixels, count, steps, panel, sums, width);
 }
 
 class Convolution {
@@ -82,7 +82,7 @@ class Convolution {
     const bool by_panels = Parts(l_, kWholeInputBytes / sizeof(Element), 1).count == 1 &&
                            (panels >= 4 * workers || panels % workers == 0);
     const Parts parts(l_, (by_panels ? kWholeInputBytes : kPartBytes) / sizeof(Element),
-                      by_panels ? 1 : 4 * workers);
+                      by_panels ? 1 : 4 * workers, kWholeTiles);
     const int64_t held =
         by_panels ? 1 : std::clamp<int64_t>(kPanelBytes / sizeof(Ints) / panel_size, 1, panels);
     const std::vector<int64_t> pixels = window_starts(parts);

@@ -50,11 +50,13 @@ struct Part {
 };
 
 // Cuts the output into at least `least` parts, if it can, whose padded inputs have about `budget` values.
+// Images of one pixel are taken in multiples of `tile`.
 struct Parts {
-  Parts(const Layer& l, int64_t budget, int64_t least) : l(l) {
+  Parts(const Layer& l, int64_t budget, int64_t least, int64_t tile = 1) : l(l) {
     int64_t row = l.padded_width() * l.inputs;
     int64_t wanted = std::max(least, blocks(l.batch * l.rows_for(l.out_height) * row, budget));
     images = std::max<int64_t>(l.batch / wanted, 1);
+    if (l.pixels() == l.batch) images = std::min<int64_t>(blocks(images, tile) * tile, l.batch);
     rows = blocks(l.out_height, blocks(wanted, l.batch));
     count = blocks(l.batch, images) * blocks(l.out_height, rows);
     image_size = l.rows_for(rows) * row;

@@ -142,6 +142,10 @@ inline void interleave(const int8_t* const* rows, Ints* operands) {
     operands[v] = (Ints)_mm512_unpacklo_epi16(pairs[v], pairs[v + 1]);
     operands[v + 1] = (Ints)_mm512_unpackhi_epi16(pairs[v], pairs[v + 1]);
   }
+#elif defined(__AVX2__) && !defined(__AVX512BW__) && !defined(__AVXVNNI__)
+  const __m128i a = load<__m128i>(rows[0]), b = load<__m128i>(rows[1]);
+  operands[0] = (Ints)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(a, b));
+  operands[1] = (Ints)_mm256_cvtepi8_epi16(_mm_unpackhi_epi8(a, b));
 #else
   for (int v = 0; v < kPanelVectors; ++v) {
     operands[v] = Ints{};
