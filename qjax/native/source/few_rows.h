@@ -20,7 +20,7 @@ struct FewRowsOperands {
   const uint8_t* zero_points;
 };
 
-constexpr int kStripVectors = kRegisters / 8, kStrip = kStripVectors * kLanes;
+constexpr int kStripVectors = 4, kStrip = kStripVectors * kLanes;
 constexpr std::chrono::microseconds kUntilNextLayer{50};
 constexpr int64_t kColumnsPerTask = 2048, kWeightsPerWorker = 1 << 17;
 
@@ -28,14 +28,17 @@ constexpr int64_t kColumnsPerTask = 2048, kWeightsPerWorker = 1 << 17;
 template <int kHalves>
 void strip(const FewRows p, const FewRowsOperands in, int64_t block, int64_t column, const float* x,
            int64_t lead, float* partial) {
-  const int64_t half = p.depth / p.block / 2, stride = p.outputs;
+  const int64_t half = uint32_t(p.depth) / uint32_t(p.block) / 2, stride = p.outputs;
   int64_t groups[kHalves];
-  for (int h = 0; h < kHalves; ++h) groups[h] = int32_t(block + h * half) / p.blocks_per_scale;
+  for (int h = 0; h < kHalves; ++h) groups[h] = uint32_t(block + h * half) / uint32_t(p.blocks_per_scale);
   auto place = [&](int64_t per_row, int h, int v) {
     return per_row > 1 ? groups[h] * per_row + column + v * kLanes : 0;
   };
-  // In the low bits of the float 2^23, an unsigned code counts in ones.
-  const int32_t sign = p.is_unsigned ? 0 : kHalves == 2 ? 8 : 128, bits = 0x4b000000 | sign;
+  // In the low bits of the float 2^23, an unsigned code counts in ones. So does a high nibble in 2^19.
+  const int32_t bits = 0x4b000000 | (p.is_unsigned ? 0 : kHalves == 2 ? 0x88 : 0x80);
+  auto lifted = [&](Ints byte, int h) {
+    return (Floats)((byte ^ bits) & (kHalves == 1 ? -1 : h ? 0x490000f0 : 0x4b00000f));
+  };
   Floats sums[kHalves][kStripVectors] = {}, zeros[kHalves][kStripVectors];
 #pragma GCC unroll 8
   for (int i = 0; i < kHalves * kStripVectors; ++i) {
@@ -45,7 +48,7 @@ void strip(const FewRows p, const FewRowsOperands in, int64_t block, int64_t col
     if (!v) __builtin_prefetch(in.zero_points + later);
     const uint8_t* zero = in.zero_points + place(p.zeros_per_row, h, v);
     const Ints byte = p.zeros_per_row > 1 ? widen(zero) : splat(*zero);
-    zeros[h][v] = (Floats)((kHalves == 2 ? byte & 15 : byte) ^ bits);
+    zeros[h][v] = lifted(h ? byte << 4 : byte, h);
   }
   const uint8_t* codes = in.codes + block * p.block * stride + column;
   // The processor sees no stream in a strip's rows, so the block that comes `lead` later is fetched in order.
@@ -56,10 +59,8 @@ void strip(const FewRows p, const FewRowsOperands in, int64_t block, int64_t col
     for (int v = 0; v < kStripVectors; ++v) {
       const Ints byte = widen(codes + v * kLanes);
 #pragma GCC unroll 2
-      for (int h = 0; h < kHalves; ++h) {
-        const Ints code = kHalves == 1 ? byte : h ? byte >> 4 : byte & 15;
-        sums[h][v] += x[k + h * (p.depth / 2)] * ((Floats)(code ^ bits) - zeros[h][v]);
-      }
+      for (int h = 0; h < kHalves; ++h)
+        sums[h][v] += x[k + h * (p.depth / 2)] * (lifted(byte, h) - zeros[h][v]);
     }
   }
 #pragma GCC unroll 8
