@@ -94,7 +94,8 @@ def keep_replicated(tree: Any) -> Any:
     """Inside `jit`: has every device hold these results whole."""
     if (mesh := _mesh.get()) is None:
         return tree
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+    # Traces are kept by the mesh's shape, so they may not name its devices.
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh.abstract_mesh, PartitionSpec()))
 
 
 def gather(tree: Any) -> Any:

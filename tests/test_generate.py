@@ -7,11 +7,11 @@ import pytest
 from scipy import special
 
 import qjax
-from qjax.generation import cached
 from qjax.methods.blocks import Cut
 from qjax.pipeline import prepare
 from qjax.readings.model import constant_values
 from qjax.readings.simulated import unquantized
+from tests.compiling import compilations
 from tests.decoders import texts, write_llama
 from tests.formats.test_hub_transformers import IDS, Twin
 from tests.loose import loose
@@ -38,6 +38,7 @@ def quantized(model, **fields):
     return qjax.quantize(model, qjax.Recipe(**{"ranges": "minmax"} | fields), DATA)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cache", [True, False])
 def test_float_logits_are_those_of_a_plain_call(llama, cache):
     np.testing.assert_allclose(*generated_and_called(llama, cache=cache), atol=2e-5)
@@ -45,11 +46,12 @@ def test_float_logits_are_those_of_a_plain_call(llama, cache):
 
 def test_more_tokens_compile_nothing_more(llama):
     qjax.generate(llama, PROMPTS, 2)
-    programs = cached.advance._cache_size()
-    qjax.generate(llama, PROMPTS, 30)
-    assert cached.advance._cache_size() == programs
+    with compilations() as compiled:
+        qjax.generate(llama, PROMPTS, 30)
+    assert compiled == []
 
 
+@pytest.mark.long
 def test_gpt2_generates_up_to_its_window(tmp_path):
     twin = Twin()
     twin.gpt2(IDS)
@@ -61,6 +63,7 @@ def test_gpt2_generates_up_to_its_window(tmp_path):
         qjax.generate(model, [1, 2], window - 1)
 
 
+@pytest.mark.long
 def test_an_integer_only_model_gives_the_same_codes_with_a_4_bit_cache(llama):
     recipe = qjax.Recipe.preset(
         "transformer-integer", cache="uint4", ranges="minmax", methods=(), preserve_type=False
@@ -74,6 +77,7 @@ def test_an_integer_only_model_gives_the_same_codes_with_a_4_bit_cache(llama):
     np.testing.assert_array_equal(logits, called)
 
 
+@pytest.mark.long
 def test_a_cache_per_token_is_rounded_by_head_and_survives_a_file(llama, tmp_path):
     fields = {"weights": None, "activations": None, "select": {"kinds": ["dense"]}, "simulation": "float"}
     overrides = {"*.context": {"cache": "int8/group8"}}
@@ -141,6 +145,7 @@ def test_the_cache_is_found_in_either_operand_and_leaves_the_queries_of_a_fused_
     assert plan.scheme(next(node.output for node in plan.graph.nodes if node.op.kind == "dense")).bits == 16
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("length", ["length", 8])
 def test_a_traced_decoder_takes_prompts_of_two_lengths(length):
     model, plain = traced(length)

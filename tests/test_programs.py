@@ -39,6 +39,7 @@ def readings(model, **fields):
     return sim, integer
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["generic", "litert"])
 def test_another_width_compiles_nothing_and_keeps_its_limits(model, target):
     readings(model, target=target, weights="int8")
@@ -52,6 +53,14 @@ def test_another_width_compiles_nothing_and_keeps_its_limits(model, target):
     weights = {name: 4 * np.asarray(weight) for name, weight in sim.params["weights"].items()}
     moved = sim.replace(params=sim.params | {"weights": weights})
     np.testing.assert_array_equal(moved(3 * X), jax.jit(lambda own: own(3 * X))(moved))
+
+
+def test_an_activation_on_the_grid_of_a_constant_is_encoded_within_its_limits():
+    x, base = np.abs(X), np.linspace(0.5, 2, 6, dtype=np.float32)
+    model = qjax.trace(lambda base, x: base[None] ** x, base, x)
+    sim = qjax.quantize(model, qjax.Recipe(ranges="minmax", keep_input_range=["power"]), x)
+    assert sim(x).any()
+    np.testing.assert_array_equal(qjax.lower(sim)(x), sim(x))
 
 
 def test_code_that_asks_for_a_width_gets_the_real_one():
@@ -72,6 +81,7 @@ def test_the_search_on_the_host_finds_the_errors_that_xla_finds(name, groups):
     np.testing.assert_allclose(found, weight_search._errors(tried, weight, rows, 0.1), rtol=1e-5)
 
 
+@pytest.mark.long
 def test_the_same_work_compiles_once_at_any_seed(model):
     def work(seed):
         sim = qjax.quantize(model, qjax.Recipe(methods=["gptq"], train={"steps": 3}), X, seed=seed)
@@ -85,6 +95,7 @@ def test_the_same_work_compiles_once_at_any_seed(model):
     np.testing.assert_array_equal(first, again)
 
 
+@pytest.mark.long
 def test_a_users_loss_is_read_anew_on_each_run(model):
     seen = []
 
@@ -97,6 +108,7 @@ def test_a_users_loss_is_read_anew_on_each_run(model):
         assert len(seen) == count
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("limit", ["KEPT", "MAX_MAPPINGS"])
 def test_old_programs_go_and_the_users_stay(model, monkeypatch, request, limit):
     monkeypatch.setattr(programs, "_kept", {False: OrderedDict(), True: OrderedDict()})

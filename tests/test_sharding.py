@@ -7,12 +7,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import qjax
 from tests.decoders import texts, write_llama
 
 
+@pytest.mark.long
 def test_sharded_weights_give_the_codes_and_the_outputs_of_whole_ones(tmp_path):
     folder = write_llama(tmp_path, num_hidden_layers=1, hidden_size=48, intermediate_size=48)
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
@@ -42,6 +44,14 @@ def compare(folder):
     _, integer = checked(model.replace(params=params))
     for reading in (sim, integer):
         np.testing.assert_array_equal(reading(text), whole(text))
+
+    # The second order finds the programs of the first.
+    x = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
+    model, outputs = qjax.trace(lambda w, x: x @ w, x[:3], x), []
+    for devices in (jax.devices(), jax.devices()[::-1]):
+        with qjax.data_parallel(devices):
+            outputs.append(np.asarray(qjax.quantize(model, qjax.Recipe(ranges="minmax"), x)(x)))
+    np.testing.assert_array_equal(*outputs)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from jax import Array, lax
 from qjax.generation.layout import Layout, NoCache, Place
 from qjax.graph.graph import Node
 from qjax.graph.interpreter import Hook, interpret
+from qjax.programs import program
 from qjax.readings.integer import IntegerModel
 from qjax.readings.model import Model, constant_values
 from qjax.readings.reading import Reading, Tensors
@@ -56,7 +57,7 @@ class Machine(NamedTuple):
         return interpret(nodes, self.constants | held, self.hook)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@program(static=("nodes", "names"))
 def held_tensors(model: Reading, nodes: tuple[Node, ...], names: tuple[str, ...], inputs: Tensors) -> Held:
     tensors = Machine.of(model).run(nodes, inputs)
     return {name: tensors[name] for name in names}
@@ -84,7 +85,7 @@ def _is_causal(mask: np.ndarray, keys: int, rows: Place, length: int, prompt: in
     return not (np.triu(mask, 1).any() or (empty & mask.any(-2)).any() or empty[..., prompt - 1 :].any())
 
 
-@partial(jax.jit, static_argnames="layout", donate_argnames="cache")
+@program(static="layout", donated="cache")
 def advance(
     model: Reading, layout: Layout, fixed: Held, cache: Held, ids: Array, start: Array
 ) -> tuple[Scores, Held]:
@@ -115,7 +116,7 @@ def advance(
     return _column(machine.scores(layout.output, tensors[layout.output]), -1), cache
 
 
-@partial(jax.jit, static_argnames="output")
+@program(static="output")
 def scores_at(model: Reading, output: str, inputs: Tensors, position: Array) -> Scores:
     """With no cache."""
     machine = Machine.of(model)

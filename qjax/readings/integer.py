@@ -16,7 +16,7 @@ from qjax.graph.graph import Graph, Node
 from qjax.graph.interpreter import interpret
 from qjax.graph.shapes import Specs, specs_of
 from qjax.graph.target import Constants
-from qjax.programs import program
+from qjax.programs import StaticNeeded, program
 from qjax.readings import encoding
 from qjax.readings.dynamic import execute_dynamic
 from qjax.readings.encoding import ParamsByTensor
@@ -31,6 +31,7 @@ from qjax.schemes import QuantParams, scaling, stored_scales
 from qjax.schemes.bitstream import packed_size
 from qjax.schemes.packed import Packed, unpacked
 from qjax.schemes.params import decode
+from qjax.schemes.storage_class import StorageClass
 
 
 @jax.tree_util.register_pytree_node_class
@@ -243,12 +244,14 @@ class IntegerModel(Reading):
             zero_point = jnp.full_like(scale, scaling.centre(scheme))
         else:
             zero_point = self.zero_points[owner].astype(jnp.float32)
-        # Weights are only decoded here, which takes no limits.
+        # A stand-in's limits are not known here. Decoding takes none, and `_encode` refuses a stand-in.
         return QuantParams.tree_unflatten(scheme, (scale, zero_point, np.zeros(2, np.float32)))
 
     def _encode(self, tensor: str, x: Array) -> Array:
-        if not self.plan.scheme(tensor):
+        if not (scheme := self.plan.scheme(tensor)):
             return x
+        if isinstance(scheme, StorageClass):  # an activation on the grid of a constant
+            raise StaticNeeded
         return encoding.encode_activation(
             self.plan, tensor, lax.optimization_barrier(self._params(tensor)), x
         )

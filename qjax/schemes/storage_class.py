@@ -2,7 +2,7 @@
 
 It has every field of the scheme but its width. The lowest and the highest code travel as an array in
 `QuantParams`. Whatever else asks for the width raises `StaticNeeded`, and the program is traced again with
-the real schemes, so no code has to know of this to be right.
+the real schemes. Only `==` cannot raise, since JAX uses it: traced code must compare fields, not schemes.
 """
 
 from functools import lru_cache

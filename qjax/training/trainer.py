@@ -105,8 +105,9 @@ def _descent(start: SimulatedModel, settings: Train, goal: Objective, compiler: 
 
 
 def _holds_code(setting: Any) -> bool:
-    if isinstance(setting, Options) and type(setting).__module__.startswith("qjax."):
-        return any(_holds_code(value) for _, value in setting)
+    if isinstance(setting, Options):
+        is_ours = type(setting).__module__.startswith("qjax.")
+        return not is_ours or any(_holds_code(value) for _, value in setting)
     return callable(setting) or not isinstance(setting, Hashable)
 
 
