@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install --no-compile
 INSTALL := $(INSTALLER) --quiet --constraint constraints.txt --editable
-PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# NumPy's idle threads would take the cores from the other workers.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Packages are installed uncompiled, so without bytecode every child process of a test would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE

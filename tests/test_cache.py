@@ -61,6 +61,7 @@ def test_a_file_holds_its_rounding_function(model, tmp_path):
     np.testing.assert_array_equal(qjax.load(path)(IDS), sim(IDS))
 
 
+@pytest.mark.long
 def test_a_key_rounds_it_at_random(model):
     sim = qjax.quantize(model, recipe("int4/token/stochastic"))
     assert not np.array_equal(*(sim.apply(sim.params, IDS, key=jax.random.key(seed)) for seed in (0, 1)))

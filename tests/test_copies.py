@@ -9,12 +9,14 @@ import sys
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import qjax
 from qjax.targets import get_target
 from tests.small_models import perceptron
 
 
+@pytest.mark.long
 def test_each_reading_survives_pickling_with_its_target():
     model, data = perceptron()
     sim = qjax.quantize(model, qjax.Recipe(ranges="minmax", target="litert"), data)
@@ -29,6 +31,7 @@ def test_a_target_of_one_s_own_is_not_mistaken_for_the_one_of_its_name():
     assert not pickle.loads(pickle.dumps(own)).unrestricted
 
 
+@pytest.mark.long
 def test_a_hash_does_not_travel_to_another_process():
     graph = perceptron()[0].graph
     check = "import pickle, sys; g = pickle.load(sys.stdin.buffer); assert g.replace() in {g}"

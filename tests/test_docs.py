@@ -16,6 +16,7 @@ import yaml
 
 from qjax.cli.app import app, main
 from qjax.experiment.config import load_experiment
+from tests.flax_nnx import import_nnx
 from tests.loose import loose
 from tests.manual import BLOCK, DOCS, GUIDES, NAMED_FILE, run_page
 from tests.reader import bring
@@ -113,6 +114,8 @@ def test_examples_run(page, brought, run, tmp_path):
     folder, variables = brought
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     text = page.read_text()
+    if "from flax import nnx" in text:
+        import_nnx()
     # A page that imports qjax itself is whole, and must not lean on the reader's variables.
     run(text, page, {"__name__": "example"} | ({} if "\nimport qjax" in text else variables))
 

@@ -81,6 +81,7 @@ def test_every_integer_form_has_a_twin_and_a_graph_that_reaches_it():
     assert {scheme.rounding for scheme in schemes} == set(ROUNDINGS)
 
 
+@pytest.mark.long
 def test_the_twin_names_just_the_ops_that_are_broken(seed, monkeypatch):
     """Simulation and integer model share these faults, so they would still agree with each other."""
     exact_sum = pooling.Sum.accumulate
@@ -93,6 +94,7 @@ def test_the_twin_names_just_the_ops_that_are_broken(seed, monkeypatch):
     assert sorted(differing_nodes(sim, stored)) == ["prelu", "rms_norm", "sum"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("activations", ["uint8/pow2", "int16"])
 def test_a_calibrated_chain_with_folding_and_fusion_also_as_a_constant(seed, activations):
     """With scales that are powers of two, many results are ties."""

@@ -58,6 +58,7 @@ def through_a_file(sim, folder):
     return loaded
 
 
+@pytest.mark.long
 def test_a_scheme_and_a_range_pass(tmp_path):
     model, data = perceptron()
     recipe = Recipe(weights=Scheme(2, limits=(-1, 1)), activations=Headroom(10), ranges=three_sigma)
@@ -67,6 +68,7 @@ def test_a_scheme_and_a_range_pass(tmp_path):
     assert integer.qparams["x"].scale == pytest.approx(6 * data["x"][:128].std() / 511)
 
 
+@pytest.mark.long
 def test_a_codebook_of_whole_multiples_is_stored_and_runs_in_integers(tmp_path):
     model, data = perceptron()
     powers = Scheme(4, levels=sorted([0, *(sign * 2.0**-k for k in range(7) for sign in (1, -1))]))
@@ -78,6 +80,7 @@ def test_a_codebook_of_whole_multiples_is_stored_and_runs_in_integers(tmp_path):
     assert squared_error(integer) < 0.2 * np.square(model(data["x"])).mean()
 
 
+@pytest.mark.long
 def test_an_op_is_traced_laid_out_fused_and_run_on_codes(tmp_path):
     x = perceptron()[1]["x"]
     model = qjax.trace(lambda _, x: jax.nn.relu(apply_marked(Negate(), x.reshape(-1, 2, 4).mT).mT), None, x)
@@ -92,6 +95,7 @@ def test_an_op_is_traced_laid_out_fused_and_run_on_codes(tmp_path):
             qjax.save(integer, tmp_path / f"model.{suffix}")
 
 
+@pytest.mark.long
 def test_a_target_sets_the_arithmetic_of_both_readings():
     x = np.float32([[1, 3], [3, 5], [7, 1]])
     model = qjax.trace(lambda _, x: x[:, :1] * x[:, 1:], None, x)
@@ -106,6 +110,7 @@ def test_a_target_sets_the_arithmetic_of_both_readings():
     assert results(replace(get_target("generic"), name="truncating", rescaler=Truncating())) == [0, 12, 4]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("base", ["generic", "litert"])
 def test_nothing_about_a_target_hangs_on_its_name(base):
     def network(_, x):
@@ -126,6 +131,7 @@ def test_a_pass_that_forgets_a_tensor_is_told_which():
         qjax.quantize(perceptron()[0], Recipe(ranges=lambda task: {}))
 
 
+@pytest.mark.long
 def test_an_optax_loop(tmp_path):
     model, data = perceptron()
     start = qjax.quantize(model, Recipe(weights="int3", activations="uint4", ranges="minmax"), data)

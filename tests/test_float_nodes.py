@@ -29,6 +29,7 @@ def check_same_bits(sim, inputs):
     return ({kinds[name] for name in names} for names in (integer.float_ops, sim.plan.integer_nodes))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "layers",
     [
@@ -48,6 +49,7 @@ def test_float_nodes_between_integer_ones(seed, layers):
     assert in_float >= set(own.values()) and "add" in on_codes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("first", "second"),
     [

@@ -57,6 +57,7 @@ def given(**ranges):
     return lambda task: {name: ranges.get(name, ranges["others"]) for name in task.activations}
 
 
+@pytest.mark.long
 def test_hazard_01_an_all_zero_channel_has_a_positive_scale_exact_zeros_and_finite_gradients(target, deploy):
     x = f32([[1, 0], [0.5, -1]])
     model = qjax.trace(affine, {"w": f32([[0, 1], [0, -1]]), "b": f32([0, 0])}, x)
@@ -72,6 +73,7 @@ def test_hazard_01_an_all_zero_channel_has_a_positive_scale_exact_zeros_and_fini
     np.testing.assert_allclose(scheme.params(*scheme.observe(tiny)).fake_quantize(tiny), f32(tiny), rtol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("weights", ["int8", "uint8/tensor", "int8/pow2"])
 def test_hazard_02_tiny_weights_do_not_clip_the_bias(deploy, weights):
     x = f32([[0, 127.5], [127.5, 0]])  # an input scale of 0.5
@@ -80,6 +82,7 @@ def test_hazard_02_tiny_weights_do_not_clip_the_bias(deploy, weights):
     np.testing.assert_allclose(deployed(x), [[5, -4.5]] * 2, atol=deployed.step())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("weights", "flattens"), [([1, 1e-10, 1], False), ([1, 1, 1], True)])
 def test_hazard_03_folding_a_dead_batch_norm_channel(deploy, weights, flattens):
     x = f32([[1], [-2]])
@@ -97,6 +100,7 @@ def test_hazard_03_folding_a_dead_batch_norm_channel(deploy, weights, flattens):
     assert any("flattens" in str(w.message) and "[0]" in str(w.message) for w in caught) == flattens
 
 
+@pytest.mark.long
 def test_hazard_04_a_scale_pushed_past_zero_stays_positive_and_exports(quantize, tmp_path):
     x = f32([[0], [0.255]])
     sim = quantize(qjax.trace(affine, {"w": f32([[1]])}, x), x)
@@ -136,6 +140,7 @@ def test_hazard_06_a_mask_s_sentinel_sets_no_range(target, deploy, sentinel):
             assert kept == pytest.approx(shares, abs=0.01) and masked == 0
 
 
+@pytest.mark.long
 def test_hazard_07_calibration_streams_with_a_state_of_constant_size(deploy, monkeypatch):
     example = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, n, 8"), np.float32)
     model = qjax.trace(affine, {"w": np.eye(8, dtype=np.float32)}, example)
@@ -159,6 +164,7 @@ def test_hazard_07_calibration_streams_with_a_state_of_constant_size(deploy, mon
     np.testing.assert_allclose(deployed(np.full((2, 4, 8), 50, np.float32)), 50, atol=deployed.step())
 
 
+@pytest.mark.long
 def test_hazard_08_concat_of_different_scales(deploy):
     data = {
         "a": np.linspace(0, 1, 50, dtype=np.float32)[:, None],
@@ -169,6 +175,7 @@ def test_hazard_08_concat_of_different_scales(deploy):
     np.testing.assert_allclose(deployed(*data.values()), model(**data), atol=deployed.step())
 
 
+@pytest.mark.long
 def test_hazard_09_a_concat_that_flattens_an_input_is_named(deploy):
     data = {"boxes": f32([[640, 320]]), "scores": f32([[0.9, 0.1]])}
     model = qjax.trace(lambda _, boxes, scores: jnp.concatenate([boxes, scores], -1), None, *data.values())
@@ -179,6 +186,7 @@ def test_hazard_09_a_concat_that_flattens_an_input_is_named(deploy):
     assert not deployed(*data.values())[:, 2:].any()
 
 
+@pytest.mark.long
 def test_hazard_10_a_tied_weight_is_one_parameter_with_a_bias_scale_per_use(target, deploy):
     rng = np.random.default_rng(0)
     x, params = f32(rng.normal(size=(16, 3))), {"w": f32(rng.normal(size=(3, 3))), "b": f32([1, -2, 3])}
@@ -203,6 +211,7 @@ def test_hazard_10_a_tied_weight_is_one_parameter_with_a_bias_scale_per_use(targ
     np.testing.assert_allclose(gradient((1.0, 1.0)), gradient((1.0, 0.0)) + gradient((0.0, 1.0)), rtol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("activations", ["uint8", "uint16"])
 def test_hazard_11_padding_is_the_zero_point(target, deploy, activations):
     x = np.zeros((1, 4, 4, 1), np.float32)
@@ -223,6 +232,7 @@ def test_hazard_11_padding_is_the_zero_point(target, deploy, activations):
     assert not deployed(x).any()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("terms", "bias", "bits"), [(516, None, 32), (517, None, 33), (517, 1.0, 33)])
 def test_hazard_12_a_sum_past_32_bits_is_right(target, deploy, terms, bias, bits):
     x = np.ones((1, terms), np.float32)
@@ -238,6 +248,7 @@ def test_hazard_12_a_sum_past_32_bits_is_right(target, deploy, terms, bias, bits
     assert deployed(x).item() == pytest.approx(terms + (bias or 0))
 
 
+@pytest.mark.long
 def test_hazard_13_average_pooling_does_not_overflow(target, deploy):
     x = np.full((1, 17, 17, 1), 32767, np.float32)
     model = qjax.trace(lambda _, x: nn.avg_pool(x, 17), None, x)
@@ -248,6 +259,7 @@ def test_hazard_13_average_pooling_does_not_overflow(target, deploy):
         assert deploy(model, x, activations="int16")(x).item() == pytest.approx(32767, abs=0.5)
 
 
+@pytest.mark.long
 def test_hazard_13_a_mean_and_an_average_pool_round(target, deploy):
     pairs = f32([[1, 2], [-1, -2], [127, 127]]).reshape(3, 2, 1, 1)
     model = qjax.trace(lambda _, x: (x.mean(axis=1), nn.avg_pool(x, (2, 1))), None, pairs)
@@ -263,6 +275,7 @@ def test_hazard_14_rounding_once_and_twice_differ():
         assert fixed_point.multiply(accumulator, multiplier, shift, "half_even") == 11
 
 
+@pytest.mark.long
 def test_hazard_14_a_convolution_rounds_as_often_as_its_runtime(target, deploy):
     x, step = np.full((1, 1, 1, 1), 62, np.float32), 2**40 / 1583594044
     model = qjax.trace(nn.conv, {"weight": f32([[[[127]]]]), "bias": f32([7984 - 62 * 127])}, x)
@@ -285,6 +298,7 @@ def test_hazard_15_ties_round_as_in_the_runtime(target, deploy):
     assert deployed(x).ravel().tolist() == ([1, 2, 3, -1] if target == "litert" else [0, 2, 2, 0])
 
 
+@pytest.mark.long
 def test_hazard_16_thirty_layers_agree_at_every_one(deploy):
     rng = np.random.default_rng(0)
     x, layers = f32(rng.normal(size=(64, 32))), [{"w": f32(rng.normal(0, 0.25, (32, 32)))} for _ in range(30)]
@@ -296,6 +310,7 @@ def test_hazard_16_thirty_layers_agree_at_every_one(deploy):
     assert len(results) == 30 and len(np.unique(results[-1])) > 100
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("terms", [2, 519])
 def test_hazard_16_hazard_17_sums_neither_saturate_nor_pass_through_float32(deploy, terms):
     """255 * 127 * 2 is past int16; 255 * 127 * 519 is odd and past 2^24. The bias leaves the last bits."""
@@ -305,6 +320,7 @@ def test_hazard_16_hazard_17_sums_neither_saturate_nor_pass_through_float32(depl
     assert deploy(model, None, ranges=given(others=(0, 255)))(x).item() == total + bias
 
 
+@pytest.mark.long
 def test_hazard_18_a_whole_network_runs_without_floats(target, deploy):
     keys, x = jax.random.split(jax.random.key(0), 2), f32(np.random.default_rng(0).normal(size=(4, 6, 6, 3)))
     params = {
@@ -339,6 +355,7 @@ def test_hazard_19_an_int8_convolution_needs_no_kernel_that_a_gpu_lacks(kernel, 
         assert (9 * y[:, 0, 0] == 4 * interior).all()
 
 
+@pytest.mark.long
 def test_hazard_19_each_runtime_has_both_convolutions(deploy):
     x = np.ones((1, 8, 8, 4), np.float32)
     params = {"full": np.ones((3, 3, 4, 2), np.float32), "depthwise": np.ones((3, 3, 1, 4), np.float32)}
@@ -351,6 +368,7 @@ def test_hazard_19_each_runtime_has_both_convolutions(deploy):
         assert (y[:, 1:-1, 1:-1] == interior).all() and (9 * y[:, 0, 0] == 4 * interior).all()
 
 
+@pytest.mark.long
 def test_hazard_20_a_product_gives_the_same_codes_however_it_is_written(deploy):
     rng = np.random.default_rng(0)
     w, x = f32(rng.normal(size=(4, 4))), f32(rng.normal(size=(6, 4)))

@@ -46,6 +46,7 @@ def repaired(model, data, match, **fields):
     return np.asarray(qjax.lower(before)(data)), np.asarray(qjax.lower(after)(data))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "fields",
     [
@@ -71,12 +72,14 @@ def logarithmic(floor):
     return qjax.trace(front_end, params, x), x
 
 
+@pytest.mark.long
 def test_refitted_weights_do_not_hide_a_ruin_by_the_activations():
     model, x = logarithmic(1e-3)
     with pytest.warns(QjaxWarning, match="has lost its signal"):
         qjax.quantize(model, Recipe(ranges="minmax", weights="int4", methods=["gptq"]), x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["generic", "onnxruntime"])
 def test_the_logarithm_of_a_rounded_power(target):
     model, x = logarithmic(1e-6)
@@ -94,6 +97,7 @@ def test_the_layer_that_hurts_is_named_and_alone_is_changed():
         qjax.quantize(model, Recipe(ranges="minmax", overrides=overrides), data["x"])
 
 
+@pytest.mark.long
 def test_background_logits_that_leave_the_detections_a_few_codes():
     x = np.where(random.random((16, 200, 1)) < 0.05, normal(16, 200, 1), -np.abs(normal(16, 200, 1)) * 150)
     model = qjax.trace(lambda w, x: x @ w, np.float32([[1.5]]), x := x.astype(np.float32))
@@ -102,6 +106,7 @@ def test_background_logits_that_leave_the_detections_a_few_codes():
     assert (before[detects] > 0).mean() < 0.6 and (after[detects] > 0).mean() > 0.95
 
 
+@pytest.mark.long
 def test_the_same_before_a_final_sigmoid():
     x = np.where(random.random((16, 200, 1)) < 0.05, normal(16, 200, 1), -np.abs(normal(16, 200, 1)) * 150)
     model = qjax.trace(lambda w, x: jax.nn.sigmoid(x @ w), np.float32([[1.5]]), x := x.astype(np.float32))
@@ -109,6 +114,7 @@ def test_the_same_before_a_final_sigmoid():
     assert np.abs(before - model(x)).max() > 0.2 and np.abs(after - model(x)).max() < 0.02
 
 
+@pytest.mark.long
 def test_one_far_background_logit_is_cut_off_where_sixteen_bits_would_not_do():
     x = np.concatenate([np.abs(normal(16, 10, 1)) / 4, -np.abs(normal(16, 90, 1)) * 5], axis=1)
     model = qjax.trace(lambda _, x: jnp.where(x < -50, -2e5, x), {}, x)
@@ -117,6 +123,7 @@ def test_one_far_background_logit_is_cut_off_where_sixteen_bits_would_not_do():
     assert (before[:, :10] > 0).mean() < 0.1 and (after[:, :10] > 0).mean() > 0.95
 
 
+@pytest.mark.long
 def test_a_map_of_probabilities_that_finds_nothing_has_no_classes():
     x = -np.abs(normal(32, 16)) / 50 - np.where(np.arange(32) % 8, 14, 5)[:, None].astype(np.float32)
     model = qjax.trace(lambda w, x: jax.nn.sigmoid(x @ w), np.eye(16, dtype=np.float32), x)
@@ -129,6 +136,7 @@ def test_a_negative_regression_is_no_detector():
     quietly(qjax.trace(lambda w, x: x @ w - 35, normal(8, 4) * 3, x), Recipe(ranges="minmax"), x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "fields",
     [
@@ -144,6 +152,7 @@ def test_neither_a_pin_nor_few_bits_hide_a_ruin_in_a_stream_of_single_rows(field
         qjax.quantize(model, Recipe(ranges="minmax", **fields), (row[None] for row in data["x"][:40]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("joined", [True, False])
 def test_scores_beside_boxes(joined):
     def head(w, x):
@@ -155,6 +164,7 @@ def test_scores_beside_boxes(joined):
     assert len(np.unique(before[:, 4])) < 9 and np.abs(after - model(x))[:, 4].max() < 0.01
 
 
+@pytest.mark.long
 def test_an_output_that_is_all_offset():
     x = normal(32, 4)
     model = qjax.trace(lambda w, x: x @ w + np.float32([[900, -300]]), normal(4, 2) / 4, x)
@@ -162,6 +172,7 @@ def test_an_output_that_is_all_offset():
     assert np.abs(before - model(x)).max() > 1 and np.abs(after - model(x)).max() < 0.1
 
 
+@pytest.mark.long
 def test_indices_are_judged_by_what_was_ranked():
     data = perceptron()[1]
     ranked = qjax.trace(lambda p, x: (x @ p).argmax(-1), normal(8, 50), data["x"])
@@ -170,6 +181,7 @@ def test_indices_are_judged_by_what_was_ranked():
     assert (before == ranked(data["x"])).mean() < 0.6 < 0.9 < (after == ranked(data["x"])).mean()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("factor", [1, 255, 1 / 255])
 def test_compare_notices_evaluation_data_unlike_the_calibration_data(factor):
     model, data = perceptron()

@@ -27,6 +27,7 @@ def test_the_default_range_pass_has_a_name():
     }
 
 
+@pytest.mark.long
 def test_a_caller_can_insist_on_floats_and_on_a_reading(tmp_path):
     sim = qjax.quantize(classifier(), MINMAX.replace(preserve_type=False), X)
     qjax.save(qjax.lower(sim), file := tmp_path / "integer.safetensors")
@@ -38,6 +39,7 @@ def test_a_caller_can_insist_on_floats_and_on_a_reading(tmp_path):
         qjax.load(file, expect="float")
 
 
+@pytest.mark.long
 def test_a_function_is_inserted_on_either_side_of_a_node():
     model = classifier()
     w = np.asarray(model.params["w"])
@@ -81,6 +83,7 @@ def test_an_insertion_that_cannot_hold_is_refused(fn, options, message):
         qjax.insert(classifier(), lambda _, x: fn(x), **{"name": "new"} | options)
 
 
+@pytest.mark.long
 def test_a_method_adds_nodes_and_then_fills_them_in():
     class Balance(qjax.methods.Method):
         def extend(self, model):

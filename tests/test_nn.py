@@ -131,6 +131,7 @@ def test_training_batch_norm_uses_and_tracks_the_batch_statistics():
     )
 
 
+@pytest.mark.long
 def test_layers_trace_for_images_of_any_size():
     def network(p, x):
         return nn.global_avg_pool(nn.avg_pool(nn.depthwise_conv(p, nn.max_pool(x), stride=2)))

@@ -33,6 +33,7 @@ def test_overrides_apply_in_order_and_beat_edge_bits():
     assert layer_bits(plan) == {"first": [8, 5, 8], "middle": [8, 4, 8], "last": [8, 6, 16]}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fields", "float_ops"),
     [
@@ -62,6 +63,7 @@ def test_a_node_can_have_its_own_range_pass():
     assert middle == pytest.approx(15) != first
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("example", range(3))
 def test_folding_and_fusion_keep_the_function(seed, example):
     model, inputs = random_model(
@@ -72,6 +74,7 @@ def test_folding_and_fusion_keep_the_function(seed, example):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), prepared(inputs), model(inputs))
 
 
+@pytest.mark.long
 def test_a_tensor_that_is_also_an_output_is_not_fused_away():
     def network(params, x):
         y = nn.dense(params, x)
@@ -82,6 +85,7 @@ def test_a_tensor_that_is_also_an_output_is_not_fused_away():
     np.testing.assert_allclose([before[0], after[0]], [[-1, 1], [0, 1]], atol=0.01)
 
 
+@pytest.mark.long
 def test_a_layer_too_wide_for_one_int32_sum():
     x = np.ones((2, 140_000), np.float32)
     model = qjax.trace(lambda w, x: x @ w, jnp.ones((140_000, 1)), x)
@@ -97,6 +101,7 @@ def test_lower_names_the_layer_that_a_target_cannot_hold():
         qjax.lower(qjax.quantize(model, Recipe(target=narrow), data))
 
 
+@pytest.mark.long
 def test_calls_are_checked():
     model, data = perceptron()
     integer = qjax.lower(qjax.quantize(model, Recipe(activations="uint4", preserve_type=False), data))

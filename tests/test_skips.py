@@ -22,6 +22,7 @@ def test_device(): pass
 """
 
 
+@pytest.mark.long
 def test_in_ci_only_the_listed_reasons_skip(tmp_path, monkeypatch):
     (tmp_path / "test_each.py").write_text(TESTS)
     (tmp_path / "test_whole.py").write_text("import pytest\npytest.importorskip('a_package_that_is_absent')")

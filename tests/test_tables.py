@@ -47,6 +47,7 @@ def test_a_decoder_runs_on_integers_alone_and_stores_a_tied_table_once(name, tmp
     assert [x.itemsize for x in tables] == [1] * (1 if model.graph.uses("embed_tokens.weight") > 1 else 2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("asked", ["override", "constants"])
 def test_a_traced_table_takes_groups_and_its_head_shares_the_codes(asked):
     model = qjax.trace(tied, PARAMS, IDS)

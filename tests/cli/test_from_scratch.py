@@ -127,6 +127,7 @@ def test_statistics_are_those_of_the_final_weights(config):
     np.testing.assert_allclose(params["norm"]["variance"], hidden.var(0), rtol=0.05)
 
 
+@pytest.mark.long
 def test_a_diverging_row_names_its_step_and_tensor(config):
     scratch, experiment = comparison(config, "recipes.low.from_scratch.learning_rate=1e30")
     scratch.start()

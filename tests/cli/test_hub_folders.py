@@ -36,6 +36,7 @@ def llama(tmp_path):
     return write_checkpoint(tmp_path, max_position_embeddings=4096, pad_token_id=-1)
 
 
+@pytest.mark.long
 def test_text_needs_no_tokenizer_option(tmp_path):
     twin = Twin()
     twin.gpt2(IDS)
@@ -71,6 +72,7 @@ def test_class_folders_follow_timms_label_names_also_once_the_model_is_saved(tmp
         assert data.take([0, 1, 2])["label"].tolist() == [3, 0, 1]
 
 
+@pytest.mark.long
 def test_image_files_are_normalized_as_the_model_expects(tmp_path):
     twin = Twin()
     twin.vit("Model")
@@ -108,6 +110,7 @@ def test_length_and_limit_choose_examples_from_all_over_the_text(llama, monkeypa
     assert "gptq reads only 64 examples" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_work_is_kept_beside_the_output_until_that_is_written(llama, monkeypatch):
     real, folders = qjax.quantize, []
 
@@ -134,5 +137,6 @@ def test_a_preset_for_weights_alone_warns_without_text_and_still_writes(llama, c
     assert not exit_code("verify", llama / "m.gguf")
 
 
+@pytest.mark.long
 def test_weights_alone_need_no_calibration_data(llama):
     assert not exit_code("quantize", llama, "--weights", "q8_0", "--ranges", "minmax", "-o", llama / "m.gguf")

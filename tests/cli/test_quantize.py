@@ -38,6 +38,7 @@ def command(tmp_path, monkeypatch, capsys):
 QUANTIZE = "quantize float.safetensors -o out.safetensors"
 
 
+@pytest.mark.long
 def test_static_ranges_then_refinement_from_a_list(command):
     code, printed = command(f"{QUANTIZE} --preset armnn")
     assert code == 0 and "default (-15.0, 15.0)" in printed
@@ -50,6 +51,7 @@ def test_static_ranges_then_refinement_from_a_list(command):
     assert integer.qparams["x"].scale == np.float32(5 / 255) and not integer.plan.preserve_type
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("suffix", [".safetensors", ".onnx", ".tflite"])
 def test_no_data_is_needed_for_any_format(command, suffix):
     assert command(f"quantize float.safetensors -o new/out{suffix} --input-range -1,4")[0] == 0
@@ -99,6 +101,7 @@ def test_inspect_takes_every_reading(command):
             assert softmax.endswith("skipped: softmax is in select.skip")
 
 
+@pytest.mark.long
 def test_ranges_kinds_and_any_other_field_can_be_given(command):
     flags = "--calibration list.csv --tensor-range x=-4,4 --output-kind probabilities"
     assert command(f"{QUANTIZE} {flags} --set overrides.*.weights=int4")[0] == 0

@@ -47,6 +47,7 @@ def test_files_hold_the_results_and_names_stay_text(tmp_path, capsys):
     assert untimed(tmp_path / "again") == untimed(out)
 
 
+@pytest.mark.long
 def test_only_stale_rows_are_run_again(tmp_path, computed, monkeypatch):
     config, out = write_experiment(tmp_path, RECIPES), tmp_path / "out"
 
@@ -136,6 +137,7 @@ def test_python_models_and_metrics(tmp_path, monkeypatch):
     assert (rows(tmp_path)[0]["metric"], rows(tmp_path)[0]["integer"]) == ("count", 150)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("export", ["onnx", "tflite"])
 def test_an_export_is_saved_and_verified(tmp_path, export):
     assert run(write_experiment(tmp_path, {"a": {"export": export}}), "--out", tmp_path) == 0

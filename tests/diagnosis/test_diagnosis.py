@@ -51,6 +51,7 @@ def diagnosis(sim):
     return found
 
 
+@pytest.mark.long
 def test_tensors_match_numpy(sim, diagnosis):
     exact, simulated = (jax.device_get(model.capture(X)) for model in (network(), sim))
     params, row = sim.qparams[NARROW], diagnosis.tensors.loc[NARROW]
@@ -82,6 +83,7 @@ def test_sensitivity_matches_numpy_and_finds_the_narrow_layer(sim, diagnosis):
     assert diagnosis.layers.loc[NARROW, "agreement"] == (alone.argmax(1) == exact.argmax(1)).mean()
 
 
+@pytest.mark.long
 def test_widening_gives_overrides_that_do_what_it_says(sim, diagnosis):
     widened, exact = diagnosis.widened, network()(X)
     assert list(widened.index) == [0, 1, 2, 4] and widened.overrides[0] == {}
@@ -110,6 +112,7 @@ def test_weights_that_were_changed_still_count_as_error(sim, diagnosis):
     assert "its own float weights" in detached.warnings[-1]
 
 
+@pytest.mark.long
 def test_a_fixed_batch_of_one_is_mapped():
     sim = qjax.quantize(network(batch=1), qjax.Recipe(activations=None, ranges="static"))
     found = qjax.diagnose(sim, X)
@@ -190,6 +193,7 @@ def test_ranges_are_recorded_from_start_to_end():
         empty.plot()
 
 
+@pytest.mark.long
 def test_a_tied_table_has_one_histogram():
     builder, ids = Builder(), np.arange(8, dtype=np.int32)
     table = builder.constant("table", WEIGHTS["first"])

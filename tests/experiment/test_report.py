@@ -42,6 +42,7 @@ def test_a_users_loss_is_seen_to_be_better_when_lower():
     assert front_of(Report(rows)) == [[100, 3.0], [200, 1.0]]
 
 
+@pytest.mark.long
 def test_the_page_is_one_file_in_which_names_stay_text(tmp_path):
     sim = qjax.quantize(network(), qjax.Recipe(ranges="minmax"), X)
     rows = [
@@ -67,6 +68,7 @@ def test_a_page_with_nothing_to_plot_is_still_written(rows, tmp_path):
         Report(rows).plot()
 
 
+@pytest.mark.long
 def test_plotting_leaves_pyplot_alone():
     script = f"""
 import sys, matplotlib
@@ -107,6 +109,7 @@ def command(*arguments):
     return stopped.value.code
 
 
+@pytest.mark.long
 def test_runs_are_merged_once_each(tmp_path):
     first, second, out = tmp_path / "a/run", tmp_path / "b/run", tmp_path / "all"
     Report([row("w8", 0.9, 1000)]).write_results(first)

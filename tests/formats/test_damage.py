@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "fixtures" / "format-1"
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")
 def test_random_damage_gives_an_error_or_the_right_model():
     files = [STORED / f"{name}.safetensors" for name in ("float", "simulated", "int4")]

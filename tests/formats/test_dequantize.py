@@ -26,6 +26,7 @@ def as_float(model, folder):
     return qjax.load(folder / "model.safetensors", as_float=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "fields",
     [

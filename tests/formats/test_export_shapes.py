@@ -59,6 +59,7 @@ def declared(path):
     return tuple(size if isinstance(size, int) and size >= 0 else None for size in shape)
 
 
+@pytest.mark.long
 @both
 def test_strided_same_layers_and_divided_sizes_hold_at_any_size(target, tmp_path):
     def layers(kernel, x):
@@ -102,6 +103,7 @@ def test_an_axis_that_must_pool_to_one_is_written_as_it_was_calibrated(tmp_path)
     assert_equal(integer, path, normal(1, 4, 48, 20))
 
 
+@pytest.mark.long
 @both
 def test_a_nearest_resize_that_agrees_at_one_size_is_not_taken_for_all(target, tmp_path):
     def resized(_, x):
@@ -131,6 +133,7 @@ def test_a_batch_on_the_second_axis_a_scalar_and_a_constraint(target, tmp_path):
         assert shapes == [["2*h", "batch", 4], [], ["h", "batch", 16]]
 
 
+@pytest.mark.long
 @both
 def test_loops_of_every_form_are_written_exactly(target, tmp_path):
     def loops(p, x):
@@ -165,6 +168,7 @@ def test_a_loop_has_its_weights_once_and_only_static_operators(target, steps, tm
     assert sizes[64 * 64] == 1 and sizes[256] <= 2  # the other weight, and a table
 
 
+@pytest.mark.long
 def test_verify_names_the_step_in_which_a_loop_first_differs(tmp_path):
     integer = lowered(qjax.trace(lambda p, x: rnn(p, x)[0], P, normal(2, 3, 4)), "onnxruntime")
     path = saved(integer, tmp_path)
@@ -177,6 +181,7 @@ def test_verify_names_the_step_in_which_a_loop_first_differs(tmp_path):
     assert qjax.verify(path, model=integer).first_difference == "input#1"
 
 
+@pytest.mark.long
 @both
 def test_the_runtime_s_own_codes_go_back_in_as_the_state(target, tmp_path):
     def step(p, x, h):

@@ -81,12 +81,14 @@ def assert_matches_numpy(model, weights, x):
     np.testing.assert_allclose(model(x), expected, atol=1e-4 * np.abs(expected).max())
 
 
+@pytest.mark.long
 def test_a_bottleneck_resnet_in_a_folder_matches_numpy(tmp_path):
     weights = narrow_weights((3, 4, 6, 3), (1, 3, 1))
     model = qjax.load(write_repository(tmp_path, weights, architecture="resnet50"))
     assert_matches_numpy(model, weights, np.random.default_rng(1).normal(size=(2, 45, 64, 3)))
 
 
+@pytest.mark.long
 def test_the_real_resnet18_matches_numpy_and_knows_its_images(shared_data):
     try:
         model = qjax.load(RESNET18)

@@ -17,6 +17,7 @@ def load(folder, name, **changes):
     return qjax.load(stored.write(folder, CASES[name], **changes))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_and_greedy_tokens_are_those_of_transformers(name, tmp_path):
     model, texts = load(tmp_path, name), stored.texts()

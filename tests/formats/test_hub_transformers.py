@@ -127,6 +127,7 @@ def attend(query, key, value, mask):
     return np.einsum("bhqk,bkhd->bqhd", shares, v).reshape(query.shape)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "head"),
     [
@@ -147,6 +148,7 @@ def test_an_encoder_matches_numpy(family, head, tmp_path):
     assert model.outputs == ("last_hidden_state" if head == "Model" else "logits",)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("prefix", "tied"), [("transformer.", True), ("", True), ("", False)])
 def test_gpt2_matches_numpy_with_padding_on_either_side(prefix, tied, tmp_path):
     twin = Twin(prefix)

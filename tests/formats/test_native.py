@@ -70,6 +70,7 @@ def saved(sim, tmp_path):
     return tmp_path / "saved.safetensors"
 
 
+@pytest.mark.long
 def test_each_reading_comes_back_and_runs(sim, tmp_path):
     for model in (small_model(), sim, qjax.lower(sim)):
         loaded = reloaded(model, tmp_path)
@@ -83,6 +84,7 @@ def test_random_graphs_come_back(seed, tmp_path):
     assert_identical(reloaded(model, tmp_path), model)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "weights", ["int8", "uint3/tensor", "int12", "int4/group2", "mxfp4", "uint8/tensor/pow2", None]
 )
@@ -171,6 +173,7 @@ class Squared(qjax.Scheme):
     format = Squares()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheme", [Headroom(bits=4), PowersOfTwo(bits=3), Squared(bits=3)])
 def test_a_users_scheme_is_stored_resolved(scheme, tmp_path):
     integer = qjax.lower(quantized(weights=scheme))
@@ -224,6 +227,7 @@ def test_a_truncated_file_is_refused(saved):
             qjax.load(saved)
 
 
+@pytest.mark.long
 def test_a_flipped_bit_gives_an_error_or_the_same_model(saved):
     content, model, rng = saved.read_bytes(), qjax.load(saved), np.random.default_rng(0)
     payload = range(len(content) - payload_size(saved), len(content))

@@ -59,6 +59,7 @@ def assert_same_outputs(file, integer, x=X):
     assert len(np.unique(theirs)) > 1
 
 
+@pytest.mark.long
 def test_two_bits_give_our_codes_also_after_lowering(tmp_path):
     integer = lowered(**W2A2)
     assert any(params.zero_point.any() for params in integer.qparams.values())
@@ -76,6 +77,7 @@ def test_two_bits_give_our_codes_also_after_lowering(tmp_path):
         assert_same_outputs(cleanup_model(each), integer, X[:2])
 
 
+@pytest.mark.long
 def test_binary_gives_our_codes(tmp_path):
     integer = lowered(binary=True, weights="binary/pow2", activations="binary/pow2")
     file = saved(integer, tmp_path / "net.qonnx")
@@ -107,6 +109,7 @@ def _one_layer(**fields):
     return qjax.lower(qjax.quantize(qjax.trace(nn.dense, params, x), recipe, x * 0.6 + 0.7)), x
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheme", ["int3-asym/pow2/half_away", "int4/pow2/floor"])
 def test_ties_round_alike_whatever_the_zero_point(scheme, tmp_path):
     integer, x = _one_layer(activations=scheme)

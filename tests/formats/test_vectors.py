@@ -84,6 +84,7 @@ def test_the_files_are_enough_to_reproduce_each_product(schemes, tmp_path):
         qjax.save_vectors(integer, folder, X)
 
 
+@pytest.mark.long
 def test_an_exported_program_gives_the_same_codes_for_any_batch():
     integer = lowered("binary", "uint5")
     codes = integer.qparams["x"].quantize(X)

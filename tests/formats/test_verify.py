@@ -43,6 +43,7 @@ def damaged(good, tmp_path):
     return tmp_path / "damaged.onnx"
 
 
+@pytest.mark.long
 def test_each_value_counts_once(good, integer):
     report = qjax.verify(good, DATA, integer)
     assert (report.mismatches, report.compared, report.first_difference) == (0, DATA.size, None)
@@ -92,6 +93,7 @@ def mixed():
     return builder.build(x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("target", "suffix"), [("onnxruntime", "onnx"), ("litert", "tflite")])
 def test_float_rounding_is_told_from_a_fault(mixed, tmp_path, target, suffix):
     recipe = qjax.Recipe(target=target, ranges="minmax", overrides={"float": {"weights": None}})
@@ -136,6 +138,7 @@ def test_our_own_file_of_weights_alone_loads_as_an_integer_model_and_an_offset_h
     assert type(qjax.load(path)) is qjax.Model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("target", "suffix"), [("onnxruntime", "onnx"), ("litert", "tflite")])
 def test_the_same_codes_on_another_grid_are_mismatches(target, suffix, tmp_path):
     x, path, recipe = (

@@ -58,6 +58,7 @@ def test_the_cpu_is_never_checked(monkeypatch):
         assert PARAMS.quantize(X).tolist() == [2, 4]
 
 
+@pytest.mark.long
 def test_a_sound_device_is_checked_once_even_under_jit_and_grad(pretend):
     runs = pretend()
     assert jax.jit(jax.grad(lambda x: PARAMS.fake_quantize(x).sum()))(X).tolist() == [1, 1]
@@ -65,6 +66,7 @@ def test_a_sound_device_is_checked_once_even_under_jit_and_grad(pretend):
     assert len(runs) == 1
 
 
+@pytest.mark.long
 def test_codes_that_are_all_ones_stop_every_use(pretend, tmp_path, capsys):
     model, data = classifier(), examples()
     x, config = data["x"], write_experiment(tmp_path, {"w8a8": {}})
@@ -166,6 +168,7 @@ def python(*arguments):
     ).stdout
 
 
+@pytest.mark.long
 def test_a_device_that_is_not_the_default_is_checked_when_it_is_used():
     assert python("-c", SECOND_DEVICE).split() == ["ran", *["refused"] * 5]
 

@@ -54,6 +54,7 @@ def run_for_cuda(layer, parts):
         np.testing.assert_array_equal(exported.call(a, b, lowest), expected, strict=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", PARTS)
 def test_the_program_for_cuda_equals_numpy(name):
     run_for_cuda(*PARTS[name])
@@ -78,6 +79,7 @@ def refusing(*_):
     raise jax.errors.JaxRuntimeError("UNKNOWN: no engine\nmore")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "message"), [(rounding, "wrong answers"), (refusing, r"\(UNKNOWN: no engine\)")]
 )
@@ -89,6 +91,7 @@ def test_a_convolution_that_fails_gives_way_with_one_warning(monkeypatch, tried,
     assert (len(caught), len(tried)) == (1, 2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fill", "activations", "parts"), [(0.2, "uint8", 1), (1, "uint8", 2), (1, "uint4", 2)]
 )

@@ -38,6 +38,7 @@ def simulated(name, **fields):
     return task.simulate(dict.fromkeys(task.activations, (-1.0, 1.0))), x
 
 
+@pytest.mark.long
 def test_the_cuda_forms_give_the_known_answers():
     arguments = [probe.arguments for probe in PROBES]
     exported = for_cuda(
@@ -71,6 +72,7 @@ def test_a_float_convolution_and_its_gradient_are_xlas_own(shape, groups):
     assert not re.search("stablehlo.(pad|optimization_barrier)", text)
 
 
+@pytest.mark.long
 def test_no_rounding_to_float32_is_a_cast_that_a_gpu_would_drop():
     def there_and_back(x):
         with jax.enable_x64(True):
@@ -90,6 +92,7 @@ def precisions(function, *args):
     return found
 
 
+@pytest.mark.long
 def test_a_chosen_precision_reaches_the_float_model_and_the_backward_pass():
     (model, x), (sim, _) = network("convolutional"), simulated("convolutional")
     with jax.default_matmul_precision("tensorfloat32"):
@@ -98,6 +101,7 @@ def test_a_chosen_precision_reaches_the_float_model_and_the_backward_pass():
         assert precisions(step, sim.params) == {"f32": {"HIGH"}, "i32": {"DEFAULT"}}
 
 
+@pytest.mark.long
 def test_bfloat16_reaches_convolutions_and_the_gradients_of_float_nodes_but_not_their_values():
     (model, x), (sim, _) = network("convolutional"), simulated("convolutional", activations=None)
     values = sim(x)
@@ -119,6 +123,7 @@ def test_a_chosen_precision_changes_no_weight_that_is_a_product():
             assert identical(loaded(stored_constants(qjax.Model(graph, weights))["w"]), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fields", [{}, {"activations": None}, {"activations": "int8/group16"}], ids=str)
 def test_a_chosen_precision_changes_no_quantized_value(fields):
     sim, x = simulated("attention", **fields)
@@ -132,6 +137,7 @@ def test_a_gpu_pools_codes_without_the_cpus_copies():
     assert "optimization_barrier" not in for_cuda(pool, np.ones((2, 8, 8, 4), np.uint8)).mlir_module()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["convolutional", "attention"])
 def test_every_float_product_of_a_training_step_is_at_full_precision(name):
     sim, x = simulated(name)
@@ -155,6 +161,7 @@ def imprecise_products(source):
     return sorted(found)
 
 
+@pytest.mark.long
 def test_no_float_product_in_the_source_leaves_its_precision_to_the_device():
     assert imprecise_products("def f(a):\n jnp.abs(a) @ a\n jnp.dot(a, a)\n jnp.dot(a, a, precision=p)") == [
         2,
@@ -166,6 +173,7 @@ def test_no_float_product_in_the_source_leaves_its_precision_to_the_device():
     } == {}
 
 
+@pytest.mark.long
 def test_a_config_s_precision_holds_for_its_run_and_is_not_resumed_at_another(tmp_path, monkeypatch):
     seen, compute = [], Comparison.run
 

@@ -51,6 +51,7 @@ def test_methods_training_and_diagnosis_take_any_batch_axis():
     assert qjax.diagnose(sim, data).examples == 11
 
 
+@pytest.mark.long
 def test_a_scalar_and_a_state_with_its_batch_second():
     data = CALL | {"rate": RATES}
     integer = qjax.lower(qjax.quantize(DETECTOR, MINMAX, CALL))
@@ -86,6 +87,7 @@ def test_a_graph_without_a_batch_takes_each_item_as_a_call():
     assert qjax.evaluate(model, [(row, int(row.argmax())) for row in x]) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pos", [np.int32(3), np.full(4, 3, np.int32)], ids=["scalar", "first of a batch"])
 def test_a_decoding_step_runs_on_codes(pos):
     def decode(x, cache, pos):
@@ -149,6 +151,7 @@ def test_filler_and_masked_tokens_are_left_out_inside_a_loop():
     assert found["sin"].counts.sum() == 4 * keep.sum() * 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", ["time-major", "loop"])
 def test_the_padding_of_a_layer_goes_by_axis_and_not_by_size(form):
     def network(w, x, keep):

@@ -34,6 +34,7 @@ def test_unfit_arrays_are_refused(source, message):
         Batches(GRAPH, source)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("methods", [[], ["bias_correction"]], ids=["streamed", "held"])
 def test_a_loader_may_refill_one_buffer(methods):
     model, data = perceptron()
@@ -52,6 +53,7 @@ def test_a_loader_may_refill_one_buffer(methods):
     assert report.simulated["a"].qparams["x"].scale == pytest.approx(np.ptp(x) / 255)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lengths", [(0, 3), (0,)], ids=["once", "always"])
 def test_a_cache_may_be_empty_in_calibration(lengths):
     x, weight = perceptron()[1]["x"].reshape(-1, 4, 8)[:8], np.eye(8, dtype=np.float32)

@@ -38,6 +38,7 @@ def test_the_column_counts_real_multiplications(fields, expected):
     assert bit_operations(task.simulate(dict.fromkeys(task.activations, (-1.0, 1.0)))) == expected
 
 
+@pytest.mark.long
 def test_a_budget_counts_as_the_column_does():
     def quantized(budget):
         method = {"mixed_precision": {"bit_operations": budget, "widths": [3, 8], "samples": 4}}

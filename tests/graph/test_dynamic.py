@@ -18,6 +18,7 @@ def model():
     return qjax.trace(lambda p, x: x @ p["w"], {"w": W}, X)
 
 
+@pytest.mark.long
 def test_per_token_scales_equal_a_numpy_twin(model, tmp_path):
     sim = qjax.quantize(model, Recipe(activations="int8/token", ranges="minmax"))  # needs no data
     integer = qjax.lower(sim)
@@ -33,12 +34,14 @@ def test_per_token_scales_equal_a_numpy_twin(model, tmp_path):
         qjax.save(integer, tmp_path / "model.onnx")
 
 
+@pytest.mark.long
 def test_asymmetric_tokens_are_accurate_at_every_magnitude(model):
     integer = qjax.lower(qjax.quantize(model, Recipe(weights="uint8", activations="uint8/token"), X))
     errors = np.linalg.norm(integer(X + np.abs(X)) - (X + np.abs(X)) @ W, axis=-1)
     assert (errors < 0.03 * np.linalg.norm((X + np.abs(X)) @ W, axis=-1)).all()
 
 
+@pytest.mark.long
 def test_grouped_weights_stay_packed_in_memory_and_after_loading(model, tmp_path):
     sim = qjax.quantize(model, Recipe(weights="uint4/group128", activations=None))
     qjax.save(qjax.lower(sim), tmp_path / "model.safetensors")
@@ -48,6 +51,7 @@ def test_grouped_weights_stay_packed_in_memory_and_after_loading(model, tmp_path
         np.testing.assert_array_equal(integer(X), sim(X))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bits", range(2, 8))
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_packing_round_trips_every_code(bits, dtype):

@@ -62,6 +62,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_loop_is_traced_quantized_and_stored(name, tmp_path):
     x = normal(8, 6, 4)
@@ -78,6 +79,7 @@ def test_a_loop_is_traced_quantized_and_stored(name, tmp_path):
         assert np.std(lowered - expected) < 0.1 * np.std(expected)
 
 
+@pytest.mark.long
 def test_a_loop_of_any_length_has_the_same_nodes_and_bytes():
     integers = []
     for steps in (10, 300):
@@ -90,6 +92,7 @@ def test_a_loop_of_any_length_has_the_same_nodes_and_bytes():
     assert {"input", "hidden"} <= set(long.nodes)
 
 
+@pytest.mark.long
 def test_a_loop_gives_the_codes_of_a_numpy_loop_over_its_cell():
     """The cell is quantized on its own with the loop's ranges, and its codes are fed back by hand."""
     x = normal(4, 20, 4)
@@ -115,6 +118,7 @@ def test_a_free_length_and_time_major_inputs():
     np.testing.assert_allclose(model(xs), time_major(P, xs), atol=1e-5)
 
 
+@pytest.mark.long
 def test_gradients_pass_through_a_loop():
     x = normal(8, 6, 4)
     sim = qjax.quantize(qjax.trace(lambda p, x: rnn(p, x)[0], P, x), MINMAX, x)

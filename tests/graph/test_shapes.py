@@ -47,6 +47,7 @@ TREES = st.recursive(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=500)
 @given(TREES)
 def test_simplifying_a_size_changes_no_value(tree):
@@ -118,6 +119,7 @@ def strided(k, x):
     return lax.conv_general_dilated(x, k, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
+@pytest.mark.long
 def test_a_size_that_is_not_the_multiple_it_was_traced_as_is_refused(tmp_path):
     k = normal(3, 3, 2, 4)
     model = qjax.trace(strided, k, symbolic("b, 2*h, 2*w, 2"))
@@ -168,6 +170,7 @@ BRANCHES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("example", [1, 2, 3])
 @pytest.mark.parametrize("name", BRANCHES)
 def test_a_function_of_the_batch_size_is_right_or_refuses(name, example):

@@ -66,9 +66,8 @@ def attention(p, x, state, pos):
     return {"y": jax.nn.softmax(keys @ cache.swapaxes(1, 2) / 4, where=seen[None]) @ cache, "next": cache}
 
 
-@pytest.mark.parametrize(
-    "target", ["generic", *(pytest.param(t, marks=pytest.mark.long) for t in ("onnxruntime", "litert"))]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["generic", "onnxruntime", "litert"])
 @pytest.mark.parametrize(("step", "state"), [(recurrent, "8"), (convolution, "2, 4"), (attention, "6, 8")])
 def test_frame_by_frame_gives_the_codes_of_the_whole_sequence(step, state, target):
     scope = jax.export.SymbolicScope(["t <= 6"] if step is attention else [])
@@ -88,6 +87,7 @@ def test_frame_by_frame_gives_the_codes_of_the_whole_sequence(step, state, targe
     assert np.std(grid.dequantize(whole) - expected) < 0.1 * np.std(expected)
 
 
+@pytest.mark.long
 def test_a_cache_goes_out_and_comes_back_on_one_grid():
     def shift(p, x, cache):
         return jnp.concatenate([cache[:, 1:], x @ p["input"]], 1)
@@ -99,6 +99,7 @@ def test_a_cache_goes_out_and_comes_back_on_one_grid():
     np.testing.assert_allclose(model.stream(X[:, :, None])[:, -1], X[:, -3:] @ P["input"], atol=1e-5)
 
 
+@pytest.mark.long
 def test_every_reading_streams_and_is_scored_with_its_own_state():
     recipe = qjax.Recipe(ranges="minmax", weights="int4")
     data = {"x": X, "label": SCORES}
@@ -161,6 +162,7 @@ def test_other_data_is_refused(data, message):
         qjax.quantize(CELL, MINMAX, data)
 
 
+@pytest.mark.long
 def test_a_growing_cache_starts_empty_and_cannot_be_streamed():
     def grow(_, x, past):
         present = jnp.concatenate([past, x], 1)

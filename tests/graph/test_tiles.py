@@ -7,6 +7,7 @@ from qjax import nn
 from qjax.readings import tiles
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batch", [1, 7, 12])
 @pytest.mark.parametrize("fields", [{}, {"activations": "int16"}, {"target": "litert"}])
 def test_tiles_change_no_code(monkeypatch, batch, fields):

@@ -78,6 +78,7 @@ def int8_kernel(layer):
     return lambda x, w, pad_value: conv_int8(x, w, pad_value=pad_value, **layer.options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", LAYERS)
 def test_int8_equals_numpy(name):
     layer = LAYERS[name]
@@ -93,6 +94,7 @@ def test_int8_equals_numpy(name):
         np.testing.assert_array_equal(kernel(a, b, pad_value), expected, strict=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [name for name, layer in LAYERS.items() if layer.options["groups"] == 1])
 def test_gpu_form_equals_numpy(name):
     """Depthwise and grouped layers have one form for every platform."""
@@ -114,6 +116,7 @@ def test_cuda_program_holds_no_integer_convolution_without_a_trial(name):
         assert "stablehlo.convolution" in program("cpu")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["narrow", "grouped", "depthwise", "1d depthwise, large window"])
 def test_int8_under_vmap_with_64_bit_types(name):
     layer = LAYERS[name]
@@ -132,6 +135,7 @@ def xla_conv(x, w, *, strides, dilation, groups, padding):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FLOAT_FORMS)
 def test_float_value_and_derivatives_equal_those_of_xla(name):
     """Small whole numbers make every sum exact in any order."""
@@ -148,6 +152,7 @@ def test_float_value_and_derivatives_equal_those_of_xla(name):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("operand", [0, 1])
 def test_depthwise_gradient_of_one_operand_under_vmap(operand):
     layer = LAYERS["depthwise"]

@@ -20,6 +20,7 @@ def projected():
     return quantized(chain(), **NARROW)
 
 
+@pytest.mark.long
 def test_the_limit_holds_tightly_without_training(projected):
     integer, x = qjax.lower(projected), chain()[1]
     for name in ("first", "middle"):
@@ -29,6 +30,7 @@ def test_the_limit_holds_tightly_without_training(projected):
     np.testing.assert_array_equal(integer(x), projected(x))
 
 
+@pytest.mark.long
 def test_training_under_the_limit_lowers_the_error(projected):
     trained = quantized(chain(), **NARROW, train={"steps": 200, "learning_rate": 0.01})
     assert error(chain(), trained) < 0.5 * error(chain(), projected)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from qjax.methods.adaround import _uniform
 from qjax.methods.blocks import blocks
@@ -28,6 +29,7 @@ def test_learned_rounding_beats_nearest_and_moves_no_weight_past_a_neighbour():
         ).all()
 
 
+@pytest.mark.long
 def test_ranges_are_learned_alongside_with_qdrop():
     fields = {"weights": "int3", "activations": "uint3"}
     plain = quantized(chain(), **fields)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.methods.models import chain, quantized
 
@@ -9,6 +10,7 @@ def mean_errors(*methods):
     return np.abs(np.mean(sim(x) - model(x), axis=0)), sim.params["weights"]
 
 
+@pytest.mark.long
 def test_a_missing_bias_is_added_and_holds_the_mean_error_of_rounding():
     model, x = chain()
     errors, weights = mean_errors("bias_correction")

@@ -31,6 +31,7 @@ def error(folder, **fields):
     return np.square(integer(TEXT) - logits(qjax.load(folder))).mean()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("width", "block"), [(64, 64), (576, 576), (960, 960), (1536, 1536), (86, 2), (7, 1)]
 )
@@ -50,17 +51,20 @@ def test_the_function_stays_what_it_was(folder, methods):
     np.testing.assert_allclose(logits(unquantized(sim)), logits(qjax.load(folder)), atol=2e-4)
 
 
+@pytest.mark.long
 def test_awq_and_then_gptq_lower_the_error_of_weights(folder):
     errors = [error(folder, **WEIGHTS, methods=methods) for methods in ([], ["awq"], ["awq", "gptq"])]
     assert errors[1] < 0.7 * errors[0] and errors[2] < 0.9 * errors[1]
 
 
+@pytest.mark.long
 def test_rotations_lower_the_error_of_activations_and_learning_lowers_it_further(folder):
     spin = {"spin": {"steps": 60, "batch_size": 32}}
     errors = [error(folder, **W4A4, methods=methods) for methods in ([], ["rotate"], [spin])]
     assert errors[1] < 0.7 * errors[0] and errors[2] < errors[1]
 
 
+@pytest.mark.long
 def test_online_rotations_run_in_integers(folder):
     sim = qjax.quantize(
         qjax.load(folder), qjax.Recipe.preset("transformer-integer", methods=["rotate"]), TEXT
@@ -78,6 +82,7 @@ def test_a_model_with_nothing_to_change_is_refused(method):
         qjax.quantize(model, qjax.Recipe(activations=None, methods=[method]), x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "fields",
     [{**WEIGHTS, "methods": ["awq", "gptq"]}, {"activations": None, "product_inputs": "uint8"}],

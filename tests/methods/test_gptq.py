@@ -11,6 +11,7 @@ from tests.methods.models import chain, convnet, error, quantized
 ROUNDING_ALONE = {"gptq": {"refit": False, "search_scales": False}}
 
 
+@pytest.mark.long
 def test_rounding_equals_the_papers_update_by_the_inverse_hessian():
     rng = np.random.default_rng(0)
     x, weights = rng.normal(size=(300, 151)) + rng.normal(size=(300, 1)), rng.normal(0, 3, (151, 4))
@@ -38,12 +39,14 @@ def test_rows_times_matrices_is_the_convolution(op, x_shape, shape):
     np.testing.assert_array_equal(product.ravel(), op.apply(x, w).ravel())
 
 
+@pytest.mark.long
 def test_it_lowers_the_error_of_plain_depthwise_and_grouped_convolutions():
     fields = {"weights": "int3", "activations": None}
     nearest = error(convnet(), quantized(convnet(), **fields))
     assert error(convnet(), quantized(convnet(), **fields, methods=["gptq"])) < nearest / 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "weights", ["uint3/group8/floor", qjax.Scheme(3, levels=(-1, -0.5, -0.2, 0, 0.2, 0.5, 1))], ids=str
 )
@@ -53,6 +56,7 @@ def test_rounding_alone_helps_groups_and_codebooks(weights):
     assert error(chain(), quantized(chain(), **fields, methods=[ROUNDING_ALONE])) < nearest / 3
 
 
+@pytest.mark.long
 def test_refitting_makes_up_for_coarse_activations():
     rounded, refitted = (
         error(

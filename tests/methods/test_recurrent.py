@@ -40,6 +40,7 @@ def error(sim):
     return np.std(rnn(rounded, X) - rnn(P, X))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["gptq", {"adaround": {"steps": 200}}], ids=["gptq", "adaround"])
 def test_rounding_methods_repair_the_layers_of_a_loop(model, method):
     nearest, better = (qjax.quantize(model, COARSE.replace(methods=m), X) for m in ([], [method]))
@@ -58,6 +59,7 @@ def test_a_walk_sees_a_layers_input_at_every_step(model):
     np.testing.assert_allclose(exact.reshape(len(X), 5, 8), np.stack(states, 1), atol=1e-5)
 
 
+@pytest.mark.long
 def test_each_step_has_its_own_influence():
     model = qjax.trace(lambda _, x: run(lambda h, x: h / 2 + x, x, 4), {}, X[:2])
     (name,) = (node.output for node in model.graph.nodes if node.op.kind == "add")
@@ -103,6 +105,7 @@ def test_only_what_is_not_fed_back_is_rescaled():
     assert [node.inputs[1] for node in link.producers + link.consumers] == ["i", "h"]
 
 
+@pytest.mark.long
 def test_a_carry_is_diagnosed_and_repaired_by_the_name_it_was_given(model):
     with pytest.warns(qjax.QjaxWarning, match=r"layer 'tanh'.*tensor_ranges=\{'carry': \[-"):
         sim = qjax.quantize(model, qjax.Recipe(ranges="minmax", tensor_ranges={"carry": (-900, 900)}), X)
@@ -115,6 +118,7 @@ def test_an_override_of_a_carry_reaches_what_is_fed_back(model):
     assert plan.scheme("carry").bits == plan.scheme("tanh").bits == 16
 
 
+@pytest.mark.long
 def test_stochastic_rounding_draws_anew_at_each_step():
     def repeated(_, x):
         return lax.scan(lambda _, x: (None, jnp.sin(x)), None, jnp.broadcast_to(x, (2, *x.shape)))[

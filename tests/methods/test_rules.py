@@ -38,6 +38,7 @@ def reversed_gradient(x):
     return x, lambda g: -g
 
 
+@pytest.mark.long
 def test_frozen_weights_are_folded_equalized_and_rounded_but_not_trained():
     recipe = COARSE.replace(methods=["equalize", "gptq"])
     ours, theirs = (qjax.quantize(qjax.trace(fn, P, X[:2]), recipe, X) for fn in (frozen, plain))
@@ -59,6 +60,7 @@ def test_latent_weights_are_kept_and_named():
     assert np.any(jax.grad(lambda params: sim.apply(params, X).sum())(sim.params)["weights"]["w"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rule", [lax.stop_gradient, reversed_gradient])
 def test_sensitivities_follow_the_values(rule):
     ours, theirs = (qjax.trace(fn, P, X[:2]) for fn in (lambda p, x: rule(hidden(p, x)) @ p["v"], plain))

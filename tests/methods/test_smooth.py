@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import qjax
 
@@ -23,6 +24,7 @@ def test_by_default_less_moves_into_coarser_weights():
     assert moved(weights="int3", product_inputs="uint12") < moved(weights="int12", product_inputs="uint4") / 4
 
 
+@pytest.mark.long
 def test_channels_that_fire_rarely_are_not_amplified_until_new_data_clips():
     weights = {"w": rng.choice(np.float32([-1, 1]), (512, 8))}
     # Each example lights up one channel, so most channels stay quiet in calibration.

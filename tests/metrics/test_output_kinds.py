@@ -26,6 +26,7 @@ def test_the_graph_shows_what_is_a_probability(head):
     assert qjax.evaluate(qjax.trace(lambda w, x: head(x @ w), ONE, X), DATA) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("target", "name"), [("onnxruntime", "m.onnx"), ("litert", "m.tflite")])
 @pytest.mark.parametrize("declared", [False, True])
 def test_it_still_is_one_after_an_export(target, name, declared, tmp_path):

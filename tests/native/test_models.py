@@ -55,6 +55,7 @@ def sim():
     return qjax.quantize(cases.build(cases.convolutions), qjax.Recipe(ranges="minmax"), cases.inputs(0))
 
 
+@pytest.mark.long
 def test_layers_run_natively_and_exports_hold_no_kernel(sim):
     model, x = qjax.lower(sim), cases.inputs(1, spread=1.5)
     assert kernel_calls(outputs, model, x) == 3  # two of the five have too few outputs in a group
@@ -73,6 +74,7 @@ def test_vmap_over_inputs_is_one_call_and_over_weights_is_right(sim):
     assert_same(jax.jit(jax.vmap(outputs, (0, 1)))(twins, x), jax.jit(mapped)(model, x))
 
 
+@pytest.mark.long
 def test_the_simulation_has_the_same_values_and_gradients(sim):
     x = cases.inputs(1)
 

@@ -6,6 +6,7 @@ from qjax.importers.builder import Builder
 from qjax.ops.layer_norm import LayerNorm, RMSNorm
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("op", "scheme", "width"),
     [(LayerNorm(1e-12), "int16", 768), (LayerNorm(0.1), "uint8", 7), (RMSNorm(), "uint12", 4096)],

@@ -43,6 +43,7 @@ def readings():
     return sim, integer, sim.capture(inputs), integer(inputs), sim(inputs)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("index", range(len(CASES)), ids=[op.kind for op, *_ in CASES])
 def test_the_integer_form_is_the_rounded_float_form(readings, index):
     sim, integer, tensors, executed, simulated = readings
@@ -77,6 +78,7 @@ def test_the_twin_gives_the_codes_of_every_case(readings):
     assert differing_nodes(sim, stored) == []
 
 
+@pytest.mark.long
 def test_indices_and_masks_do_not_stand_in_the_way_of_gradients(readings):
     sim, _, tensors, *_ = readings
     inputs = {name: tensors[name] for name in sim.inputs}
@@ -84,6 +86,7 @@ def test_indices_and_masks_do_not_stand_in_the_way_of_gradients(readings):
     assert {leaf.dtype for leaf in jax.tree.leaves(gradients)} == {np.dtype("float32")}
 
 
+@pytest.mark.long
 def test_every_function_evaluates_in_float64():
     """Tables do this inside a program that is otherwise 32-bit, which not every JAX function survives."""
     constants = {"where": ("x", 1.0), "clip": (0.0, 1.0), "not": (), "lookup": (0.0, 1.0, 5.0, 6.0, 7.0)}

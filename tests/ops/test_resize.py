@@ -34,6 +34,7 @@ def test_matches_onnx_runtime(coordinates):
         np.testing.assert_allclose(op.apply(x[None, ..., None])[0, ..., 0], runtime_resize(op, x), atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_16_bit_codes_are_the_rounded_float_form(mode):
     op, builder = Resize(scales=(2.0, 4.0, 0.5), mode=mode), Builder()

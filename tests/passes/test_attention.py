@@ -39,6 +39,7 @@ NORMS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_becomes_one_node(name):
     fn, params = NORMS[name]()
@@ -69,6 +70,7 @@ MASKINGS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MASKINGS)
 def test_no_sentinel_reaches_a_quantizer(name):
     scores = X[..., :5]
@@ -90,6 +92,7 @@ FLAX_MASKS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FLAX_MASKS)
 def test_flax_attention_lowers_with_no_float(name):
     attention = linen.MultiHeadDotProductAttention(num_heads=2)

@@ -21,6 +21,7 @@ def chain(shape, *steps):
     return builder.build(x)
 
 
+@pytest.mark.long
 def test_random_graphs_equal_their_mapped_form():
     models = [random_model(seed, (1, 3, 4, 2), steps=3) for seed in range(40)]
     freed = [(free, model) for model in models if (free := free_batch(model)) is not model]

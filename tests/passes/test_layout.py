@@ -25,6 +25,7 @@ def kinds(model):
     return [node.op.kind for node in model.graph.live_nodes]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_compute_the_same(seed):
     shape = [(1, 3, 4, 2), (None, 3, None, 1), (2, 1, 4, 3)][seed % 3]
@@ -65,6 +66,7 @@ def classifier(flat_is_output):
     return builder.build(y, *[flat] * flat_is_output)
 
 
+@pytest.mark.long
 def test_a_flatten_goes_into_the_weight_and_changes_no_code():
     model, x = classifier(False), rng.random((8, 4, 2, 3))
     moved = channels_last(model)

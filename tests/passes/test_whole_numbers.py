@@ -29,6 +29,7 @@ def column(x):
     return index(x) - jnp.floor(index(x) / 41) * 41
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("decode", "expected"),
     [
@@ -49,6 +50,7 @@ def test_a_decoded_index_is_exact(decode, expected):
     np.testing.assert_array_equal(np.ravel(lowered(lambda _, x: decode(x), HEAT)(HEAT)), expected)
 
 
+@pytest.mark.long
 def test_ids_that_arrive_as_floats_beside_features():
     table, x = random.normal(size=(1681, 4)).astype(np.float32), np.float32([PLACES, HEAT[:, 0] + 0.5]).T
     integer = lowered(lambda p, x: p[x[:, 0].astype(jnp.int32)] * x[:, 1:], x, table)
@@ -61,6 +63,7 @@ def test_a_rounded_output_is_whole():
     assert (y % 1 == 0).all() and np.abs(y[:, 0] - 9 * x.sum(1)).max() < 1.2
 
 
+@pytest.mark.long
 def test_an_output_declared_as_indices_is_not_rounded():
     x = np.float32(PLACES[:, None])
     assert (lowered(lambda _, x: x + 1, x)(x) != x + 1).any()
@@ -84,6 +87,7 @@ def test_a_quotient_by_a_constant_is_the_true_one(divisor):
     np.testing.assert_allclose(slope, np.broadcast_to(1 / divisor, x.shape), rtol=1e-6)
 
 
+@pytest.mark.long
 def test_so_is_one_in_a_table():
     x = np.arange(256, dtype=np.float32)[:, None]
     integer = lowered(lambda _, x: jnp.floor(x / 49) * 0.25, x)

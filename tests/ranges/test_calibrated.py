@@ -39,6 +39,7 @@ def test_percentile_matches_numpy_and_spares_the_edges(model):
     assert ranges["x"] == ranges["y"] == (X.min(), X.max())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("activations", ["uint4", "int4", "uint8"])
 def test_mse_is_as_good_as_a_search_on_the_values_themselves(model, activations):
     scheme = Scheme.parse(activations)
@@ -107,6 +108,7 @@ def test_bad_data_is_named(model, data, message):
         qjax.quantize(model, Recipe(), data)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("weights", ["int3", "uint3/tensor", "int3/group8"])
 def test_searching_weight_ranges_lowers_the_error_of_the_output(weights):
     model, data = perceptron()

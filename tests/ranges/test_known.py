@@ -23,6 +23,7 @@ def minmax(model, data, **fields):
     return qjax.quantize(model, Recipe(ranges="minmax", **fields), data)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("more", [{}, {"methods": ["equalize", "gptq"]}, {"train": {"steps": 3}}], ids=str)
 def test_a_pin_holds_through_methods_and_training(more):
     model, data = perceptron()
@@ -81,6 +82,7 @@ def padded_pool(fill):
     return lambda _, x: nn.max_pool(jnp.pad(x, widths, constant_values=fill), 3, stride=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["generic", "onnxruntime", "litert"])
 @pytest.mark.parametrize(
     "function",
@@ -104,6 +106,7 @@ def test_a_masked_choice_never_falls_on_the_fill():
     assert qjax.lower(minmax(model, x))(x).tolist() == [1, 1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ddof", [0, 1])
 def test_a_variance_over_a_free_axis_has_no_nan_to_quantize(ddof):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 6, 2"), "float32")

@@ -124,6 +124,7 @@ def test_static_ranges(case):
                 assert pair(params[task.plan.owner(name)]) == expected_pair(*expected[scheme])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheme", ["QAsymmU8", "QSymmS16"])
 def test_every_layer_kind_runs_and_lowers(scheme):
     cases = [
@@ -147,6 +148,7 @@ def test_every_layer_kind_runs_and_lowers(scheme):
             np.testing.assert_allclose(np.float32(result), np.float32(real), atol=0.05, err_msg=name)
 
 
+@pytest.mark.long
 @each(ARMNN["refine"])
 def test_refinement(case):
     model, corrected = model_of(case["nodes"]), CORRECTED.get(case["name"], {})
@@ -171,6 +173,7 @@ def test_refinement(case):
                 assert params[owner].zero_point == expected[scheme][1]
 
 
+@pytest.mark.long
 @each(ARMNN["preserve_type"])
 def test_preserve_type(case):
     changes = {"activations": case["scheme"], "preserve_type": case["preserve_type"]}
@@ -228,6 +231,7 @@ def all_weights(scheme):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheme", SCHEMES)
 @each(ARMNN["weights_and_bias"])
 def test_weights_and_biases(case, scheme):
@@ -284,6 +288,7 @@ def test_a_layer_in_plain_jax_gets_its_range(name):
     assert ranges[model.outputs[0]] == expected
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("size", "method", "antialias", "recognised"),
     [

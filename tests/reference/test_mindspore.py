@@ -59,6 +59,7 @@ def test_quantize(case):
     np.testing.assert_array_equal(codes, np.where(at_tie, nearest, case["q"]))
 
 
+@pytest.mark.long
 @each(MINDSPORE["filters"])
 def test_filters(case):
     def to_ours(x):
@@ -141,6 +142,7 @@ def cnn():
     return builder.build(builder.add(Softmax(), x)), random.normal(size=(64, 4, 4, 2)).astype(np.float32)
 
 
+@pytest.mark.long
 def test_skipped_nodes_compute_in_float_and_the_rest_on_codes(cnn):
     model, x = cnn
     sim = qjax.quantize(
@@ -177,6 +179,7 @@ def test_a_preset_survives_a_config(name):
     assert Recipe(**recipe.to_config()) == recipe
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("weights", "bit_order"), [("int3", "little"), ("uint3", "mindspore")])
 def test_three_bits_take_three_eighths_and_reload(cnn, tmp_path, weights, bit_order):
     model, x = cnn

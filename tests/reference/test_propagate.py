@@ -46,6 +46,7 @@ def test_statistics_follow_channels_that_a_method_rescaled():
     np.testing.assert_allclose(ranges["relu"], (0, 10 * (1 + 6 * 2)), rtol=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("normalized", [True, False])
 def test_ranges_hold_the_real_values_without_much_waste(normalized):
     model = network(normalized)
@@ -66,6 +67,7 @@ def test_indices_reach_the_whole_table():
     assert 98 < ranges["dense"][1] < 3 * 98 and not warned
 
 
+@pytest.mark.long
 def test_a_network_whose_batch_norms_were_folded_before(shared_data):
     model = qjax.load(shared_data / "mlperf-tiny" / "pretrainedResnet.tflite")
     task, ranges, _ = planned(model, Recipe(ranges="propagate", input_ranges={model.inputs[0]: (0, 255)}))

@@ -55,6 +55,7 @@ def test_binary_takes_the_sign_and_ternary_is_bitnets():
     assert np.abs(Scheme.parse("binary").params(0.0, 0.0).fake_quantize(0.0)) < 1e-9
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("weights", "activations"), [("binary", "binary"), ("pot4", TENTHS)], ids=str)
 def test_a_layer_of_codebooks_is_its_numpy_twin_with_no_float_op(weights, activations, tmp_path):
     sim = quantized(weights=weights, activations=activations)
@@ -143,6 +144,7 @@ def test_a_mean_is_that_of_each_token_or_group_alone():
     assert "in integers" in str(integer.float_reasons)
 
 
+@pytest.mark.long
 def test_gptq_keeps_a_rules_scales():
     sim = quantized(weights="ternary", activations=None, methods=["gptq"])
     np.testing.assert_allclose(

@@ -7,6 +7,7 @@ import pytest
 from qjax import QuantParams, Scheme
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "zero_point"), [("uint4", 5), ("int4", 0), ("int8-asym", -100)])
 def test_lsq_plus(name, zero_point):
     scheme, scale = Scheme.parse(name), 0.25

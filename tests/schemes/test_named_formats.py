@@ -42,6 +42,7 @@ def test_nf4_takes_the_nearest_normal_quantile_in_blocks_of_64():
     np.testing.assert_allclose(rounded_weight("nf4"), nearest.reshape(W.shape), atol=1e-5)
 
 
+@pytest.mark.long
 def test_they_are_stored_and_reported_as_having_no_integer_reading(tmp_path):
     x = W.T
     model = qjax.trace(lambda w, x: x @ w, W, x)

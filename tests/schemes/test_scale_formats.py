@@ -48,6 +48,7 @@ def searched(params, factor):
     }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [*GGML, "nvfp4", "uint4/block64x5"])
 def test_searched_scales_are_valid_and_reach_ggml_unchanged(name):
     params = fitted(name)
@@ -114,6 +115,7 @@ def fp8_blocks(w):
     return np.block([[block(w[i : i + 128, j : j + 128]) for j in columns] for i in rows])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "twin"),
     [
@@ -166,6 +168,7 @@ def test_files_hold_each_scheme_at_its_true_size_and_give_back_its_bits(tmp_path
         qjax.save(integer, file)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "in_integers"), [("q4_0", True), ("q4_k", False)])
 def test_with_short_groups_and_quantized_activations_the_readings_agree(name, in_integers):
     w, x = W[:300, 7:10], W[:300, 9:].T
@@ -177,6 +180,7 @@ def test_with_short_groups_and_quantized_activations_the_readings_agree(name, in
     np.testing.assert_allclose(integer(x), model(x), atol=0.1 * np.abs(model(x)).max())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["q4_1", "iq4_nl"])
 def test_gradients_are_those_of_lsq(name):
     params, w = rescaled(fitted(name), np.float32(0.7)), W

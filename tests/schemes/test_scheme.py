@@ -20,6 +20,7 @@ SCHEMES = [
 X = np.random.default_rng(0).uniform(-1, 3, 1000).astype(np.float32)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheme", SCHEMES, ids=repr)
 def test_values_go_to_the_nearest_level_and_zero_is_exact(scheme):
     params = scheme.params(-1.0, 3.0)
@@ -128,6 +129,7 @@ def test_mistakes_are_named(make, message):
         make()
 
 
+@pytest.mark.long
 @settings(max_examples=60)
 @given(st.integers(2, 16), st.booleans(), st.sampled_from(["little", "mindspore"]), st.data())
 def test_packing_round_trips_in_the_fewest_bytes(bits, signed, order, data):

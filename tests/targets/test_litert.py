@@ -56,6 +56,7 @@ def draw_file(rng, dtype):
     return f
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
 def test_arithmetic_equals_litert_at_any_scale(dtype, tmp_path):
     rng, limits = np.random.default_rng(0), np.iinfo(dtype)
@@ -74,6 +75,7 @@ def test_arithmetic_equals_litert_at_any_scale(dtype, tmp_path):
         assert_all_equal([op.code for op in file.operators], model.run_codes(*codes), litert(path, *codes))
 
 
+@pytest.mark.long
 def test_the_simulation_has_the_integer_model_s_values_and_gradients_everywhere():
     def layers(g):
         x = g.add(Add(), g.add(Dense(), g.a, g.weight(4, 4)), g.b)

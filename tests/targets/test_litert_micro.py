@@ -57,6 +57,7 @@ def assert_exact(model, folder, inputs):
     return path
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("seed", "width"), [(0, "int8"), (1, "16x8")])
 def test_random_graphs(seed, width, tmp_path):
     graph, x = random_model(seed, depth=4, batch=20)
@@ -194,6 +195,7 @@ def test_one_error_names_every_operator_that_it_lacks(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_free_axes_are_fixed_with_a_warning_and_zero_points_of_weights_refused(tmp_path):
     def layers(g):
         yield g.add(Dense(), g.a, g.weight(4, 2))

@@ -16,6 +16,7 @@ from qjax.readings.integer import assemble
 SHAPE = (None, 4, 4, 4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheme", ["uint8", "int8-asym"])
 def test_kernels_equal_the_runtime_near_ties(tmp_path, scheme):
     """Scales in ratios of small numbers put many results within a float32 rounding of a tie."""

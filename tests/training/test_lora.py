@@ -57,6 +57,7 @@ def test_adapters_of_a_convolution_and_in_a_loop_act_as_changes_of_the_weights(t
             assert_array_equal(loaded.weights[name], codes)
 
 
+@pytest.mark.long
 def test_the_backward_pass_keeps_no_decoded_weight():
     def deep(p, x):
         for weight in p:

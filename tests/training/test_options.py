@@ -79,6 +79,7 @@ def test_an_input_may_be_called_step():
     assert_array_equal(sim.apply(sim.params, step=X), sim.apply(sim.params, X, step=1))
 
 
+@pytest.mark.long
 def test_statistics_get_no_gradient_and_no_decay():
     sim = qjax.quantize(normalized(), FLOAT_INPUTS.replace(fold_batch_norm=False), X)
     for model in (normalized(), sim):
@@ -102,6 +103,7 @@ def test_statistics_are_estimated_again_one_after_another_and_frozen_layers_stay
     assert np.all(weights["second/beta"])
 
 
+@pytest.mark.long
 def test_derived_ranges_follow_their_weights_and_a_search_s_stay_until_then():
     sim = qjax.quantize(layer(), Recipe(weights="mxfp4", activations=None, methods=["gptq"]), X)
     assert_array_equal(sim.apply(sim.params, X), sim(X))
@@ -153,6 +155,7 @@ def test_gradients_are_rounded_for_the_weight_but_not_for_the_bias(activations):
     assert_allclose(first["bias"], G.sum(0), atol=1e-5)
 
 
+@pytest.mark.long
 def test_the_trainer_rounds_gradients_in_a_loop_and_in_a_product_of_activations():
     def network(p, x):
         step = lambda h, x: (jnp.tanh(x @ p["w"] + h), None)  # noqa: E731
@@ -204,6 +207,7 @@ def test_divergence_names_the_step_and_the_gradient_though_the_loss_stays_finite
         trained(FLOAT_INPUTS, steps=30, estimator=breaking)
 
 
+@pytest.mark.long
 def test_divergence_names_a_tensor_that_a_quantizer_would_hide():
     params = PARAMS | {"bias": np.full(4, 40, "f"), "last": np.ones((4, 1), "f")}
     model = qjax.trace(lambda p, x: jnp.log(nn.dense(p, x)) @ p["last"], params, X)

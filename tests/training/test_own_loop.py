@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 
 import qjax
 from qjax import nn
+from tests.flax_nnx import import_nnx
 from tests.loose import loose
 
 RANDOM = np.random.default_rng(0)
@@ -36,19 +37,20 @@ def assert_ships(sim, trained_logits, tmp_path):
     assert np.mean(classes == LABELS) > 0.95 and np.mean(classes == np.argmax(trained_logits, -1)) > 0.97
 
 
-class Net(nnx.Module):
-    def __init__(self, rngs):
-        self.conv = nnx.Conv(2, 8, (3, 3), rngs=rngs)
-        self.norm = nnx.BatchNorm(8, momentum=0.8, rngs=rngs)
-        self.drop = nnx.Dropout(0.2, rngs=rngs)
-        self.head = nnx.Linear(288, 4, rngs=rngs)
-
-    def __call__(self, x):
-        return self.head(self.drop(nnx.relu(self.norm(self.conv(x)))).reshape(x.shape[0], -1))
-
-
 @loose
 def test_an_nnx_model_ends_as_an_exact_onnx_file(tmp_path):
+    nnx = import_nnx()
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.conv = nnx.Conv(2, 8, (3, 3), rngs=rngs)
+            self.norm = nnx.BatchNorm(8, momentum=0.8, rngs=rngs)
+            self.drop = nnx.Dropout(0.2, rngs=rngs)
+            self.head = nnx.Linear(288, 4, rngs=rngs)
+
+        def __call__(self, x):
+            return self.head(self.drop(nnx.relu(self.norm(self.conv(x)))).reshape(x.shape[0], -1))
+
     def call(net, x):
         return net(x)
 
@@ -97,6 +99,7 @@ class Twin(eqx.Module):
         return self.head(self.drop(jax.nn.relu(x), key=key).ravel()), statistics
 
 
+@pytest.mark.long
 @loose
 def test_its_equinox_twin_does_too(tmp_path):
     def forward(both, x, key):
@@ -145,6 +148,7 @@ NORMED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("weights", ["int3", "uint3", "int3/tensor", "int3-full", "int4/group4", "int8"])
 def test_the_integer_model_has_the_codes_and_ranges_that_training_used(weights):
     model = qjax.trace(normed, NORMED, ROWS)
@@ -179,6 +183,7 @@ def stacked(p, x, wrap=lambda layer: layer, dtype="float32"):
     return jnp.einsum("bi,bj,bj->bi", x, x, jnp.einsum("ji,bi->bj", p["key"], x)).astype("float32")
 
 
+@pytest.mark.long
 def test_it_works_under_jaxs_transformations_and_in_bfloat16():
     recipe = qjax.Recipe(weights="int4", ranges="minmax")
     training = qjax.Training(model := qjax.trace(stacked, STACK, ROWS), recipe)
@@ -207,6 +212,7 @@ def test_it_works_under_jaxs_transformations_and_in_bfloat16():
     assert qjax.lower(training.finish(model, ranges, state, ROWS)).float_ops == ()
 
 
+@pytest.mark.long
 @loose
 def test_linen_keeps_its_collections_and_statistics_get_no_gradient():
     class Block(linen.Module):
@@ -237,6 +243,7 @@ def started(w, x, fn=linear, **fields):
     return training, *training.init(fn, w, x)
 
 
+@pytest.mark.long
 def test_schedules_of_widths_and_of_an_estimator():
     def fading(rounded, step):
         return rounded.value / (1.0 + step.astype("float32"))
@@ -257,6 +264,7 @@ def test_schedules_of_widths_and_of_an_estimator():
         training.finish(qjax.trace(linear, w, x), ranges, state)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheme", ["int8", "fp8-e5m2", "mxfp4"])
 def test_gradients_lie_on_the_grid_and_are_unbiased(scheme):
     """With identities as the input and the weight, both gradients are the rounded one itself."""
@@ -279,6 +287,7 @@ def test_gradients_lie_on_the_grid_and_are_unbiased(scheme):
         assert np.std(found.mean(0) - arriving) < 0.15 * np.std(found[0] - arriving)
 
 
+@pytest.mark.long
 def test_a_diverging_run_names_the_step_and_the_first_tensor():
     training = qjax.Training(model := qjax.trace(normed, NORMED, ROWS), qjax.Recipe(weights="int4"))
     ranges, state = training.init(normed, NORMED, ROWS)

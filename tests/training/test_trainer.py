@@ -19,6 +19,7 @@ def calibrated():
     return qjax.quantize(perceptron()[0], LOW, perceptron()[1])
 
 
+@pytest.mark.long
 def test_learned_ranges_improve_on_their_start_and_change_no_weight(calibrated):
     model, data = perceptron()
     recipe = LOW.replace(ranges={"learned": {"steps": 200, "start": "minmax"}}, input_ranges={"x": (-3, 4)})
@@ -29,6 +30,7 @@ def test_learned_ranges_improve_on_their_start_and_change_no_weight(calibrated):
     np.testing.assert_array_equal(qjax.lower(sim)(data["x"]), sim(data["x"]))
 
 
+@pytest.mark.long
 def test_training_from_labels_moves_the_weights_and_follows_the_seed(calibrated):
     model, data = perceptron()
     recipe = LOW.replace(train={"steps": 300, "loss": "labels"})
@@ -38,6 +40,7 @@ def test_training_from_labels_moves_the_weights_and_follows_the_seed(calibrated)
     assert (first.params["weights"]["middle/weight"] != other.params["weights"]["middle/weight"]).any()
 
 
+@pytest.mark.long
 def test_a_loss_and_an_optimizer_of_the_user_s_own():
     model, data = perceptron()
     own = {
@@ -49,6 +52,7 @@ def test_a_loss_and_an_optimizer_of_the_user_s_own():
     assert np.abs(sim(data["x"]) - 1).mean() < 0.3 < np.abs(model(data["x"]) - 1).mean()
 
 
+@pytest.mark.long
 def test_divergence_is_an_error_and_missing_labels_are_found_first():
     model, data = perceptron()
     with pytest.raises(QjaxError, match=r"diverged|loss became"):
@@ -57,6 +61,7 @@ def test_divergence_is_an_error_and_missing_labels_are_found_first():
         qjax.quantize(model, LOW.replace(train={"loss": "labels"}), data["x"])
 
 
+@pytest.mark.long
 def test_gradients_are_those_of_textbook_fake_quantization():
     """With power-of-two scales and biases on their grid, float arithmetic is exact, so values agree too."""
     model, inputs = random_model(5, layers=("conv", "depthwise", "relu", "add", "concat", "max_pool"))
@@ -75,6 +80,7 @@ def test_gradients_are_those_of_textbook_fake_quantization():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-3), exact, textbook)
 
 
+@pytest.mark.long
 def test_a_training_step_runs_no_float_product_forwards(calibrated, without_native_kernels):
     x = perceptron()[1]["x"][:7]  # a shape that no other test has traced
     program = jax.jit(jax.grad(lambda params: jnp.square(calibrated.apply(params, x)).sum())).lower(
@@ -86,6 +92,7 @@ def test_a_training_step_runs_no_float_product_forwards(calibrated, without_nati
     assert sorted(products) == ["f32"] * 6 + ["s32"] * 3
 
 
+@pytest.mark.long
 def test_stochastic_schemes_use_the_key_and_otherwise_match_the_integer_model():
     model, data = perceptron()
     sim = qjax.quantize(model, Recipe(weights="int4/stochastic", activations="uint4/stochastic"), data)

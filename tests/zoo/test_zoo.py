@@ -13,6 +13,7 @@ def digits():
     return qjax.data.load("digits:train")
 
 
+@pytest.mark.long
 def test_the_digits_model_learns_and_follows_its_seed(digits):
     first, again, other = (build("digits-cnn", digits, seed=seed) for seed in (0, 0, 1))
     (test,) = qjax.data.load("digits:test").batches(1000)

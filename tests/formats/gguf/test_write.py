@@ -55,6 +55,7 @@ def saved(model, tmp_path_factory):
     return integer, file
 
 
+@pytest.mark.long
 def test_the_package_dequantizes_our_weights(saved):
     integer, file = saved
     tensors, ours = tensors_of(file), integer.real_values(integer.weights)

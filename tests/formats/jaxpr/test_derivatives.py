@@ -40,6 +40,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_float_and_simulated_gradients_are_the_functions_own(name):
     fn = FUNCTIONS[name]

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import qjax
 from qjax import nn
+from tests.flax_nnx import import_nnx
 from tests.formats.jaxpr.checks import assert_same, kinds, normal, traced
 from tests.loose import loose
 
@@ -61,6 +61,8 @@ def in_linen():
 
 
 def in_nnx():
+    nnx = import_nnx()
+
     class Network(nnx.Module):
         def __init__(self, rngs):
             self.stem = nnx.Conv(3, 4, (3, 3), rngs=rngs)
@@ -127,6 +129,7 @@ def expected_codes():
     return codes(traced(*in_qjax(), X))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("write", [in_linen, in_nnx, in_equinox])
 def test_one_network_gives_the_same_codes_in_every_library(write, expected_codes):
     fn, params = write()
@@ -139,6 +142,7 @@ def test_one_network_gives_the_same_codes_in_every_library(write, expected_codes
     np.testing.assert_array_equal(codes(model), expected_codes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("write", [in_linen, in_nnx, in_equinox])
 def test_weights_go_back_into_the_librarys_pytree(write):
     fn, params = write()
@@ -158,6 +162,7 @@ def random_variables(module, x):
     return jax.tree.map(lambda spec: normal(*spec.shape) ** 2 / 4, shapes)
 
 
+@pytest.mark.long
 def test_linen_nodes_are_named_after_their_modules():
     class Block(linen.Module):
         @linen.compact
@@ -191,6 +196,7 @@ def test_linen_attention_has_four_dense_layers_with_biases():
     ]
 
 
+@pytest.mark.long
 def test_linen_recurrent_layer_lowers_with_each_weight_stored_once():
     rnn, x = linen.RNN(linen.SimpleCell(3)), normal(4, 2, 4)
     variables = random_variables(rnn, x)
@@ -202,6 +208,7 @@ def test_linen_recurrent_layer_lowers_with_each_weight_stored_once():
     np.testing.assert_allclose(integer(x), model(x), atol=0.05)
 
 
+@pytest.mark.long
 def test_equinox_mlp_with_functions_among_its_leaves():
     mlp = eqx.nn.MLP(4, 2, 4, 2, use_bias=False, key=jax.random.key(0))
     model = traced(lambda mlp, x: jax.vmap(mlp)(x), mlp, normal(3, 4))
@@ -217,6 +224,7 @@ def test_equinox_batch_norm_that_debiases_its_statistics():
 
 
 def test_nnx_state_and_embedding():
+    nnx = import_nnx()
     layers = nnx.Sequential(
         nnx.Embed(9, 4, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, deterministic=True, rngs=nnx.Rngs(0))
     )
@@ -231,8 +239,10 @@ def test_nnx_state_and_embedding():
     assert_same(model, fn, state, ids)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("message", ["sums over its examples", "draws random numbers"])
 def test_a_module_in_training_mode_is_noticed(message):
+    nnx = import_nnx()
     rngs, x = nnx.Rngs(0), np.ones((4, 3), np.float32)
     module = nnx.BatchNorm(3, rngs=rngs) if "sums" in message else nnx.Dropout(0.5, rngs=rngs)
     with pytest.warns(qjax.QjaxWarning, match=f"{message}.*module.eval"):

@@ -30,6 +30,7 @@ BY_ROW = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [*SHARED, *BY_ROW])
 def test_it_equals_jax_at_any_position_and_runs_on_codes(name):
     fn = (SHARED | BY_ROW)[name]

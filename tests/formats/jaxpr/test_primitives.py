@@ -153,6 +153,7 @@ ACTIVATIONS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_is_one_node(name):
     for activation in ACTIVATIONS[name]:

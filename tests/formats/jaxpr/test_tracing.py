@@ -39,6 +39,7 @@ def test_a_product_is_the_same_model_however_it_is_written(name):
     np.testing.assert_array_equal(model.params[node.inputs[1]], W)
 
 
+@pytest.mark.long
 def test_what_stays_in_float_is_reported_by_its_primitive():
     model = qjax.trace(lambda w, x: jnp.cumsum(x @ w, 1) @ w.T, W, X[:1])
     sim = qjax.quantize(model, qjax.Recipe(ranges="minmax"), X)

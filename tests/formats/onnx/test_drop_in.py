@@ -58,6 +58,7 @@ def described(path):
     return *fields, *model.metadata_props, *model.graph.input, *model.graph.output
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error::qjax.errors.QjaxWarning")
 def test_names_types_and_metadata_survive_our_own_file_and_a_second_import(tmp_path):
     source, export, again = (tmp_path / f"{name}.onnx" for name in ("source", "export", "again"))

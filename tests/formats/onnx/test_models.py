@@ -30,6 +30,7 @@ def images(count, shape):
     return 0.1 * x + np.asarray(page, np.float32) / 255
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_onnx_runtime(shared_data, name):
     path, (shape, transposes) = shared_data / "onnx" / f"{name}.onnx", MODELS[name]
@@ -40,6 +41,7 @@ def test_matches_onnx_runtime(shared_data, name):
     assert sum(node.op.kind == "transpose" for node in model.graph.nodes) == transposes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_lowers_with_no_float_op_and_no_mismatch(shared_data, name):
     x = images(2, MODELS[name][0])

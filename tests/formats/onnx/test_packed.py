@@ -64,6 +64,7 @@ def test_weights_that_the_file_holds_in_float_are_named(weights, tmp_path):
         exported(weight_only(model, weights, x), tmp_path / "m.onnx", {"x": x})
 
 
+@pytest.mark.long
 def test_a_llama_with_4_bit_weights_exports_and_verifies(tmp_path):
     model, data = qjax.load(f"hf:{write_llama(tmp_path, num_hidden_layers=1)}"), texts(2, 9)
     data["attention_mask"][1, :3] = 0

@@ -65,6 +65,7 @@ def quantized(floats, folder, **options):
     return folder / "quantized.onnx"
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error::qjax.errors.QjaxWarning")
 @pytest.mark.parametrize(
     ("form", "activations", "per_channel", "target"),
@@ -95,6 +96,7 @@ def run(path, x):
     return onnxruntime.InferenceSession(path).run(None, {"x": x})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator])
 def test_a_quantized_file_loads_as_float_with_the_relu_that_its_quantizer_dropped(floats, tmp_path, form):
     path = quantized(floats, tmp_path, quant_format=form, activation_type=QuantType.QUInt8)
@@ -118,6 +120,7 @@ def written(folder, text, **constants):
     return folder / "model.onnx"
 
 
+@pytest.mark.long
 def test_a_file_with_only_quantized_weights_can_be_quantized(tmp_path):
     rng = np.random.default_rng(0)
     path = written(

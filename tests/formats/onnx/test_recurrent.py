@@ -81,6 +81,7 @@ def test_a_layer_written_for_one_example_takes_a_batch(path, layout):
         np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
 
 
+@pytest.mark.long
 def test_an_lstm_quantizes_with_its_layers_named(path):
     text, weights = layer("LSTM", "layout = 0", "x, w, r, b")
     model, x = load(path, text, 17, **weights), normal(6, 8, 3)
@@ -108,6 +109,7 @@ def test_scan_with_axes_directions_and_outer_names(path):
     assert_matches_runtime(model, path, normal(2, 7, 3), normal(2, 3))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("target", "suffix"), [("litert", ".tflite"), ("onnxruntime", ".onnx")])
 def test_a_wide_cell_is_exact_in_the_runtimes(path, target, suffix):
     text, weights = layer("LSTM", "layout = 0", "x, w, r, b, n, h, c", "3,?")

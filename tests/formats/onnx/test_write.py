@@ -90,6 +90,7 @@ def test_every_op_equals_the_runtime_and_imports_again(tmp_path):
                 np.testing.assert_array_equal(ours, theirs, err_msg=name, strict=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("seed", "edges", "fields"),
     [
@@ -107,6 +108,7 @@ def test_random_graphs_equal_the_runtime_and_import_again(tmp_path, seed, edges,
     assert edges == "float" or qjax.verify(path).mismatches == 0
 
 
+@pytest.mark.long
 def test_sizes_are_divided_as_in_python(tmp_path):
     """ONNX's Div rounds towards zero, which would make this slice one short at an odd length."""
     builder, rng = Builder(), np.random.default_rng(0)
@@ -175,6 +177,7 @@ def integer(network):
     return lowered(*network)
 
 
+@pytest.mark.long
 def test_the_file_is_standard_qdq_with_free_axes(integer, tmp_path):
     path = saved(integer, tmp_path)
     graph = onnx.load(path).graph
@@ -201,6 +204,7 @@ def test_a_model_of_codes_gets_integer_edges_and_says_their_scales(integer, netw
     assert not qjax.load(path).plan.preserve_type
 
 
+@pytest.mark.long
 def test_the_simulation_equals_the_runtime_and_has_gradients(layer, tmp_path):
     model, x = layer
     sim = qjax.quantize(model, qjax.Recipe(target="onnxruntime", ranges="minmax"), x)
@@ -217,6 +221,7 @@ def test_a_layer_left_in_float_is_not_quantized_by_the_runtime(network, tmp_path
     assert report.mismatches <= report.compared // 100
 
 
+@pytest.mark.long
 def test_a_float_layer_stays_float_when_its_output_is_quantized_further_on(tmp_path):
     keys = jax.random.split(jax.random.key(0), 4)
     params = {"a": nn.init_conv(keys[0], 3, 8), "b": nn.init_conv(keys[1], 8, 8)}
@@ -287,6 +292,7 @@ def test_bad_requests_are_refused(integer, network, tmp_path):
         saved(lowered(opaque, None, activations=None, ranges="static"), tmp_path)
 
 
+@pytest.mark.long
 def test_a_third_party_model_equals_the_runtime(shared_data, tmp_path):
     model = qjax.load(shared_data / "onnx" / "mnist-8.onnx")
     x = np.random.default_rng(0).random((8, *model.graph.inputs[0].example[1:]), np.float32)

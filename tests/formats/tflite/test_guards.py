@@ -28,6 +28,7 @@ def saved(model, folder, **options):
     return path
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("activations", ["auto", "int12"])
 def test_huge_values_and_nan_saturate_at_an_input_and_after_a_float_node(activations, tmp_path):
     def layers(g, x):
@@ -104,6 +105,7 @@ def test_an_8_bit_softmax_over_a_free_axis_is_named(tmp_path):
         saved(model, tmp_path)
 
 
+@pytest.mark.long
 def test_strides_beyond_the_window_pad_alike_at_every_size(tmp_path):
     def layers(g, x):
         yield g.add(Conv((4, 4), "SAME"), x, g.constant("w", rng.normal(size=(1, 2, 2, 3))))

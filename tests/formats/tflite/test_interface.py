@@ -85,6 +85,7 @@ def test_names_signature_metadata_and_attached_files_survive(tmp_path):
             assert int.from_bytes(path.read_bytes()[-6:-2], "little") == archive.start_dir
 
 
+@pytest.mark.long
 def test_an_onnx_source_s_names_and_types_survive(tmp_path):
     text = """<ir_version: 9, opset_import: ["": 17], metadata_props: ["author": "me"]>
         g (int64[n] ids, float16[n, 4] x, bool[n, 4] keep, uint8[n] flag)

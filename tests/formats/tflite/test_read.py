@@ -195,6 +195,7 @@ def test_a_batch_of_one_is_freed(tmp_path):
     np.testing.assert_array_equal(model(batch), batch.reshape(3, 96))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["pretrainedResnet", "kws_ref_model_float32", "vww_96_float", "ad01_fp32"])
 def test_mlperf_tiny_matches_litert(name, shared_data, tmp_path):
     path = shared_data / "mlperf-tiny" / f"{name}.tflite"

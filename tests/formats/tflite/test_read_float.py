@@ -53,6 +53,7 @@ def test_a_softmax_that_has_no_integer_form_loads_as_float(tmp_path):
     np.testing.assert_allclose(qjax.load(path, as_float=True)(given), powers / powers.sum(), rtol=1e-5)
 
 
+@pytest.mark.long
 def test_resnet_8_is_quantized_again(shared_data, tmp_path):
     source = shared_data / "mlperf-tiny" / "pretrainedResnet_quant.tflite"
     images = np.load(shared_data / "cifar10" / "calibration.npz")["x"][:32].astype(np.float32)

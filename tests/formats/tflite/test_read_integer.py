@@ -9,6 +9,7 @@ from tests.formats.tflite.files import File, assert_all_equal, constant, litert,
 rng = np.random.default_rng(0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["pretrainedResnet_quant", "kws_ref_model", "vww_96_int8", "ad01_int8"])
 def test_mlperf_tiny_equals_litert(name, shared_data):
     path = shared_data / "mlperf-tiny" / f"{name}.tflite"

@@ -117,6 +117,7 @@ def test_the_state_lasts_as_in_litert(name, tmp_path):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
 
+@pytest.mark.long
 def test_an_svdf_quantizes_and_exports_with_its_state(tmp_path):
     file = File(x := tensor((1, 3)))
     file("SVDF", x, weight(4, 3), weight(4, 3), weight(2), state(1, 12), rank=2)

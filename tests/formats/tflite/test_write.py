@@ -62,6 +62,7 @@ def test_litert_gives_the_same_bits(recipe, family, tmp_path):
     assert_all_equal(model.outputs, model(x), session.run(list(x.values())))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("seed", "recipe"), [(0, "int8"), (1, "16x8"), (2, "w4a4"), (3, "uint8")])
 def test_random_graphs(seed, recipe, tmp_path):
     graph, x = random_model(seed, depth=3, batch=40)
@@ -86,6 +87,7 @@ def test_activations_use_native_operators_and_come_back_equal(tmp_path):
     assert_all_equal(model.outputs, again(x), model(x))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["16x8", "w4a4"])
 def test_integer_edges_take_and_return_the_model_s_codes(recipe, tmp_path):
     model = lowered(cases.build(small), preserve_type=False, **RECIPES[recipe])
@@ -139,6 +141,7 @@ def test_float_nodes_are_written_and_reported(tmp_path):
         np.testing.assert_allclose(ours, theirs, atol=step + 1e-5, err_msg=name)
 
 
+@pytest.mark.long
 def test_another_target_s_model_is_saved_with_a_warning_and_verify_finds_the_difference(tmp_path):
     model = lowered(cases.build(small), target="generic", activations="int16")
     with pytest.warns(qjax.QjaxWarning, match='may differ.*target="litert"'):
@@ -150,6 +153,7 @@ def test_another_target_s_model_is_saved_with_a_warning_and_verify_finds_the_dif
     assert qjax.verify(path, x).mismatches == 0
 
 
+@pytest.mark.long
 def test_refusals_leave_the_old_file(tmp_path):
     path = tmp_path / "model.tflite"
     path.write_text("old")
@@ -164,6 +168,7 @@ def test_refusals_leave_the_old_file(tmp_path):
     assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 1
 
 
+@pytest.mark.long
 def test_a_softmax_that_can_abort_the_runtime_is_named(tmp_path):
     def wide(g):
         yield g.add(Softmax(), g.add(Dense(), g.a, g.weight(4, 512)))
@@ -172,6 +177,7 @@ def test_a_softmax_that_can_abort_the_runtime_is_named(tmp_path):
         saved(lowered(cases.build(wide)), tmp_path)
 
 
+@pytest.mark.long
 def test_resnet_8_is_exact_and_runs_wholly_on_an_ethos_u(shared_data, tmp_path):
     images = np.load(shared_data / "cifar10" / "calibration.npz")["x"][:32].astype(np.float32)
     model = lowered(qjax.load(shared_data / "mlperf-tiny" / "pretrainedResnet.tflite"), images)
