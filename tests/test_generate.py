@@ -177,6 +177,17 @@ def test_rows_end_at_a_stop_token(llama):
     assert stopped.tolist() == [[*row[:n], *[0] * (max(ends) - n)] for row, n in zip(free, ends, strict=True)]
 
 
+@pytest.mark.parametrize("places", [[], [(0, 8)], [(1, 5)], [(0, 17), (1, 7)]])
+def test_greedy_steps_in_one_call_are_those_of_separate_calls(llama, places):
+    free = qjax.generate(llama, PROMPTS, 20)
+    options = {"stop": [free[place] for place in places], "pad": 1, "return_logits": True}
+    together = qjax.generate(llama, PROMPTS, 20, **options)
+    apart = qjax.generate(llama, PROMPTS, 20, top_k=1, **options)
+    for found, expected in zip(together, apart, strict=True):
+        np.testing.assert_array_equal(found, expected)
+    assert not places or together[0].tolist() != free.tolist()
+
+
 def test_samples_follow_the_softmax_of_the_top_logits(llama):
     draws = [
         qjax.generate(llama, PROMPTS, 1, temperature=4.0, top_k=3, seed=seed)[0, 5] for seed in range(100)

@@ -20,6 +20,8 @@ from qjax.readings.simulated import Rules, SimulatedModel, _Simulation
 from qjax.schemes.packed import Packed, unpacked
 
 Held = dict[str, Any]  # tensors as a reading holds them: floats, codes, or both
+# One call makes up to so many tokens in all, since handing a small model to XLA takes a fifth of a step.
+_TOKENS_A_CALL = 16
 
 
 class Scores(NamedTuple):
@@ -114,6 +116,40 @@ def advance(
         with jax.named_scope(node.name):
             tensors[node.output] = machine.hook(layout.for_rows(node, wanted), inputs)
     return _column(machine.scores(layout.output, tensors[layout.output]), -1), cache
+
+
+@program(static="layout", donated="cache")
+def follow(
+    model: Reading,
+    layout: Layout,
+    fixed: Held,
+    cache: Held,
+    ids: Array,
+    start: Array,
+    most: int,
+    stops: Array,
+) -> tuple[Array, Scores, Held]:
+    """Advances by `ids [batch, 1]`, and then by each most likely token, until a row's is one of `stops`.
+
+    Returns the number of steps, from 1 to `most`; scores that begin with theirs on a new axis; the cache.
+    """
+    room = max(_TOKENS_A_CALL // len(ids), 1)
+
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        done, scores, cache, ids = state
+        newest, cache = advance(model, layout, fixed, cache, ids, start + done)
+        scores = jax.tree.map(lambda earlier, x: earlier.at[done].set(x), scores, newest)
+        return done + 1, scores, cache, newest.real.argmax(-1, keepdims=True).astype(ids.dtype)
+
+    def goes_on(state: tuple[Any, ...]) -> Array:
+        done, *_, ids = state
+        return (done == 0) | (done < jnp.minimum(most, room)) & ~jnp.isin(
+            ids.astype(stops.dtype), stops
+        ).any()
+
+    specs, _ = advance.eval_shape(model, layout, fixed, cache, ids, start)
+    empty = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), specs)
+    return lax.while_loop(goes_on, step, (jnp.int32(0), empty, cache, ids))[:3]
 
 
 @program(static="output")

@@ -131,6 +131,7 @@ class Decoder:
             self.obstacle = str(obstacle)
         self.cache: Held = {}
         self.seen = 0
+        self.ahead: list[Scores] = []
 
     def _inputs(self, length: int) -> Tensors:
         return self.signature.inputs(np.zeros_like(self.real[:, :length]), self.real[:, :length])
@@ -146,12 +147,21 @@ class Decoder:
             cached.check_prefixes(short, fixed)
         return fixed
 
-    def with_cache(self, ids: np.ndarray) -> Scores:
-        """The scores of what follows `ids [batch, tokens]`, which extend those of the call before."""
+    def with_cache(self, ids: np.ndarray, greedy: int, stops: np.ndarray) -> Scores:
+        """The scores of what follows `ids [batch, tokens]`, which extend those of the call before.
+
+        `greedy` promises that so many calls to come add the most likely tokens, unless one is of `stops`.
+        """
         start, self.seen = self.seen, ids.shape[1]
         new = ids[:, start:].astype(self.layout.specs[self.layout.ids].dtype)
-        scores, self.cache = cached.advance(self.model, self.layout, self.fixed, self.cache, new, start)
-        return scores
+        arguments = self.model, self.layout, self.fixed, self.cache, new, start
+        if not start:
+            scores, self.cache = cached.advance(*arguments)
+            return scores
+        if not self.ahead:
+            steps, run, self.cache = cached.follow(*arguments, 1 + greedy, stops)
+            self.ahead += map(Scores, *(np.asarray(side)[: int(steps)] for side in run))
+        return self.ahead.pop(0)
 
     def without_cache(self, ids: np.ndarray) -> Scores:
         """Filler after the text keeps the shape, and so the program, where it is known to be harmless."""

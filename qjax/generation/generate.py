@@ -92,8 +92,11 @@ def generate(
     random, ended, logits = np.random.default_rng(seed), np.zeros(count, bool), []
     tokens = np.pad(prompts, ((0, 0), (0, max_new_tokens)))
     for end in track(range(prompt, total), "Generating", max_new_tokens):
+        greedy = 0 if temperature or ended.any() else total - end - 1
         found = [
-            (own.with_cache if cache and not obstacle else own.without_cache)(tokens[rows, skipped:end])
+            own.with_cache(tokens[rows, skipped:end], greedy, stops)
+            if cache and not obstacle
+            else own.without_cache(tokens[rows, skipped:end])
             for rows, skipped, own in parts
         ]
         stored, scores = (np.concatenate(side)[places] for side in zip(*jax.device_get(found), strict=True))
@@ -101,7 +104,8 @@ def generate(
             raise QjaxError(f"The model's output {signature.output!r} is NaN after {end} tokens.")
         logits += [stored if gives_codes else scores] * return_logits
         with np.errstate(divide="ignore"):
-            chosen = _choose(np.log(scores) if is_softmax else scores, temperature, top_k, random)
+            scores = np.log(scores) if is_softmax and temperature else scores
+        chosen = _choose(scores, temperature, top_k, random)
         tokens[:, end] = np.where(ended, pad, chosen)
         if (ended := ended | np.isin(chosen, stops)).all():
             tokens = tokens[:, : end + 1]
