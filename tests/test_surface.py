@@ -41,7 +41,10 @@ SNAPSHOT = Path(__file__).with_name("surface.txt")
 ROOT = SNAPSHOT.parents[1]
 
 # The SHA-256 of each released version's lines.
-RELEASED = {"0.1.0": "223d1c34f8a207c1beb1d5d4969a55a94aada8635ac18b13cb9970ce0e6645a7"}
+RELEASED = {
+    "0.1.0": "223d1c34f8a207c1beb1d5d4969a55a94aada8635ac18b13cb9970ce0e6645a7",
+    "0.2.0": "cfabaed75d8b73a865d6fb9ce2bbbfbd3ceceee18a1d3606971e72794614ae91",
+}
 
 READING = "__call__ capture declare initial_state stream inputs outputs nodes node batch_axis"
 MEMBERS = {
