@@ -302,9 +302,12 @@ def test_a_diverging_run_names_the_step_and_the_first_tensor():
 
 
 def test_what_cannot_be_honoured_is_refused():
+    def looping(w, x):
+        return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, x @ w), (0, x[:, :3]))[1]
+
     w = normal(8, 3)
     with pytest.raises(qjax.QjaxError, match="never runs the layers"):
-        started(w, ROWS, lambda w, x: lax.while_loop(lambda y: y.sum() > 9, lambda y: x @ w, x[:, :3]))
+        started(w, ROWS, looping)
     with pytest.raises(qjax.QjaxError, match="Unknown layer or weight in freeze"):
         started(w, ROWS, train={"freeze": "nothing*"})
     with pytest.raises(qjax.QjaxError, match="Methods"):
