@@ -66,6 +66,7 @@ def quantize(
         The simulation, which `lower` turns into an integer model.
     """
     recipe = Recipe() if recipe is None else recipe
+    sharding.check_outside_mesh(getattr(model, "stored", ()))
     task = prepare(model, recipe, seed)
     if recipe.train is None and all(x is not None for x in (train, calibration)) and train is not calibration:
         warnings.warn(

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from qjax.devices import check_devices
+from qjax.errors import QjaxError
 
 _AXIS = "batch"
 
@@ -68,14 +69,26 @@ def automatic(tree: Any) -> Any:
     """The arrays with the same shares, on meshes without explicit axes, which `jax.make_mesh` gives them."""
 
     def placed(x: Any) -> Any:
-        own = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-        if not isinstance(own, NamedSharding) or AxisType.Explicit not in own.mesh.axis_types:
+        if not _has_explicit_axes(x):
             return x
+        mesh = x.sharding.mesh
         return jax.device_put(
-            x, NamedSharding(Mesh(np.asarray(own.mesh.devices), own.mesh.axis_names), own.spec)
+            x, NamedSharding(Mesh(np.asarray(mesh.devices), mesh.axis_names), x.sharding.spec)
         )
 
     return jax.tree.map(placed, tree)
+
+
+def check_outside_mesh(tree: Any) -> None:
+    """Inside such a mesh, JAX would not compute with the arrays that `automatic` makes."""
+    is_inside = AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types
+    if is_inside and any(map(_has_explicit_axes, jax.tree.leaves(tree))):
+        raise QjaxError("The weights are on a mesh with explicit axes. Make this call outside jax.set_mesh.")
+
+
+def _has_explicit_axes(x: Any) -> bool:
+    own = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    return isinstance(own, NamedSharding) and AxisType.Explicit in own.mesh.axis_types
 
 
 def keep_whole(tree: Any) -> Any:

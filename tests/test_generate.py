@@ -47,7 +47,7 @@ def test_float_logits_are_those_of_a_plain_call(llama, cache):
 def test_more_tokens_compile_nothing_more(llama):
     qjax.generate(llama, PROMPTS, 2)
     with compilations() as compiled:
-        qjax.generate(llama, PROMPTS, 30)
+        qjax.generate(llama, PROMPTS, 30, stop=[3, 4])
     assert compiled == []
 
 

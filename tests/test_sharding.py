@@ -44,6 +44,14 @@ def compare(folder):
     _, integer = checked(model.replace(params=params))
     for reading in (sim, integer):
         np.testing.assert_array_equal(reading(text), whole(text))
+    split = model.replace(params=params)
+    for call in (
+        checked,
+        lambda m: qjax.evaluate(m, text, metric="perplexity"),
+        lambda m: qjax.generate(m, [1], 2),
+    ):
+        with jax.set_mesh(columns.mesh), pytest.raises(qjax.QjaxError, match=r"outside jax\.set_mesh"):
+            call(split)
 
     # The second order finds the programs of the first.
     x = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)

@@ -129,27 +129,26 @@ def follow(
     most: int,
     stops: Array,
 ) -> tuple[Array, Scores, Held]:
-    """Advances by `ids [batch, 1]`, and then by each most likely token, until a row's is one of `stops`.
+    """Advances by `ids [batch, 1]`, and then by each most likely token, until a row chooses a stop.
 
+    `stops [vocabulary]` is true at those tokens.
     Returns the number of steps, from 1 to `most`; scores that begin with theirs on a new axis; the cache.
     """
     room = max(_TOKENS_A_CALL // len(ids), 1)
 
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        done, scores, cache, ids = state
-        newest, cache = advance(model, layout, fixed, cache, ids, start + done)
+        done, scores, cache, tokens = state
+        newest, cache = advance(model, layout, fixed, cache, tokens.astype(ids.dtype), start + done)
         scores = jax.tree.map(lambda earlier, x: earlier.at[done].set(x), scores, newest)
-        return done + 1, scores, cache, newest.real.argmax(-1, keepdims=True).astype(ids.dtype)
+        return done + 1, scores, cache, newest.real.argmax(-1, keepdims=True).astype(jnp.int32)
 
     def goes_on(state: tuple[Any, ...]) -> Array:
-        done, *_, ids = state
-        return (done == 0) | (done < jnp.minimum(most, room)) & ~jnp.isin(
-            ids.astype(stops.dtype), stops
-        ).any()
+        done, *_, tokens = state
+        return (done == 0) | (done < jnp.minimum(most, room)) & ~stops[tokens].any()
 
     specs, _ = advance.eval_shape(model, layout, fixed, cache, ids, start)
     empty = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), specs)
-    return lax.while_loop(goes_on, step, (jnp.int32(0), empty, cache, ids))[:3]
+    return lax.while_loop(goes_on, step, (jnp.int32(0), empty, cache, ids.astype(jnp.int32)))[:3]
 
 
 @program(static="output")

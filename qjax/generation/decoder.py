@@ -150,7 +150,7 @@ class Decoder:
     def with_cache(self, ids: np.ndarray, greedy: int, stops: np.ndarray) -> Scores:
         """The scores of what follows `ids [batch, tokens]`, which extend those of the call before.
 
-        `greedy` promises that so many calls to come add the most likely tokens, unless one is of `stops`.
+        `greedy` promises that so many calls to come add the most likely tokens, up to one that `stops` marks.
         """
         start, self.seen = self.seen, ids.shape[1]
         new = ids[:, start:].astype(self.layout.specs[self.layout.ids].dtype)

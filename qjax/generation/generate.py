@@ -78,6 +78,7 @@ def generate(
     for what, given in {"The prompt": prompts[real], "stop": stops}.items():
         if (outside := given[(given < 0) | (given >= vocabulary)]).size:
             raise QjaxError(f"{what} has the id {outside[0]}, but the model knows 0 to {vocabulary - 1}.")
+    sharding.check_outside_mesh(model)
     check_devices(model := sharding.automatic(model))
     parts = [
         (rows, skipped, Decoder(model, signature, real[rows, skipped:], max(total - skipped, 2)))
@@ -90,11 +91,12 @@ def generate(
     temperature = float(top_k is not None) if temperature is None else temperature
     _, places = np.unique(np.concatenate([rows for rows, _, _ in parts]), return_index=True)
     random, ended, logits = np.random.default_rng(seed), np.zeros(count, bool), []
+    is_stop = np.isin(np.arange(vocabulary), stops)
     tokens = np.pad(prompts, ((0, 0), (0, max_new_tokens)))
     for end in track(range(prompt, total), "Generating", max_new_tokens):
         greedy = 0 if temperature or ended.any() else total - end - 1
         found = [
-            own.with_cache(tokens[rows, skipped:end], greedy, stops)
+            own.with_cache(tokens[rows, skipped:end], greedy, is_stop)
             if cache and not obstacle
             else own.without_cache(tokens[rows, skipped:end])
             for rows, skipped, own in parts
@@ -107,7 +109,7 @@ def generate(
             scores = np.log(scores) if is_softmax and temperature else scores
         chosen = _choose(scores, temperature, top_k, random)
         tokens[:, end] = np.where(ended, pad, chosen)
-        if (ended := ended | np.isin(chosen, stops)).all():
+        if (ended := ended | is_stop[chosen]).all():
             tokens = tokens[:, : end + 1]
             break
     row = 0 if is_lone else slice(None)

@@ -174,6 +174,7 @@ def _runnable(model: Any) -> Reading:
         check_devices(hollow(model))
         return model
     check_devices(model)
+    sharding.check_outside_mesh(model)
     return sharding.replicate(sharding.automatic(model))
 
 
