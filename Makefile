@@ -21,7 +21,7 @@ test: $(VENV)/.test
 test-long: $(VENV)/.test
 	$(PYTEST) -m long $(ARGS)
 
-experiments: $(VENV)/.test
+experiments: $(VENV)/.test $(VENV)/.bench
 	PATH="$(abspath $(BIN)):$$PATH" experiments/all.sh
 
 # On a GPU, JAX must leave memory for PyTorch and for child processes.
